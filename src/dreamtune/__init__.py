@@ -1,0 +1,22 @@
+"""Photos in, a fine-tuned Stable Diffusion model out."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.events import Reporter
+from dreamtune.settings import SampleSettings, Settings
+
+if TYPE_CHECKING:
+    from dreamtune.api.demo import demo
+    from dreamtune.api.sample import sample
+    from dreamtune.api.train import train
+
+__all__ = ["DreamtuneError", "Reporter", "SampleSettings", "Settings", "demo", "sample", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    # Commands are imported on first use, which keeps `dreamtune --help` quick.
+    if name in __all__:
+        return getattr(import_module(f"dreamtune.api.{name}"), name)
+    raise AttributeError(f"module 'dreamtune' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from dreamtune.cli import main
+
+main()

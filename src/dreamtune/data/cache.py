@@ -1,0 +1,90 @@
+"""Encoded images and captions on disk: one memory-mapped file an entry, named by everything that shaped it."""
+
+import os
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+
+from dreamtune.files import cache_root, replacing
+from dreamtune.runtime.tensors import save_tensors
+
+FORMAT = 1
+
+
+class Cache:
+    """Several runs may share it. While one is open it holds a lease, and what a lease names is never evicted."""
+
+    def __init__(self, limit_bytes: float) -> None:
+        self.root = cache_root() / f"encoded-v{FORMAT}"
+        self._limit_bytes = limit_bytes
+        self._leases = self.root / "leases"
+        self._leases.mkdir(parents=True, exist_ok=True)
+        self._guard = FileLock(self.root / "guard.lock")
+        self._lease = self._leases / f"{uuid.uuid4().hex}.keys"
+        self._alive = FileLock(self._lease.with_suffix(".lock"))
+
+    def __enter__(self) -> Self:
+        self._alive.acquire()
+        self._lease.touch()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._alive.release()
+        self.trim()
+
+    def claim(self, keys: Iterable[str]) -> set[str]:
+        """Leases the keys, and returns those that have yet to be encoded."""
+        keys = set(keys)
+        with self._guard, self._lease.open("a", encoding="ascii") as lease:
+            lease.writelines(f"{key}\n" for key in keys)
+        return {key for key in keys if not self._touch(key)}
+
+    def put(self, key: str, tensors: Mapping[str, Tensor]) -> None:
+        # Not synced: an entry that a power cut damages is noticed by `claim` and encoded again.
+        with replacing(self._path(key), durable=False) as draft:
+            save_tensors(tensors, draft)
+
+    def get(self, key: str) -> dict[str, Tensor]:
+        return load_file(self._path(key))
+
+    def trim(self) -> None:
+        """Evicts the entries that have gone unused longest."""
+        with self._guard:
+            leased = self._leased()
+            entries = [(path.stat(), path) for path in self.root.glob("??/*.safetensors")]
+            excess = sum(status.st_size for status, _ in entries) - self._limit_bytes
+            for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
+                if excess > 0 and path.stem not in leased:
+                    path.unlink()
+                    excess -= status.st_size
+
+    def _leased(self) -> set[str]:
+        keys: set[str] = set()
+        for lease in self._leases.glob("*.keys"):
+            lock = lease.with_suffix(".lock")
+            try:
+                with FileLock(lock, timeout=0):  # free: its run has ended, or was killed
+                    lease.unlink()
+                lock.unlink(missing_ok=True)
+            except Timeout:
+                keys.update(lease.read_text(encoding="ascii").split())
+        return keys
+
+    def _touch(self, key: str) -> bool:
+        try:
+            with safe_open(self._path(key), "pt"):
+                pass
+        except (FileNotFoundError, SafetensorError):
+            return False
+        os.utime(self._path(key))
+        return True
+
+    def _path(self, key: str) -> Path:
+        return self.root / key[:2] / f"{key}.safetensors"

@@ -1,0 +1,110 @@
+"""Captions from side-car text files and from metadata tables."""
+
+import csv
+import io
+import json
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dreamtune.errors import DreamtuneError, first_line
+from dreamtune.files import read_text
+
+Row = dict[str, Any]
+
+FILE_COLUMN = "file_name"
+CAPTION_COLUMNS = ("text", "caption", "prompt")
+MOST_TITLE_LINES = 100
+
+
+def as_captions(value: Any) -> tuple[str, ...]:
+    """One line of text for each alternative. A missing value is an empty caption."""
+    values = value if isinstance(value, list) else [value]
+    return tuple(" ".join(str("" if text is None else text).split()) for text in values)
+
+
+def find_column(columns: Iterable[str], wanted: Sequence[str]) -> str | None:
+    by_plain_name = {str(column).strip().casefold().replace(" ", "_"): column for column in columns}
+    names = (name.casefold().replace(" ", "_") for name in wanted)
+    return next((by_plain_name[name] for name in names if name in by_plain_name), None)
+
+
+def caption_column(source: object, columns: Sequence[str], chosen: str | None) -> str:
+    column = find_column(columns, [chosen] if chosen else CAPTION_COLUMNS)
+    if column is None:
+        raise DreamtuneError(
+            f"{source} has no column named {chosen or ' or '.join(CAPTION_COLUMNS)}. It has: {', '.join(columns)}. "
+            "Choose one with --caption-column, or train on --prompt alone with --ignore-captions."
+        )
+    return column
+
+
+def read_table(path: Path, chosen: str | None) -> list[tuple[str, tuple[str, ...]]]:
+    """The file name and the captions in each row."""
+    rows = TABLES[path.name.casefold()](path)
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    names = find_column(columns, [FILE_COLUMN])
+    if names is None:
+        raise DreamtuneError(f"{path} needs a column named {FILE_COLUMN}, and a row for each image.")
+    texts = caption_column(path, columns, chosen)
+    for row in rows:
+        if not row.get(names) or texts not in row:
+            raise DreamtuneError(f"{path} has a row without its {names} or its {texts}: {str(row)[:200]}")
+    return [(str(row[names]).strip(), as_captions(row[texts])) for row in rows]
+
+
+def _lines(path: Path) -> list[str]:
+    """Not splitlines(), which also breaks at separators that a caption may hold."""
+    return list(io.StringIO(read_text(path), newline=None))
+
+
+def _jsonl_rows(path: Path) -> list[Row]:
+    rows = []
+    for number, line in enumerate(_lines(path), 1):
+        if not line.strip():
+            continue
+        try:
+            rows.append(dict(json.loads(line).items()))
+        except (json.JSONDecodeError, AttributeError) as error:
+            example = '{"file_name": "a.jpg", "text": "a dog"}'
+            raise DreamtuneError(f"{path}, line {number}: each line must be a JSON object such as {example}") from error
+    return rows
+
+
+def _csv_rows(path: Path) -> list[Row]:
+    """The header is the first row that names the file column, and it shows which delimiter is in use."""
+    lines = _lines(path)
+    for delimiter in ",;\t|":
+        parse = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+        for start, line in enumerate(lines[:MOST_TITLE_LINES]):
+            header = next(parse([line[: csv.field_size_limit()]]), [])
+            if len(header) > 1 and find_column(header, [FILE_COLUMN]):
+                reader = parse(lines[start + 1 :], strict=True)  # or an unclosed quote would swallow the later rows
+                try:
+                    return [_csv_row(header, row) for row in reader if "".join(row).strip() and row != header]
+                except csv.Error as error:
+                    raise DreamtuneError(f"{path}, line {start + 1 + reader.line_num}: {error}") from error
+    return []
+
+
+def _csv_row(header: list[str], row: list[str]) -> Row:
+    if any(cell.strip() for cell in row[len(header) :]):
+        raise csv.Error('more cells than the header has. Put a caption that holds commas in "double quotes".')
+    return dict(zip(header, row, strict=False))
+
+
+def _parquet_rows(path: Path) -> list[Row]:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        return list(parquet.read_table(path).to_pylist())
+    except ArrowException as error:
+        raise DreamtuneError(f"{path} cannot be read: {first_line(error)}") from error
+
+
+TABLES: dict[str, Callable[[Path], list[Row]]] = {
+    "metadata.jsonl": _jsonl_rows,
+    "metadata.csv": _csv_rows,
+    "metadata.parquet": _parquet_rows,
+}

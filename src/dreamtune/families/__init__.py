@@ -1,0 +1,1 @@
+"""One module a model family: load, encode text, encode images, predict."""

@@ -1,0 +1,41 @@
+"""SDXL: two text encoders, and a UNet that is told how each picture was sized and cropped."""
+
+import torch
+from torch import Tensor, nn
+
+from dreamtune.data.images import Size
+from dreamtune.families import clip
+from dreamtune.families.sd import StableDiffusion
+from dreamtune.families.source import INDEX
+from dreamtune.runtime.tensors import Tensors
+
+
+class StableDiffusionXL(StableDiffusion):
+    guidance = 5.0
+
+    def unused(self, part: str) -> list[nn.Module]:
+        if part != "text_encoder":
+            return []
+        model = clip.text_model(self.network(part))
+        return [model.encoder.layers[-1], model.final_layer_norm]
+
+    def encode_text(self, tokenized: Tensors) -> dict[str, Tensor]:
+        first, second = (self.network(part) for part in self.source.text_encoders)
+        first_tokens, second_tokens = tokenized["tokens"].unbind(dim=1)
+        with self.runtime.autocast():
+            narrow = clip.hidden_states(first, first_tokens, skip=1, recompute=self._recompute)[-1]
+            *_, wide, last = clip.hidden_states(second, second_tokens, recompute=self._recompute)
+            pooled = clip.pooled(second, last, second_tokens, self.tokenizers[1].eos_token_id)
+        return {"text": torch.cat([narrow, wide], dim=-1), "text_embeds": pooled}
+
+    def encode_negative(self, prompt: str) -> dict[str, Tensor]:
+        encoded = super().encode_negative(prompt)
+        if prompt or not self.source.read_json(INDEX).get("force_zeros_for_empty_prompt", True):
+            return encoded
+        return {name: torch.zeros_like(tensor) for name, tensor in encoded.items()}
+
+    def encode_geometry(self, original: Size, size: Size, left: int = 0, top: int = 0) -> dict[str, Tensor]:
+        return {"time_ids": torch.tensor([original[1], original[0], top, left, size[1], size[0]], dtype=torch.float32)}
+
+    def _added_conditioning(self, conditioning: Tensors) -> Tensors:
+        return {name: conditioning[name] for name in ("text_embeds", "time_ids")}

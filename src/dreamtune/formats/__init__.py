@@ -1,0 +1,1 @@
+"""How weights are named and laid out in the files that other programs read."""

@@ -1,0 +1,100 @@
+"""A run folder: what is in it, whose it is, and who may write to it."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.events import Reporter
+from dreamtune.files import DRAFT_SUFFIX, check_format, check_writable, read_text, remove, replacing
+from dreamtune.settings import Resolved
+from dreamtune.settings_file import read_settings, write_settings
+
+FORMAT = 1
+LORA_FILE, MODEL_FOLDER, STATE_FILE = "lora.safetensors", "model", "state.safetensors"
+SETTINGS_FILE, IDENTITY_FILE, METRICS_FILE = "settings.toml", "run.json", "metrics.jsonl"
+CHECKPOINTS, SAMPLES = "checkpoints", "samples"
+# The identity comes last, so that a move which was cut short is finished by the next attempt.
+CONTENTS = (LORA_FILE, MODEL_FOLDER, CHECKPOINTS, SAMPLES, METRICS_FILE, SETTINGS_FILE, IDENTITY_FILE)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def exists(self) -> bool:
+        return (self.path / IDENTITY_FILE).is_file()
+
+    def settings(self) -> Resolved:
+        return Resolved.from_mapping(read_settings(self.path / SETTINGS_FILE))
+
+    def identity(self) -> dict[str, Any]:
+        """Digests of the data and the base model, and the settings that shape the maths."""
+        file = self.path / IDENTITY_FILE
+        try:
+            stored = dict(json.loads(read_text(file)))
+        except (FileNotFoundError, ValueError, TypeError):
+            return {}
+        check_format(file, stored.pop("format", FORMAT), FORMAT)
+        return stored
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / CHECKPOINTS / f"step-{step:06d}"
+
+    def checkpoint_steps(self) -> list[int]:
+        names = (state.parent.name for state in self.path.glob(f"{CHECKPOINTS}/step-*/{STATE_FILE}"))
+        return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step-(\d{6,})", name)))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        check_writable(self.path)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout as error:
+            raise DreamtuneError(f"Another run is writing to {self.path}. Give this one its own --output.") from error
+        with lock:
+            for pattern in (f".*{DRAFT_SUFFIX}", f"{CHECKPOINTS}/.*{DRAFT_SUFFIX}"):
+                for draft in self.path.glob(pattern):  # left by a run that was killed as it wrote
+                    remove(draft)
+            yield
+
+    def claim(
+        self, settings: Resolved, identity: Mapping[str, Any], reporter: Reporter, may_differ: Collection[str] = ()
+    ) -> None:
+        """Makes the folder this run's. What an earlier try at the same run left stays; anything else moves aside."""
+        stored = self.identity()
+        if changed := sorted(
+            name for name in {*stored, *identity} - {*may_differ} if stored.get(name) != identity.get(name)
+        ):
+            if aside := self._move_aside():
+                reason = f"another run (it differs in {', '.join(changed)})" if stored else "other files"
+                reporter.say(f"The output folder held {reason}. Moved to {aside}.")
+        elif (reached := max(self.checkpoint_steps(), default=0)) > settings.steps:
+            raise DreamtuneError(
+                f"The run in {self.path} is already at step {reached:,}, past the {settings.steps:,} asked for. "
+                "Give another --output for a shorter run."
+            )
+        elif reached and settings.schedule != "constant" and (before := self.settings().steps) != settings.steps:
+            reporter.say(
+                f"From here on, the learning rate follows a schedule of {settings.steps:,} steps, not {before:,}."
+            )
+        write_settings(self.path / SETTINGS_FILE, settings)
+        with replacing(self.path / IDENTITY_FILE) as draft:
+            draft.write_text(json.dumps({"format": FORMAT, **identity}, indent=2) + "\n", encoding="utf-8")
+
+    def _move_aside(self) -> Path | None:
+        present = [self.path / name for name in CONTENTS if (self.path / name).exists()]
+        if not present:
+            return None
+        aside = next(path for number in count(1) if not (path := self.path / f"previous-{number}").exists())
+        aside.mkdir()
+        for path in present:
+            path.rename(aside / path.name)
+        return aside

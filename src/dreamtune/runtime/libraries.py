@@ -1,0 +1,41 @@
+"""Keeps the Hugging Face libraries off the network and off the screen."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hides the advice and the progress bars that come with loading a model."""
+    from transformers.utils import logging as bars
+
+    level, shown = logging.root.manager.disable, bars.is_progress_bar_enabled()
+    logging.disable(logging.WARNING)
+    bars.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.disable(level)
+        if shown:
+            bars.enable_progress_bar()
+
+
+def import_quietly(name: str) -> None:
+    """For bitsandbytes, which asks the Hub for kernels as it is imported. diffusers imports it whenever it is there."""
+    if find_spec(name):
+        with offline(), quiet():
+            import_module(name)

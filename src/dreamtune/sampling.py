@@ -1,0 +1,91 @@
+"""Draws pictures: for `sample`, for previews and for class images."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+from torch import Tensor
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.families.registry import Model
+from dreamtune.files import replacing
+from dreamtune.runtime.tensors import Tensors
+
+BATCH_PIXELS, MOST_IN_BATCH = 4 * 512 * 512, 16
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Encoded ahead, so that the text encoder need not be loaded while drawing."""
+
+    text: str
+    negative: str
+    encoded: Tensors  # two rows: the negative prompt, then the prompt
+
+    @classmethod
+    def encode(cls, model: Model, text: str, negative: str = "") -> "Prompt":
+        away, towards = model.encode_negative(negative), model.encode_prompts([text])
+        return cls(text, negative, {name: torch.cat([away[name], towards[name]]) for name in towards})
+
+
+@dataclass(frozen=True)
+class Picture:
+    image: Image.Image
+    parameters: str
+
+    def save(self, path: Path) -> None:
+        info = PngInfo()
+        info.add_text("parameters", self.parameters)  # the key and layout that A1111 and most viewers read
+        with replacing(path) as draft:
+            self.image.save(draft, "PNG", pnginfo=info)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """DPM-Solver++ (2M) with classifier-free guidance."""
+
+    model: Model
+    resolution: int
+    steps: int = 25
+    guidance: float | None = None
+
+    def draw(self, prompt: Prompt, seeds: Sequence[int]) -> Iterator[Picture]:
+        """One picture a seed. Each starts from the noise that diffusers draws from that seed on the CPU."""
+        guidance = self.model.guidance if self.guidance is None else self.guidance
+        size = max(1, min(MOST_IN_BATCH, BATCH_PIXELS // self.resolution**2))
+        for start in range(0, len(seeds), size):
+            batch = seeds[start : start + size]
+            for seed, latents in zip(batch, self._denoise(prompt, batch, guidance), strict=True):
+                yield Picture(
+                    self._decode(latents),
+                    f"{prompt.text}\nNegative prompt: {prompt.negative}\nSteps: {self.steps}, Sampler: DPM++ 2M, "
+                    f"CFG scale: {guidance:g}, Seed: {seed}, Size: {self.resolution}x{self.resolution}",
+                )
+
+    @torch.no_grad()
+    def _denoise(self, prompt: Prompt, seeds: Sequence[int], guidance: float) -> Tensor:
+        from diffusers import DPMSolverMultistepScheduler
+
+        model, size, device = self.model, (self.resolution, self.resolution), self.model.runtime.device
+        solver = DPMSolverMultistepScheduler(**model.source.noise_schedule)
+        solver.set_timesteps(self.steps)
+        noise = [torch.randn(model.latent_shape(size), generator=torch.Generator().manual_seed(seed)) for seed in seeds]
+        latents = torch.stack(noise).to(device)
+        geometry = {name: value.expand(2, -1) for name, value in model.encode_geometry(size, size).items()}
+        conditioning = {
+            name: value.to(device).repeat_interleave(len(seeds), dim=0)
+            for name, value in {**prompt.encoded, **geometry}.items()
+        }
+        for timestep, on_device in zip(solver.timesteps, solver.timesteps.to(device), strict=True):
+            away, towards = model.predict(latents.repeat(2, 1, 1, 1), on_device, conditioning).chunk(2)
+            latents = solver.step(away + guidance * (towards - away), timestep, latents).prev_sample
+        return latents
+
+    def _decode(self, latents: Tensor) -> Image.Image:
+        pixels = self.model.decode(latents[None])[0]
+        if not pixels.isfinite().all():
+            raise DreamtuneError("The model drew values that are not numbers. Try --precision fp32.")
+        return Image.fromarray(((pixels + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy())

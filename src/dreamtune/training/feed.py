@@ -1,0 +1,131 @@
+"""Fills the cache with what the schedule will use, and makes each step's batches from it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dreamtune.data.cache import Cache
+from dreamtune.data.examples import in_threads
+from dreamtune.data.schedule import Row, Schedule, Stream, generator, split
+from dreamtune.data.views import View
+from dreamtune.errors import DreamtuneError, counted, listed
+from dreamtune.events import Reporter
+from dreamtune.families.registry import Model
+from dreamtune.files import digest
+from dreamtune.runtime.tensors import Tensors, stack, unstack
+from dreamtune.settings import Resolved
+from dreamtune.training.objective import Objective, normal
+
+T = TypeVar("T")
+
+MOST_GRAPHS = 16
+FEWEST_USES_TO_CAPTURE = 4  # capturing and checking a shape costs about this many eager steps
+
+
+class Feed:
+    def __init__(self, schedule: Schedule, objective: Objective, model: Model, cache: Cache, settings: Resolved):
+        self.schedule, self._objective, self._model, self._cache = schedule, objective, model, cache
+        self._trains_text = settings.train_text_encoder
+        self._most_rows = settings.batch_size * (2 if schedule.class_count else 1)
+        # Padding keeps the number of shapes, and so of graphs, small. Without graphs it would only be waste.
+        captured = model.runtime.has_graphs and not settings.eager
+        self.pad_to = min(settings.batch_size, schedule.image_count) if captured else 1
+        source, device = model.source, model.runtime.device.type
+        self._image_encoder = digest(source.digest("vae"), model.dtype("vae"), device)
+        self._text_encoder = digest(source.digest(*source.tokenizers))
+        if not self._trains_text:
+            self._text_encoder = digest(
+                self._text_encoder, source.digest(*source.text_encoders), model.runtime.dtype, device
+            )
+
+    def fill(self, steps: range, reporter: Reporter) -> None:
+        views: dict[View, None] = {}
+        captions: dict[str, None] = {}
+        for step in steps:
+            for row in self.schedule.rows(step):
+                views[row.view] = captions[row.caption] = None
+        if cut := self._model.too_long(list(captions)):
+            shown = listed([f"{caption[:70]}..." for caption in cut], most=5)
+            reporter.say(f"The model reads only the first 75 tokens of {counted(len(cut), 'caption')}:{shown}")
+        self._encode_missing("Encoding captions", captions, self._caption_key, self._encode_captions, reporter)
+        self._model.release(*self._model.source.text_encoders)
+        self._encode_missing("Encoding images", views, self._view_key, self._encode_views, reporter)
+        self._model.release("vae")
+
+    def batches(self, step: int) -> list[Tensors]:
+        """On the host. Their losses add up to the step's."""
+        return [self._batch(step, rows) for rows in self._split(step)]
+
+    def common_pairs(self, steps: range) -> list[tuple[Tensors, Tensors]]:
+        """Two batches of each shape that is worth a graph, largest first so that the others fit in its memory."""
+        uses = defaultdict(list)
+        for step in steps[:2000]:
+            for rows in self._split(step):
+                uses[len(rows) + -len(rows) % self.pad_to, *rows[0].view.size].append((step, rows))
+        common = [shape for shape in uses if len(uses[shape]) >= FEWEST_USES_TO_CAPTURE]
+        commonest = sorted(common, key=lambda shape: -len(uses[shape]))[:MOST_GRAPHS]
+        largest = sorted(commonest, key=lambda shape: -shape[0] * shape[1] * shape[2])
+        return [(self._batch(*uses[shape][0]), self._batch(*uses[shape][-1])) for shape in largest]
+
+    def _split(self, step: int) -> list[list[Row]]:
+        return split(self.schedule.rows(step), self._most_rows)
+
+    def _batch(self, step: int, rows: list[Row]) -> Tensors:
+        made = [self._row(step, row) for row in rows]
+        return stack(made + [{**made[0], "weight": torch.zeros(())}] * (-len(rows) % self.pad_to))
+
+    def _row(self, step: int, row: Row) -> Tensors:
+        rng, view = generator(self.schedule.seed, Stream.NOISE, step, row.position), row.view
+        posterior = self._cache.get(self._view_key(view))
+        shape = posterior["mean"].shape
+        return {
+            "latents": posterior["mean"] + posterior["deviation"] * normal(rng, shape),
+            "weight": torch.tensor(row.weight),
+            **self._objective.draw(rng, shape),
+            **self._cache.get(self._caption_key(row.caption)),
+            **self._model.encode_geometry(view.example.size, view.size, view.left, view.top),
+        }
+
+    def _view_key(self, view: View) -> str:
+        return digest(self._image_encoder, view.recipe())
+
+    def _caption_key(self, caption: str) -> str:
+        return digest(self._text_encoder, caption)
+
+    def _encode_missing(
+        self,
+        task: str,
+        items: Iterable[T],
+        key: Callable[[T], str],
+        encode: Callable[[list[T]], Iterator[Tensors]],
+        reporter: Reporter,
+    ) -> None:
+        by_key = {key(item): item for item in items}
+        absent = self._cache.claim(by_key)
+        missing = {name: item for name, item in by_key.items() if name in absent}
+        encoded = zip(missing, encode(list(missing.values())), strict=True)
+        for name, tensors in reporter.track(task, encoded, len(missing)):
+            if not all(tensor.isfinite().all() for tensor in tensors.values()):
+                raise DreamtuneError(
+                    f"{task} gave values that are not numbers. Try --precision fp32, or another model."
+                )
+            self._cache.put(name, tensors)
+
+    def _encode_captions(self, captions: list[str]) -> Iterator[Tensors]:
+        encode = self._model.tokenize if self._trains_text else self._model.encode_prompts
+        # Alone on the CPU, where a result must not depend on its neighbours down to the last bit.
+        size = 1 if self._model.runtime.device.type == "cpu" else 32
+        for start in range(0, len(captions), size):
+            yield from unstack(encode(captions[start : start + size]))
+
+    def _encode_views(self, views: list[View]) -> Iterator[Tensors]:
+        for pixels in in_threads(_pixels, views):
+            yield from unstack(self._model.encode_images(pixels))
+
+
+def _pixels(view: View) -> Tensor:
+    return torch.from_numpy(np.asarray(view.render(), dtype=np.float32) / 127.5 - 1)[None].permute(0, 3, 1, 2)

@@ -1,0 +1,52 @@
+"""Writes one row a step, a few steps behind the device, and stops a run that has broken down."""
+
+import json
+import math
+import time
+from pathlib import Path
+
+from torch import Tensor
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.events import Reporter
+from dreamtune.files import replacing
+from dreamtune.runtime.readback import Readback
+
+MOST_SKIPPED_IN_A_ROW = 25  # more than fp16 needs to halve its loss scale all the way down
+
+
+class MetricsLog:
+    def __init__(self, path: Path, steps: range, reporter: Reporter) -> None:
+        """Keeps the rows from before `steps`. Later ones came after the last checkpoint, and will come again."""
+        kept = path.read_bytes().splitlines(keepends=True)[: steps.start] if path.exists() else []
+        with replacing(path) as draft:
+            draft.write_bytes(b"".join(line for line in kept if line.endswith(b"\n")))
+        self._path, self._total, self._reporter = path, steps.stop, reporter
+        self._readback: Readback[tuple[int, float]] = Readback()
+        self._clock = time.perf_counter()
+        self._recent_loss = math.nan
+        self.skipped_in_a_row = 0
+
+    def add(self, step: int, lr: float, metrics: Tensor, *, wait: bool) -> None:
+        self._readback.put((step, lr), metrics)
+        for (number, rate), (loss, norm, skipped) in self._readback.take(everything=wait):
+            self._write(number, rate, loss, norm, bool(skipped))
+
+    def restart_clock(self) -> None:
+        self._clock = time.perf_counter()
+
+    def _write(self, step: int, lr: float, loss: float, norm: float, skipped: bool) -> None:
+        began, self._clock = self._clock, time.perf_counter()
+        row = {"step": step, "loss": loss, "lr": lr, "seconds": round(self._clock - began, 6), "grad_norm": norm}
+        finite = {name: value if math.isfinite(value) else None for name, value in row.items()}
+        with self._path.open("a", encoding="ascii", newline="\n") as file:
+            file.write(json.dumps(finite | {"skipped": skipped}) + "\n")
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
+        if self.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+            raise DreamtuneError(
+                f"Training broke down at step {step - MOST_SKIPPED_IN_A_ROW + 1:,}: the loss or its gradient has not "
+                "been a number since. Earlier checkpoints are kept. Try a lower --lr, or --precision fp32."
+            )
+        if math.isfinite(loss):
+            self._recent_loss = loss if math.isnan(self._recent_loss) else 0.95 * self._recent_loss + 0.05 * loss
+        self._reporter.progress("Training", step, self._total, f"loss {self._recent_loss:.4f}")

@@ -1,0 +1,24 @@
+"""The learning rate as a function of the step."""
+
+import math
+
+from dreamtune.settings import Resolved
+
+POLYNOMIAL_FLOOR = 1e-7
+
+
+def rate_factor(settings: Resolved, step: int) -> float:
+    """The share of the full rate at a step counted from 0."""
+    if step < settings.warmup_steps:
+        return step / settings.warmup_steps
+    progress = (step - settings.warmup_steps) / (settings.steps - settings.warmup_steps)
+    match settings.schedule:
+        case "constant":
+            return 1.0
+        case "linear":
+            return 1 - progress
+        case "cosine" | "cosine_with_restarts":
+            return (1 + math.cos(math.pi * (settings.schedule_cycles * progress % 1))) / 2
+        case "polynomial":
+            floor = min(1.0, POLYNOMIAL_FLOOR / settings.lr)
+            return floor + (1 - floor) * math.pow(1 - progress, settings.schedule_power)

@@ -1,0 +1,101 @@
+"""The training step. Its two halves take tensors and change tensors in place: they never read one on the host."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from dreamtune.runtime.device import Runtime
+from dreamtune.runtime.tensors import Tensors, overwrite, prefixed, under
+from dreamtune.settings import Resolved
+from dreamtune.training.optimizers import Weights, gradients, make_optimizer
+
+FIRST_LOSS_SCALE, CLEAN_STEPS_TO_DOUBLE = 2.0**16, 2000
+MOST_EMA_DECAY = 0.9999
+
+
+class Step:
+    def __init__(self, loss: Callable[[Tensors], Tensor], weights: Weights, settings: Resolved, runtime: Runtime):
+        self.weights, self.runtime = weights, runtime
+        self._loss, self._max_norm = loss, settings.max_grad_norm or float("inf")
+        for weight in weights.values():
+            weight.grad = torch.zeros_like(weight)
+        self.optimizer = make_optimizer(weights, settings, runtime.device)
+        self.ema = {name: weight.detach().clone() for name, weight in weights.items()} if settings.ema else {}
+        self.loss_sum, self.rate_factor, self.updates, self.clean_steps, self.loss_scale = (
+            torch.zeros((), device=runtime.device) for _ in range(5)
+        )
+        self.loss_scale.fill_(FIRST_LOSS_SCALE if runtime.precision == "fp16" else 1)
+        self.metrics = torch.zeros(3, device=runtime.device)  # the last step's loss, gradient norm, and 1 if skipped
+
+    def accumulate(self, batch: Tensors) -> None:
+        loss = self._loss(batch)
+        (loss * self.loss_scale).backward()
+        self.loss_sum += loss.detach()
+
+    @torch.no_grad()
+    def update(self) -> None:
+        norm = torch.linalg.vector_norm(self.gradient_norms()) / self.loss_scale
+        finite = norm.isfinite() & self.loss_sum.isfinite()
+        skip = (~finite).float()
+        # One division undoes the loss scale and clips.
+        divisor = self.loss_scale * ((norm + 1e-6) / self._max_norm).clamp(min=1)
+        self.optimizer.step(self.rate_factor, divisor, skip)
+        self.updates += finite
+        if self.ema:
+            decay = (self.updates / (self.updates + 9)).clamp(max=MOST_EMA_DECAY) * (self.updates > 1)
+            share = (1 - decay) * finite
+            for name, average in self.ema.items():
+                average.lerp_(self.weights[name], share)
+        if self.runtime.precision == "fp16":
+            self._adjust_loss_scale(finite)
+        self.metrics.copy_(torch.stack([self.loss_sum, norm, skip]))
+        self.clear()
+
+    def gradient_norms(self) -> Tensor:
+        return torch.stack(torch._foreach_norm(gradients(self.weights)))
+
+    def clear(self) -> None:
+        """Zeroed, never set to None: a captured graph writes to these addresses."""
+        torch._foreach_zero_([*gradients(self.weights), self.loss_sum])
+
+    def _adjust_loss_scale(self, finite: Tensor) -> None:
+        """Halves it on overflow, and doubles it after a long clean stretch."""
+        clean = (self.clean_steps + 1) * finite
+        grow = clean >= CLEAN_STEPS_TO_DOUBLE
+        self.loss_scale *= (1 + grow) / (1 + ~finite)
+        self.clean_steps.copy_(clean * ~grow)
+
+    def state(self) -> dict[str, Tensor]:
+        """All that a step changes."""
+        return self._own_state() | prefixed("optimizer/", self.optimizer.state())
+
+    def restore(self, state: Tensors) -> None:
+        # A run that moves to an fp16 device starts its loss scale afresh.
+        overwrite(self._own_state(), {**self._scaler_state(), **state})
+        self.optimizer.restore(under("optimizer/", state))
+
+    def _own_state(self) -> dict[str, Tensor]:
+        weights = prefixed("weights/", self.weights) | prefixed("ema/", self.ema)
+        return {"updates": self.updates} | self._scaler_state() | weights
+
+    def _scaler_state(self) -> dict[str, Tensor]:
+        scaled = self.runtime.precision == "fp16"
+        return {"clean_steps": self.clean_steps, "loss_scale": self.loss_scale} if scaled else {}
+
+    @contextmanager
+    def result_in_place(self) -> Iterator[None]:
+        """Within this, the model holds what the user will get: the moving average, if there is one."""
+        self._swap_ema()
+        try:
+            yield
+        finally:
+            self._swap_ema()
+
+    @torch.no_grad()
+    def _swap_ema(self) -> None:
+        for name, average in self.ema.items():
+            held = self.weights[name].clone()
+            self.weights[name].copy_(average)
+            average.copy_(held)
