@@ -1,0 +1,120 @@
+"""Times dreamtune's training step beside the stock loop, on full-size models with random weights.
+
+python -m benchmarks                    the usual cases for this machine
+python -m benchmarks sdxl-lora          chosen cases
+python -m benchmarks sd15-lora --profile
+"""
+
+import argparse
+import os
+import platform
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import gettempdir
+from typing import Any
+
+import psutil
+import torch
+
+import dreamtune
+from benchmarks import contenders, standins
+from benchmarks.contenders import Job
+from dreamtune.runtime.device import Runtime
+from dreamtune.settings import HardwareSettings
+
+# model, method, resolution, batch size
+CASES = {
+    "sd15-lora": ("sd15", "lora", 512, 1),
+    "sd15-lora-small": ("sd15", "lora", 256, 4),
+    "sd15-lora-batch16": ("sd15", "lora", 512, 16),
+    "sd15-full": ("sd15", "full", 512, 1),
+    "sd21-lora": ("sd21-v", "lora", 768, 1),
+    "sdxl-lora": ("sdxl", "lora", 1024, 1),
+}
+USUAL = {"cpu": ["sd15-lora"], "cuda": ["sd15-lora", "sd15-lora-batch16", "sdxl-lora"]}
+WARM_UP = 2
+
+
+def measure(contender: Callable[[Job], list[float]], job: Job) -> tuple[list[float], float]:
+    """The timed steps, and the peak memory in GiB: the card's, or the process's on a CPU."""
+    seconds = contender(job)[WARM_UP:]
+    if job.device.startswith("cuda"):
+        return seconds, torch.cuda.max_memory_reserved() / 2**30
+    if platform.system() == "Windows":
+        return seconds, psutil.Process().memory_info().peak_wset / 2**30
+    import resource
+
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (
+        30 if platform.system() == "Darwin" else 20
+    )
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments, **keywords).result()
+
+
+def compare(case: str, job: Job, rounds: int) -> None:
+    entrants = [contenders.stock, contenders.ours] + [contenders.ours_eager] * job.device.startswith("cuda")
+    seconds: dict[str, list[float]] = {entrant.__name__: [] for entrant in entrants}
+    peaks = {}
+    for _ in range(rounds):  # in turn, so that a slow spell of the machine falls on all of them
+        for entrant in entrants:
+            timed, peaks[entrant.__name__] = in_fresh_process(measure, entrant, job)
+            seconds[entrant.__name__] += timed
+    for name, timed in seconds.items():
+        median, spread = statistics.median(timed), f"{min(timed):.3f} to {max(timed):.3f}"
+        ratio = statistics.median(seconds["stock"]) / median
+        print(f"| {case} | {name} | {median:.3f} | {spread} | {ratio:.2f}x | {peaks[name]:.1f} |", flush=True)
+
+
+def profile(job: Job) -> None:
+    """Where two steps spend their time. Eager, as a graph hides which operation launched a kernel."""
+    window = torch.profiler.schedule(wait=2, warmup=1, active=2, repeat=1)
+    with torch.profiler.profile(schedule=window) as profiler:
+
+        class Stepper(dreamtune.Reporter):
+            def progress(self, task: str, done: int, total: int, detail: str = "") -> None:
+                if task == "Training":
+                    profiler.step()
+
+        contenders.ours(job, Stepper(), eager=True, steps=8 if job.device.startswith("cuda") else 5)
+    order = "self_device_time_total" if job.device.startswith("cuda") else "self_cpu_time_total"
+    print(profiler.key_averages().table(sort_by=order, row_limit=25, max_name_column_width=60))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--steps", type=int, help="timed steps a round (default: 5 on a CPU, 30 on a GPU)")
+    parser.add_argument("--rounds", type=int, help="default: 2 on a CPU, 1 on a GPU")
+    parser.add_argument("--tiny", action="store_true", help="narrow models at 64 px, to check the benchmark itself")
+    parser.add_argument("--profile", action="store_true", help="profile dreamtune instead of comparing")
+    parser.add_argument("--models", type=Path, default=Path(gettempdir(), "dreamtune-benchmark"), help="kept here")
+    args = parser.parse_args()
+    if unknown := set(args.cases) - set(CASES):
+        parser.error(f"no such case: {', '.join(unknown)}")
+    os.environ |= {"DREAMTUNE_CACHE": str(args.models / "cache"), "HF_HUB_OFFLINE": "1"}
+    runtime = Runtime.choose(HardwareSettings(device=args.device, precision=args.precision))
+    on_cpu = runtime.device.type == "cpu"
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "diffusers", "peft"))
+    print(f"{runtime.describe()}, {torch.cpu.get_capabilities().get('cpu_name')}, {runtime.precision}; {libraries}\n")
+    if not args.profile:
+        print("| Case | Trainer | Median s a step | Range | Speed against stock | Peak GiB |\n" + "|---" * 6 + "|")
+    for case in args.cases or USUAL["cpu" if on_cpu else "cuda"]:
+        kind, method, resolution, batch_size = CASES[case]
+        model = in_fresh_process(standins.build, kind, args.models / (kind + "-tiny" * args.tiny), tiny=args.tiny)
+        steps = WARM_UP + (args.steps or (5 if on_cpu else 30))
+        job = Job(
+            model, method, 64 if args.tiny else resolution, batch_size, steps, str(runtime.device), runtime.precision
+        )
+        if args.profile:
+            profile(job)
+        else:
+            compare(case, job, args.rounds or (2 if on_cpu else 1))

@@ -1,0 +1,71 @@
+"""Models with the published architectures and seeded random weights. They show speed and maths, never quality."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from dreamtune.families.published import CONFIGS, SCHEDULER, TOKENIZER, Config
+from dreamtune.families.source import NETWORKS
+
+KINDS = {
+    "sd15": ("sd1", "epsilon"),
+    "sd21-base": ("sd2", "epsilon"),
+    "sd21-v": ("sd2", "v_prediction"),
+    "sdxl": ("sdxl", "epsilon"),
+}
+
+
+def configs(kind: str, *, tiny: bool = False) -> dict[str, Config]:
+    """A tiny model keeps the blocks and their names, but is narrow and made for 64 px."""
+    parts = {part: dict(config) for part, config in CONFIGS[KINDS[kind][0]].items()}
+    unet = parts["unet"]
+    if kind == "sd21-v":
+        unet |= {"sample_size": 96, "upcast_attention": True}
+    if tiny:
+        levels, encoders = len(unet["block_out_channels"]), [part for part in parts if part.startswith("text")]
+        for part in encoders:
+            parts[part] |= {"hidden_size": 16, "intermediate_size": 32, "projection_dim": 16}
+            parts[part] |= {"num_hidden_layers": 3, "num_attention_heads": 2}
+        parts["vae"] |= {"block_out_channels": [8] * 4, "norm_num_groups": 2, "layers_per_block": 1}
+        unet |= {"block_out_channels": [16, 32, 32, 32][:levels], "norm_num_groups": 2, "attention_head_dim": 2}
+        unet |= {"sample_size": 8, "cross_attention_dim": 16 * len(encoders)}
+        if kind == "sdxl":
+            unet |= {"transformer_layers_per_block": [1, 1, 2], "addition_time_embed_dim": 8}
+            unet |= {"projection_class_embeddings_input_dim": 6 * 8 + 16}
+    return parts
+
+
+def network(part: str, config: Config) -> Any:
+    if part.startswith("text"):
+        return getattr(transformers, NETWORKS[part])(transformers.CLIPTextConfig(**config))
+    return getattr(diffusers, NETWORKS[part])(**config)
+
+
+def build(kind: str, folder: Path, *, tiny: bool = False) -> Path:
+    """Writes a pipeline folder, unless it is already there."""
+    if (folder / "model_index.json").exists():
+        return folder
+    torch.manual_seed(0)
+    index: dict[str, Any] = {"scheduler": ["diffusers", "DDIMScheduler"]}
+    for part, config in configs(kind, tiny=tiny).items():
+        if part in NETWORKS:
+            with torch.device("cuda" if torch.cuda.is_available() and not tiny else "cpu"):
+                network(part, config).save_pretrained(folder / part, max_shard_size="20GB")
+            index[part] = ["transformers" if part.startswith("text") else "diffusers", NETWORKS[part]]
+        else:
+            shutil.copytree(TOKENIZER, folder / part, dirs_exist_ok=True)
+            (folder / part / "tokenizer_config.json").write_text(json.dumps(config | {"model_max_length": 77}))
+            index[part] = ["transformers", "CLIPTokenizer"]
+    diffusers.DDIMScheduler(**SCHEDULER, prediction_type=KINDS[kind][1]).save_pretrained(folder / "scheduler")
+    if kind == "sdxl":
+        index["_class_name"] = "StableDiffusionXLPipeline"
+    else:
+        index["_class_name"] = "StableDiffusionPipeline"
+        index |= {"safety_checker": [None, None], "feature_extractor": [None, None], "requires_safety_checker": False}
+    (folder / "model_index.json").write_text(json.dumps(index))
+    return folder

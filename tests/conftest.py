@@ -1,0 +1,72 @@
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+import hypothesis
+import pytest
+import torch
+
+import dreamtune
+from benchmarks import standins
+from dreamtune.training.trainer import Trainer
+from tests.helpers import PROMPT, Listener, photo
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA card")
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("DREAMTUNE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    return lambda kind="sd15": standins.build(kind, root / kind, tiny=True)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """Five pictures in three shapes."""
+    folder = tmp_path / "photos"
+    folder.mkdir()
+    for number, size in enumerate([(64, 64), (64, 64), (96, 96), (160, 96), (96, 160)]):
+        photo(size, number).save(folder / f"{number}.png")
+    return folder
+
+
+@pytest.fixture
+def listener():
+    return Listener()
+
+
+@pytest.fixture
+def train(photos, listener, tmp_path):
+    def run(data=photos, **options):
+        usual = {"prompt": PROMPT, "model": "miniature", "output": tmp_path / "run", "steps": 3, "lr": 1e-3}
+        return dreamtune.train(data, reporter=listener, **usual | {"precision": "fp32", "device": "cpu"} | options)
+
+    return run
+
+
+@pytest.fixture
+def trainer(train, monkeypatch):
+    """Does all that `train` does before the first step."""
+
+    def prepare(*data, **options):
+        made = []
+        with monkeypatch.context() as patch:
+            patch.setattr(Trainer, "train", lambda self: made.append(self))
+            train(*data, **options)
+        return made[0]
+
+    return prepare

@@ -1,0 +1,94 @@
+import hashlib
+import json
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+import dreamtune
+
+PROMPT = "a photo of sks dog"
+KINDS = ["sd15", "sd21-base", "sd21-v", "sdxl"]
+
+
+class Listener(dreamtune.Reporter):
+    def __init__(self):
+        self.rows, self.said, self.totals = {}, "", {}
+
+    def plan(self, rows):
+        self.rows, self.totals = rows, {}
+
+    def say(self, message):
+        self.said += message + "\n"
+
+    def progress(self, task, done, total, detail=""):
+        self.totals[task] = total
+
+
+def photo(size=(64, 64), seed=0):
+    """Smooth, and unlike itself when mirrored or turned."""
+    coarse = np.random.default_rng(seed).integers(256, size=(4, 4, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
+def distance(first, second):
+    """Mean difference of two pictures, in levels of 255."""
+    return np.abs(np.asarray(first, dtype=float) - np.asarray(second, dtype=float)).mean()
+
+
+def relative_error(found, expected):
+    found, expected = (
+        torch.cat([tensor.detach().flatten().double().cpu() for tensor in ([x] if torch.is_tensor(x) else x)])
+        for x in (found, expected)
+    )
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+def randomise_up_weights(weights):
+    """At zero, half of a LoRA's gradients vanish."""
+    generator = torch.Generator().manual_seed(1)
+    for name, weight in weights.items():
+        if "lora_B" in name:
+            weight.data.copy_(0.05 * torch.randn(weight.shape, generator=generator))
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(run):
+    return torch.tensor([row["loss"] for row in metrics(run)])
+
+
+def result(run):
+    """Every tensor of a run's LoRA, or of its UNet."""
+    lora = run / "lora.safetensors"
+    return load_file(lora if lora.exists() else run / "model/unet/diffusion_pytorch_model.safetensors")
+
+
+def identical(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def fingerprint(folder):
+    return {
+        path: (path.stat().st_mtime_ns, path.is_file() and hashlib.sha256(path.read_bytes()).digest())
+        for path in [folder, *folder.rglob("*")]
+    }
+
+
+def stock_pipeline(folder):
+    from diffusers import DiffusionPipeline
+
+    pipeline = DiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def stock_prediction(pipeline, noisy, timesteps, captions, time_ids=None):
+    text, _, *pooled = pipeline.encode_prompt(
+        captions, device=noisy.device, num_images_per_prompt=1, do_classifier_free_guidance=False
+    )
+    added = {"text_embeds": pooled[0], "time_ids": time_ids} if pooled else None
+    return pipeline.unet(noisy, timesteps, text, added_cond_kwargs=added).sample

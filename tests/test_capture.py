@@ -1,0 +1,201 @@
+"""Graph capture without a GPU: the step reads nothing back, and survives being frozen as a CUDA graph freezes it."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from dreamtune.runtime.device import Runtime
+from dreamtune.training import runner
+from dreamtune.training import trainer as trainer_module
+from dreamtune.training.step import Step
+from tests.helpers import identical, losses, result
+
+HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class NoHostOperations(TorchDispatchMode):
+    """Refuses every operator that makes a GPU wait, sends it data from the host, or draws a random number."""
+
+    operators = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.operators += 1
+        assert not HOST_READS & set(operator.tags), operator
+        assert operator is not torch.ops.aten.lift_fresh.default, "a tensor made from host data"
+        assert torch.Tag.nondeterministic_seeded not in operator.tags or "attention" in str(operator), operator
+        return operator(*args, **kwargs or {})
+
+
+class NoHostMethods(TorchFunctionMode):
+    """The reads that bypass the dispatcher on a CPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function.__name__ not in ("tolist", "numpy", "cpu", "__array__", "__repr__", "__format__"), function
+        return function(*args, **kwargs or {})
+
+
+class Tape(TorchDispatchMode):
+    """Like a CUDA graph, replays the same operators on the same memory with the same Python values."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        outputs = operator(*args, **kwargs or {})
+        if not operator.is_view:
+            # Aliases pin today's memory, and holding the tensors themselves would change how autograd reuses them.
+            frozen = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}, outputs))
+            self.calls.append((operator, *frozen))
+        return outputs
+
+    @torch.no_grad()
+    def replay(self):
+        for operator, args, kwargs, outputs in self.calls:
+            for old, new in zip(tree_leaves(outputs), tree_leaves(operator(*args, **kwargs)), strict=True):
+                if torch.is_tensor(old) and new is not None and old.data_ptr() != new.data_ptr():
+                    old.data.copy_(new)
+
+
+class TapeRecorder:
+    def __init__(self):
+        self.replays = []
+
+    def session(self):
+        return nullcontext()
+
+    def record(self, work):
+        with Tape() as tape:
+            work()
+        return lambda: self.replays.append(tape.replay())
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    """Makes the CPU a device with graphs."""
+    recorder = TapeRecorder()
+    monkeypatch.setattr(Runtime, "has_graphs", True)
+    monkeypatch.setattr(trainer_module, "CudaRecorder", lambda: recorder)
+    return recorder
+
+
+@pytest.mark.parametrize(
+    "offence", [torch.Tensor.item, bool, torch.Tensor.tolist, torch.nonzero, torch.rand_like, lambda _: torch.tensor(1)]
+)
+def test_the_guards_catch_what_they_should(offence):
+    with pytest.raises(AssertionError), NoHostMethods(), NoHostOperations():
+        offence(torch.ones(()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("sd15", {"precision": "bf16"}),
+        ("sd21-v", {"method": "full", "train_text_encoder": True, "precision": "fp16", "ema": True, "min_snr": 5}),
+        ("sdxl", {"train_text_encoder": True, "gradient_checkpointing": True, "layers": "transformer"}),
+    ],
+)
+def test_the_step_reads_nothing_back_to_the_host(trainer, tiny, kind, options):
+    ours = trainer(model=tiny(kind), **options)
+    batches = ours.feed.batches(0)
+    with NoHostMethods(), NoHostOperations() as guard:
+        ours.runner(batches, 0.5)
+    assert guard.operators > 3000
+    assert ours.step.metrics[0] > 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {
+            "schedule": "linear",
+            "warmup_steps": 2,
+            "ema": True,
+            "accumulate": 2,
+            "sample_prompt": "x",
+            "sample_every": 7,
+        },
+        {"precision": "fp16", "train_text_encoder": True, "gradient_checkpointing": True},
+        {"method": "full", "optimizer": "adamw8bit"},
+    ],
+)
+def test_a_captured_run_equals_an_eager_one(train, recorder, listener, options):
+    eager = train(output="eager", steps=12, eager=True, **options)
+    assert not recorder.replays
+    captured = train(output="captured", steps=12, **options)
+    assert "without a CUDA graph" not in listener.said
+    assert len(recorder.replays) >= 8
+    assert torch.equal(losses(captured), losses(eager))
+    assert identical(result(captured), result(eager))
+
+
+def test_capture_after_resume_and_with_the_update_left_out(train, recorder, monkeypatch):
+    eager = train(output="eager", steps=20, eager=True)
+    train(steps=10)
+    monkeypatch.setattr(runner, "MOST_BYTES_TO_COPY", 0)
+    assert identical(result(train(steps=20)), result(eager))
+
+
+def test_padding_a_short_batch_changes_nothing(train, recorder):
+    padded, plain = (train(output=str(eager), steps=6, batch_size=3, eager=eager) for eager in (False, True))
+    assert losses(padded) == pytest.approx(losses(plain), rel=1e-4)
+
+
+def freeze_the_rate(monkeypatch, recorder):
+    update = Step.update
+
+    def reads_the_rate(self):
+        shared, self.rate_factor = self.rate_factor, torch.full((), float(self.rate_factor.numpy()))
+        update(self)
+        self.rate_factor = shared
+
+    monkeypatch.setattr(Step, "update", reads_the_rate)
+
+
+def freeze_the_inputs(monkeypatch, recorder):
+    accumulate = Step.accumulate
+    frozen = lambda batch: {name: torch.from_numpy(value.numpy().copy()) for name, value in batch.items()}  # noqa: E731
+    monkeypatch.setattr(Step, "accumulate", lambda self, batch: accumulate(self, frozen(batch)))
+
+
+def fail_midway(monkeypatch, recorder):
+    def record(work):
+        work()
+        raise RuntimeError("operation not permitted when stream is capturing\nand ten more lines")
+
+    recorder.record = record
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "reason"),
+    [(freeze_the_rate, "disagreed"), (freeze_the_inputs, "disagreed"), (fail_midway, "not permitted")],
+)
+def test_a_bad_capture_is_noticed_and_undone(train, recorder, listener, monkeypatch, sabotage, reason):
+    run = partial(train, steps=10, schedule="linear")
+    eager = run(output="eager", eager=True)
+    sabotage(monkeypatch, recorder)
+    listener.said = ""
+    assert identical(result(run(output="captured")), result(eager))
+    warning, _done = listener.said.splitlines()
+    assert "without a CUDA graph" in warning
+    assert reason in warning
+
+
+def test_graphs_give_way_when_an_eager_shape_runs_out_of_memory(trainer, recorder, train, listener, monkeypatch):
+    eager = train(output="eager", steps=10, eager=True)
+    ours = trainer(steps=10)
+    accumulate = ours.step.accumulate
+
+    def cramped(batch):
+        accumulate(batch)
+        if ours.runner.graphs:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(ours.step, "accumulate", cramped)
+    assert identical(result(ours.train().parent), result(eager))
+    assert "its memory is needed" in listener.said

@@ -1,0 +1,74 @@
+"""Real CUDA graphs, against the eager step on the same card and against the CPU."""
+
+import pytest
+import torch
+
+import dreamtune
+from tests.helpers import distance, losses, metrics, relative_error, result
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def no_tf32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "graphs"),
+    [
+        ("sd15", {"schedule": "cosine", "warmup_steps": 3, "ema": True}, 3),
+        ("sd15", {"batch_size": 2, "accumulate": 2, "class_prompt": "a dog", "class_images": 3}, 3),
+        ("sd21-v", {"method": "full", "train_text_encoder": True, "min_snr": 5, "lr": 1e-4}, 3),
+        ("sdxl", {"train_text_encoder": True, "gradient_checkpointing": True, "crop": "center"}, 1),
+        ("sd15", {"precision": "bf16", "sample_prompt": "a dog", "sample_every": 10}, 3),
+        ("sd15", {"precision": "fp16", "accumulate": 2}, 3),
+        ("sdxl", {"precision": "fp16", "method": "full", "train_text_encoder": True, "lr": 1e-4}, 3),
+    ],
+)
+def test_a_captured_run_follows_an_eager_one(train, trainer, tiny, listener, kind, options, graphs):
+    options = {"model": tiny(kind), "device": "cuda", "steps": 30} | options
+    eager = train(output="eager", eager=True, **options)
+    ours = trainer(**options)
+    start = [weight.detach().clone() for weight in ours.step.weights.values()]
+    captured = ours.train().parent
+    assert "without a CUDA graph" not in listener.said
+    assert len(ours.runner.graphs) >= graphs
+    assert sum(row["skipped"] for row in metrics(captured)) < 10
+    assert relative_error(ours.step.weights.values(), start) > 1e-4
+    tolerance = 2e-2 if "precision" in options else 1e-3
+    assert losses(captured) == pytest.approx(losses(eager), rel=tolerance)
+    assert relative_error(result(captured).values(), result(eager).values()) < tolerance
+
+
+def test_the_card_agrees_with_the_cpu_and_resumes_under_capture(train):
+    cpu = train(output="cpu", steps=40)
+    train(device="cuda", steps=20)
+    assert losses(train(device="cuda", steps=40)) == pytest.approx(losses(cpu), rel=2e-3)
+
+
+def test_8_bit_adamw_steps_outside_the_graph(train, listener):
+    pytest.importorskip("bitsandbytes")
+    options = {"device": "cuda", "steps": 20, "method": "full", "optimizer": "adamw8bit", "lr": 1e-5}
+    assert losses(train(**options)) == pytest.approx(losses(train(output="eager", eager=True, **options)), rel=1e-2)
+    assert "without a CUDA graph" not in listener.said
+
+
+def test_replaying_never_waits_for_the_card(trainer):
+    ours = trainer(device="cuda", steps=30, precision="fp16", ema=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for step in range(10):
+            ours.runner(ours.feed.batches(step), 1.0)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert ours.step.updates > 0
+
+
+def test_the_card_draws_what_the_cpu_draws():
+    from PIL import Image
+
+    options = {"prompt": "a red circle on blue", "precision": "fp32", "reporter": dreamtune.Reporter()}
+    cpu, card = (Image.open(dreamtune.sample("miniature", device=name, **options)[0]) for name in ("cpu", "cuda"))
+    assert distance(cpu, card) < 1
