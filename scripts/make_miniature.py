@@ -3,14 +3,13 @@
     python scripts/make_miniature.py OUT
 
 Writes a Stable Diffusion pipeline folder, and OUT.png with a picture for each of a set of captions.
-It takes about 45 minutes on two cores.
+It takes about 40 minutes on two cores.
 """
 
 import argparse
 import random
 import shutil
 from collections.abc import Callable
-from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +21,9 @@ from torch import Tensor, nn
 from torch.nn.functional import l1_loss, mse_loss
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
+from dreamtune.families.published import TOKENIZER
 from dreamtune.miniature.drawing import COLOURS, SHAPES, SIZE, TRIMS, Canvas, Creature
 
-TOKENIZER = Path(str(files("dreamtune.miniature") / "model" / "tokenizer"))
 TEXT_WIDTH = 24  # the 49,408 token embeddings are the largest part of the folder
 rng = random.Random(0)
 
@@ -175,6 +174,9 @@ def main() -> None:
     pictures = pipeline(prompts, num_inference_steps=25, guidance_scale=3).images
     make_image_grid(pictures, rows=4, cols=6).save(args.out.with_suffix(".png"))
     pipeline.to(torch.float16).save_pretrained(args.out)
+    # Stored in fp16 to be small, but to be loaded in fp32 like the other networks.
+    pipeline.text_encoder.config.dtype = torch.float32
+    pipeline.text_encoder.config.save_pretrained(args.out / "text_encoder")
     # The published tokenizer files are less than half the size of the tokenizer.json that is written today.
     (args.out / "tokenizer" / "tokenizer.json").unlink()
     for name in ("vocab.json", "merges.txt"):
