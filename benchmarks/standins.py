@@ -9,8 +9,8 @@ import diffusers
 import torch
 import transformers
 
-from dreamtune.families.published import CONFIGS, SCHEDULER, TOKENIZER, Config
-from dreamtune.families.source import NETWORKS
+from dreamtune.families.parts import NETWORKS
+from dreamtune.families.published import CONFIGS, SCHEDULER, TOKENIZER, V_PREDICTION_UNET, Config, pipeline_index
 
 KINDS = {
     "sd15": ("sd1", "epsilon"),
@@ -25,7 +25,7 @@ def configs(kind: str, *, tiny: bool = False) -> dict[str, Config]:
     parts = {part: dict(config) for part, config in CONFIGS[KINDS[kind][0]].items()}
     unet = parts["unet"]
     if kind == "sd21-v":
-        unet |= {"sample_size": 96, "upcast_attention": True}
+        unet |= V_PREDICTION_UNET
     if tiny:
         levels, encoders = len(unet["block_out_channels"]), [part for part in parts if part.startswith("text")]
         for part in encoders:
@@ -51,21 +51,13 @@ def build(kind: str, folder: Path, *, tiny: bool = False) -> Path:
     if (folder / "model_index.json").exists():
         return folder
     torch.manual_seed(0)
-    index: dict[str, Any] = {"scheduler": ["diffusers", "DDIMScheduler"]}
     for part, config in configs(kind, tiny=tiny).items():
         if part in NETWORKS:
             with torch.device("cuda" if torch.cuda.is_available() and not tiny else "cpu"):
                 network(part, config).save_pretrained(folder / part, max_shard_size="20GB")
-            index[part] = ["transformers" if part.startswith("text") else "diffusers", NETWORKS[part]]
         else:
             shutil.copytree(TOKENIZER, folder / part, dirs_exist_ok=True)
             (folder / part / "tokenizer_config.json").write_text(json.dumps(config | {"model_max_length": 77}))
-            index[part] = ["transformers", "CLIPTokenizer"]
     diffusers.DDIMScheduler(**SCHEDULER, prediction_type=KINDS[kind][1]).save_pretrained(folder / "scheduler")
-    if kind == "sdxl":
-        index["_class_name"] = "StableDiffusionXLPipeline"
-    else:
-        index["_class_name"] = "StableDiffusionPipeline"
-        index |= {"safety_checker": [None, None], "feature_extractor": [None, None], "requires_safety_checker": False}
-    (folder / "model_index.json").write_text(json.dumps(index))
+    (folder / "model_index.json").write_text(json.dumps(pipeline_index(KINDS[kind][0])))
     return folder

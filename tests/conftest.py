@@ -65,7 +65,7 @@ def trainer(train, monkeypatch):
     def prepare(*data, **options):
         made = []
         with monkeypatch.context() as patch:
-            patch.setattr(Trainer, "train", lambda self: made.append(self))
+            patch.setattr(Trainer, "train", lambda self: made.append(self) or [])
             train(*data, **options)
         return made[0]
 

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dreamtune.data.cache import Cache
-from dreamtune.families.source import SHORT_NAMES
+from dreamtune.families.locate import SHORT_NAMES
 from tests.helpers import fingerprint, identical, photo, result
 
 ENCODING = {"Encoding captions", "Encoding images"}
@@ -22,7 +22,7 @@ def test_a_warm_cache_gives_the_same_run_without_an_encoder(train, trainer, list
     ours = trainer(steps=5, output="warm")
     assert encoded(listener) == {}
     assert list(ours.model.loaded) == ["unet"]
-    assert identical(result(ours.train().parent), result(cold))
+    assert identical(result(ours.train()[0].parent), result(cold))
 
 
 def test_only_what_the_schedule_uses_is_encoded(train, listener):

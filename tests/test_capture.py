@@ -181,7 +181,7 @@ def test_a_bad_capture_is_noticed_and_undone(train, recorder, listener, monkeypa
     sabotage(monkeypatch, recorder)
     listener.said = ""
     assert identical(result(run(output="captured")), result(eager))
-    warning, _done = listener.said.splitlines()
+    _count, warning, _done = listener.said.splitlines()
     assert "without a CUDA graph" in warning
     assert reason in warning
 
@@ -197,5 +197,5 @@ def test_graphs_give_way_when_an_eager_shape_runs_out_of_memory(trainer, recorde
             raise torch.OutOfMemoryError
 
     monkeypatch.setattr(ours.step, "accumulate", cramped)
-    assert identical(result(ours.train().parent), result(eager))
+    assert identical(result(ours.train()[0].parent), result(eager))
     assert "its memory is needed" in listener.said

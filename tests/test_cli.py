@@ -12,7 +12,7 @@ import pytest
 from dreamtune import Settings
 from dreamtune.cli import main
 from dreamtune.families import sd
-from dreamtune.recipes import folder_name, resolve
+from dreamtune.settings.recipes import folder_name, resolve
 from tests.helpers import fingerprint, metrics
 
 GOOD = "train photos --prompt dog --model miniature"
@@ -80,7 +80,7 @@ def broken(tiny, tmp_path):
         (f"{GOOD} --class-prompt dog --class-dir photos", "never written to"),
         (f"{GOOD} --config typo.toml", "Did you mean 'steps'"),
         (f"{GOOD} --config text.toml", "whole number"),
-        (f"{GOOD} --config escapes.toml", "single quotes"),
+        (f"{GOOD} --config escapes.toml", "read as escapes"),
         (f"{GOOD} --config unfinished.toml", "not valid TOML"),
         (f"{GOOD} --config absent.toml", "absent.toml"),
         ("sample miniature", "Say what to draw"),

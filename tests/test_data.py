@@ -12,16 +12,17 @@ import pyarrow.parquet
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
-from dreamtune import DreamtuneError, Settings
+from dreamtune import DreamtuneError
 from dreamtune.data.dataset import read_dataset
 from dreamtune.data.views import Framing
+from dreamtune.settings import Concept
 from tests.helpers import Listener, distance, fingerprint, identical, photo, result
 
 CAPTIONS = {"a.png": 'a "small" dog, café', "sub/b.png": "猫; on a mat"}
 
 
 def read(data, listener=None, **options):
-    return read_dataset(Settings(data=str(data), **options), listener or Listener()).examples
+    return read_dataset(Concept(data=str(data), **options), 0, listener or Listener()).examples
 
 
 def captions(data, **options):
@@ -30,7 +31,7 @@ def captions(data, **options):
 
 def as_trained(folder):
     (example,) = read(folder, prompt="x")
-    return example.size, Framing(64, 8).views(example)[0].render()
+    return example.size, Framing((64, 64), 8, Concept()).views(example)[0].render()
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 import dreamtune
 from benchmarks import standins
 from dreamtune.adapters.lora import PATTERNS
-from dreamtune.families.source import locate
-from dreamtune.formats.kohya import layer_name
+from dreamtune.families.locate import locate
+from dreamtune.formats.lora.kohya import layer_name
 from tests.helpers import (
     KINDS,
     PROMPT,
@@ -45,7 +45,7 @@ def predictions(ours, pipeline):
 def test_diffusers_loads_every_layer_of_a_lora(trainer, tiny, kind, options):
     ours = trainer(model=tiny(kind), accumulate=1, **options)
     randomise_up_weights(ours.step.weights)
-    file = ours.train()
+    (file,) = ours.train()
     pipeline = stock_pipeline(tiny(kind))
     assert relative_error(*predictions(ours, pipeline)) > 1e-2
     pipeline.load_lora_weights(file.parent, weight_name=file.name)
@@ -60,7 +60,7 @@ def test_diffusers_loads_every_layer_of_a_lora(trainer, tiny, kind, options):
 def test_diffusers_loads_a_full_model(trainer, tiny, kind):
     text_encoder = kind != "sd21-base"
     ours = trainer(model=tiny(kind), method="full", train_text_encoder=text_encoder, ema=kind == "sd15", accumulate=1)
-    folder = ours.train()
+    (folder,) = ours.train()
     base, tuned = stock_pipeline(tiny(kind)), stock_pipeline(folder)
     assert relative_error(*predictions(ours, base)) > 1e-2
     assert relative_error(*predictions(ours, tuned)) < 1e-5
@@ -104,7 +104,11 @@ def test_full_size_layers_have_kohyas_names(tiny, kind, counts, examples):
     for part in ("unet", *source.text_encoders):
         with torch.device("meta"):
             paths = [path for path, _ in standins.network(part, standins.configs(kind)[part]).named_modules()]
-        names |= {layer_name(source, part, path) for path in paths if re.search(f"({PATTERNS['transformer']})$", path)}
+        names |= {
+            layer_name((part, path.removeprefix("text_model.")), source.family)
+            for path in paths
+            if re.search(f"({PATTERNS['transformer']})$", path)
+        }
     assert {part: sum(name.startswith(f"lora_{part}_") for name in names) for part in counts} == counts
     assert set(examples) <= names
 

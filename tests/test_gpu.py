@@ -32,7 +32,7 @@ def test_a_captured_run_follows_an_eager_one(train, trainer, tiny, listener, kin
     eager = train(output="eager", eager=True, **options)
     ours = trainer(**options)
     start = [weight.detach().clone() for weight in ours.step.weights.values()]
-    captured = ours.train().parent
+    captured = ours.train()[0].parent
     assert "without a CUDA graph" not in listener.said
     assert len(ours.runner.graphs) >= graphs
     assert sum(row["skipped"] for row in metrics(captured)) < 10

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 from safetensors.torch import load_file
 
 from benchmarks import standins
+from dreamtune import Settings
 from dreamtune.training.objective import Objective
 from tests.helpers import (
     KINDS,
@@ -123,7 +124,7 @@ def test_sdxl_is_told_the_crop_that_was_really_taken(trainer, tiny, tmp_path):
 
 def test_noise_offset_is_one_draw_for_each_channel():
     objective, rng = (
-        Objective({"prediction_type": "epsilon"}, "cpu", noise_offset=0.5),
+        Objective({"prediction_type": "epsilon"}, "cpu", Settings(data="-", noise_offset=0.5)),
         np.random.default_rng(0),
     )
     draws = [objective.draw(rng, (4, 32, 32)) for _ in range(2000)]

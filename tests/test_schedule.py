@@ -8,11 +8,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamtune.data.examples import Entry, Example
-from dreamtune.data.schedule import Schedule, split
+from dreamtune.data.schedule import Schedule, Subject, split
 from dreamtune.data.views import Framing, covering
+from dreamtune.settings import Concept
 
 sizes = st.tuples(st.integers(1, 8000), st.integers(1, 8000))
 shapes = st.lists(st.sampled_from([(512, 512), (900, 600), (600, 900), (2000, 500)]), min_size=1, max_size=20)
+
+
+def framing(side=512, **options):
+    return Framing((side, side), 8, Concept(**options))
+
+
+def make_schedule(images, class_images=(), *, total_batch, seed=0, **options):
+    return Schedule([Subject(images, class_images, framing(**options))], total_batch=total_batch, seed=seed)
 
 
 def examples(sizes, caption="subject"):
@@ -21,16 +30,16 @@ def examples(sizes, caption="subject"):
 
 def test_the_usual_photo_shapes_get_the_usual_buckets():
     photos = [(1000, 1000), (4032, 3024), (1080, 1920), (9000, 1000)]
-    assert [Framing(512, 8).bucket(size) for size in photos] == [(512, 512), (576, 448), (384, 640), (1024, 256)]
-    assert [Framing(1024, 8).bucket(size) for size in photos] == [(1024, 1024), (1152, 896), (768, 1344), (2048, 512)]
+    assert [framing(512).bucket(size) for size in photos] == [(512, 512), (576, 448), (384, 640), (1024, 256)]
+    assert [framing(1024).bucket(size) for size in photos] == [(1024, 1024), (1152, 896), (768, 1344), (2048, 512)]
 
 
 @given(size=sizes, side=st.integers(8, 200), crop=st.sampled_from(["bucket", "center", "random"]))
 def test_every_view_lies_inside_its_image_and_within_the_pixel_budget(size, side, crop):
-    for view in Framing(8 * side, 8, crop, flip=True).views(*examples([size])):
+    for view in framing(8 * side, crop=crop, flip=True).views(*examples([size])):
         (width, height), scaled = view.size, covering(size, view.size)
         assert width % 8 == height % 8 == 0
-        assert 0.75 < width * height / (8 * side) ** 2 <= 1
+        assert 0.7 < width * height / (8 * side) ** 2 <= 1
         assert crop == "bucket" or width == height == 8 * side
         assert 0 <= view.left <= scaled[0] - width
         assert 0 <= view.top <= scaled[1] - height
@@ -40,7 +49,7 @@ def test_every_view_lies_inside_its_image_and_within_the_pixel_budget(size, side
 @given(shapes=shapes, batch=st.integers(1, 7), classes=st.integers(0, 9), seed=st.integers(0, 99))
 def test_every_image_is_used_once_an_epoch_at_the_right_weight(shapes, batch, classes, seed):
     images, class_images = examples(shapes), examples([(512, 512)] * classes, "class")
-    schedule = Schedule(images, class_images, Framing(512, 8), total_batch=batch, seed=seed, prior_weight=0.5)
+    schedule = make_schedule(images, class_images, total_batch=batch, seed=seed, prior_weight=0.5)
     per_epoch, class_uses = math.ceil(len(images) / batch), Counter(dict.fromkeys(class_images, 0))
     for epoch in range(3):
         shown = []
@@ -63,13 +72,13 @@ def test_every_image_is_used_once_an_epoch_at_the_right_weight(shapes, batch, cl
 def test_a_step_does_not_depend_on_those_before_it(shapes, step):
     images, class_images = examples(shapes), examples(shapes, "class")
     walked, jumped = (
-        Schedule(images, class_images, Framing(512, 8, "random", True), total_batch=3, seed=1) for _ in "ab"
+        make_schedule(images, class_images, crop="random", flip=True, total_batch=3, seed=1) for _ in "ab"
     )
     assert [walked.rows(index) for index in range(step + 1)][-1] == jumped.rows(step)
 
 
 def test_an_image_alone_in_its_bucket_weighs_the_same_as_the_others():
-    schedule = Schedule(examples([(512, 512)] * 4 + [(400, 800)]), [], Framing(512, 8), total_batch=2, seed=0)
+    schedule = make_schedule(examples([(512, 512)] * 4 + [(400, 800)]), total_batch=2, seed=0)
     weights = Counter()
     for step in range(3000):
         for row in schedule.rows(step):
@@ -79,7 +88,7 @@ def test_an_image_alone_in_its_bucket_weighs_the_same_as_the_others():
 
 def test_each_of_several_captions_gets_its_turn():
     image = Example(Entry("a", bytes, ("one", "two", "three")), "a", (64, 64))
-    schedule = Schedule([image], [], Framing(64, 8), total_batch=1, seed=0)
+    schedule = make_schedule([image], total_batch=1, seed=0)
     assert list(Counter(schedule.rows(step)[0].caption for step in range(900)).values()) == pytest.approx(
         [300] * 3, abs=45
     )

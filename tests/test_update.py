@@ -13,7 +13,7 @@ import dreamtune
 from dreamtune.runtime.device import Runtime
 from dreamtune.settings import Resolved
 from dreamtune.training import step as step_module
-from dreamtune.training.optimizers import HostSteered
+from dreamtune.training.optimizers import Group, HostSteered
 from dreamtune.training.rates import rate_factor
 from dreamtune.training.runner import StepRunner
 from dreamtune.training.step import Step
@@ -56,7 +56,9 @@ def test_accumulation_clipping_adamw_schedule_and_ema(kind, max_norm):
     step, run, twin, settings = make(schedule="cosine", warmup_steps=3, ema=True, max_grad_norm=max_norm, **options)
     if kind == "host":
         named = [{n: w for n, w in step.weights.items() if n.startswith(part)} for part in ("unet", "text")]
-        step.optimizer = HostSteered(torch.optim.AdamW, list(zip((1e-2, 3e-3), named, strict=True)), settings)
+        step.optimizer = HostSteered(
+            torch.optim.AdamW, [Group(named[0], 1e-2, 0.1), Group(named[1], 3e-3, 0.1)], settings
+        )
     stock = pytest.importorskip("bitsandbytes").optim.AdamW8bit if kind == "8bit" else torch.optim.AdamW
     optimizer = stock(groups(twin), **ADAM)
     schedule, ema = (

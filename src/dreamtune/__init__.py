@@ -5,18 +5,31 @@ from typing import TYPE_CHECKING, Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
-from dreamtune.settings import SampleSettings, Settings
+from dreamtune.settings import ConvertSettings, SampleSettings, Settings
 
 if TYPE_CHECKING:
+    from dreamtune.api.convert import convert
     from dreamtune.api.demo import demo
     from dreamtune.api.sample import sample
     from dreamtune.api.train import train
+    from dreamtune.dropin.run import run_script
 
-__all__ = ["DreamtuneError", "Reporter", "SampleSettings", "Settings", "demo", "sample", "train"]
+__all__ = [
+    "ConvertSettings",
+    "DreamtuneError",
+    "Reporter",
+    "SampleSettings",
+    "Settings",
+    "convert",
+    "demo",
+    "run_script",
+    "sample",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:
     # Commands are imported on first use, which keeps `dreamtune --help` quick.
     if name in __all__:
-        return getattr(import_module(f"dreamtune.api.{name}"), name)
+        return getattr(import_module("dreamtune.dropin.run" if name == "run_script" else f"dreamtune.api.{name}"), name)
     raise AttributeError(f"module 'dreamtune' has no attribute {name!r}")

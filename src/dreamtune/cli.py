@@ -13,32 +13,38 @@ from cyclopts import App, CycloptsError, Group, Parameter
 
 import dreamtune
 from dreamtune.errors import DreamtuneError
-from dreamtune.options import Options
-from dreamtune.settings import HARDWARE, SampleSettings, Settings
+from dreamtune.settings import ConvertSettings, SampleSettings, Settings
+from dreamtune.settings.options import Options
+from dreamtune.settings.shared import GROUPS
+from dreamtune.settings.train import TABLES
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
+Config = Annotated[Path | None, Parameter(help="A TOML file of these settings. Flags win over it.", group="File")]
+
 app = App(
     name="dreamtune",
-    help="Photos in, a fine-tuned Stable Diffusion model out.",
+    help="Photos in, a fine-tuned Stable Diffusion model out.\n\n"
+    "It also takes old commands, in place of python or accelerate launch: dreamtune train_dreambooth.py ...",
     help_format="plaintext",
     version=lambda: version("dreamtune"),
     default_parameter=Parameter(negative_iterable=(), negative_none=()),
 )
 
 
-def with_flags(options: type[Options], positional: str, *others: Argument) -> Callable[[Command], Command]:
+def with_flags(options: type[Options], *positional: str, config: bool = False) -> Callable[[Command], Command]:
     """Gives a command one flag an option. Only typed flags reach it, so a config file can fill the rest."""
-    groups: dict[str, Group] = {}
-    arguments = []
-    for declared, rules in sorted(options.declarations(), key=lambda pair: pair[1].group == HARDWARE):
-        group = groups.setdefault(rules.group, Group(rules.group, sort_key=len(groups)))
-        kind = Argument.POSITIONAL_OR_KEYWORD if declared.name == positional else Argument.KEYWORD_ONLY
-        hint = Annotated[declared.type, Parameter(help=rules.help, group=group, show_default=bool(declared.default))]  # type: ignore[name-defined]
-        arguments.append(Argument(declared.name, kind, default=declared.default, annotation=hint))
+    groups = {name: Group(name, sort_key=place) for place, name in enumerate(GROUPS)}
+    arguments = [Argument("config", Argument.KEYWORD_ONLY, default=None, annotation=Config)] * config
+    for declared, rules in options.declarations():
+        if declared.name not in TABLES:
+            kind = Argument.POSITIONAL_OR_KEYWORD if declared.name in positional else Argument.KEYWORD_ONLY
+            shown = Parameter(help=rules.help, group=groups[rules.group], show_default=bool(declared.default))
+            hint = Annotated[declared.type, shown]  # type: ignore[name-defined]
+            arguments.append(Argument(declared.name, kind, default=declared.default, annotation=hint))
 
     def decorate(command: Command) -> Command:
-        ordered = sorted([*arguments, *others], key=lambda argument: argument.kind)
+        ordered = sorted(arguments, key=lambda argument: argument.kind)
         command.__signature__ = Signature(ordered)  # type: ignore[attr-defined]
         command.__annotations__ = {argument.name: argument.annotation for argument in ordered}
         return command
@@ -46,11 +52,8 @@ def with_flags(options: type[Options], positional: str, *others: Argument) -> Ca
     return decorate
 
 
-Config = Annotated[Path | None, Parameter(help="A TOML file of these settings. Flags win over it.", group="File")]
-
-
 @app.command
-@with_flags(Settings, "data", Argument("config", Argument.KEYWORD_ONLY, default=None, annotation=Config))
+@with_flags(Settings, "data", config=True)
 def train(*data: str, **given: Any) -> None:
     """Fine-tune a model on a folder of photos or a captioned dataset."""
     dreamtune.train(*data, **given)
@@ -64,6 +67,13 @@ def sample(*source: str, **given: Any) -> None:
 
 
 @app.command
+@with_flags(ConvertSettings, "source", "target")
+def convert(*paths: str, **given: Any) -> None:
+    """Change the format of a model or a LoRA, or merge the two."""
+    dreamtune.convert(*paths, **given)
+
+
+@app.command
 def demo(
     *, output: Annotated[Path, Parameter(help="Folder for the pictures and the run.")] = Path("runs/demo")
 ) -> None:
@@ -72,11 +82,15 @@ def demo(
 
 
 def main(words: Sequence[str] | None = None) -> None:
+    words = sys.argv[1:] if words is None else words
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        command, bound, _ = app.parse_args(words, exit_on_error=False, print_error=False)
-        command(*bound.args, **bound.kwargs)
+        if words and words[0] not in app and any(word.casefold().endswith(".py") for word in words):
+            dreamtune.run_script(words)
+        else:
+            command, bound, _ = app.parse_args(words, exit_on_error=False, print_error=False)
+            command(*bound.args, **bound.kwargs)
     except (CycloptsError, DreamtuneError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, CycloptsError) else 1)

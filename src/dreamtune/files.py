@@ -5,15 +5,19 @@ import json
 import os
 import re
 import shutil
+import tomllib
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 import platformdirs
 import webencodings
 
 from dreamtune.errors import DreamtuneError
+
+T = TypeVar("T")
 
 DRAFT_SUFFIX = ".dreamtune-draft"
 
@@ -32,6 +36,47 @@ def read_text(path: Path) -> str:
     return text
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        return _without_escapes(path, tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        hint = " Put Windows paths in 'single quotes'." if "\\" in text else ""
+        raise DreamtuneError(f"{path} is not valid TOML: {error}.{hint}") from error
+
+
+def read_json(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        return _without_escapes(path, json.loads(text))
+    except json.JSONDecodeError as error:
+        hint = " Write Windows paths with forward slashes." if "\\" in text else ""
+        raise DreamtuneError(f"{path} is not valid JSON: {error}.{hint}") from error
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    import yaml
+
+    try:
+        content = yaml.safe_load(read_text(path)) or {}
+    except yaml.YAMLError as error:
+        raise DreamtuneError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict):
+        raise DreamtuneError(f"{path} must hold a YAML mapping.")
+    return _without_escapes(path, content)
+
+
+def _without_escapes(path: Path, content: T) -> T:
+    """All three formats read "D:\\new\\toy" without complaint, as a line break and a tab."""
+    for item in content.values() if isinstance(content, dict) else content if isinstance(content, list) else ():
+        _without_escapes(path, item)
+    if isinstance(content, str) and re.match(
+        r"(?:[A-Za-z]:|\.{1,2})(?:\\[^\\]*)*[\x00-\x1f]|[\w.-]+[\x08\t\x0c\r]\S*$", content
+    ):
+        raise DreamtuneError(f"{path}: backslashes were read as escapes in {content!r}. Use forward slashes.")
+    return content
+
+
 def check_format(path: Path, found: object, newest: int) -> None:
     if found not in range(1, newest + 1):
         raise DreamtuneError(f"{path} has format {found!r}, which this dreamtune cannot read. Upgrade dreamtune.")
@@ -40,9 +85,7 @@ def check_format(path: Path, found: object, newest: int) -> None:
 @contextmanager
 def replacing(target: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yields a path at which to write a file or a folder. It becomes `target` only once it is whole."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft, old = (target.with_name(f".{uuid.uuid4().hex[:12]}{DRAFT_SUFFIX}") for _ in range(2))
-    try:
+    with scratch(target.parent) as draft, scratch(target.parent) as old:
         yield draft
         if durable:
             for path in filter(Path.is_file, [draft, *draft.rglob("*")]):
@@ -51,9 +94,17 @@ def replacing(target: Path, *, durable: bool = True) -> Iterator[Path]:
         if draft.is_dir() and target.is_dir():
             target.rename(old)
         draft.replace(target)
+
+
+@contextmanager
+def scratch(folder: Path) -> Iterator[Path]:
+    """An unused path in the folder. Whatever is left there afterwards is removed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f".{uuid.uuid4().hex[:12]}{DRAFT_SUFFIX}"
+    try:
+        yield path
     finally:
-        remove(draft)
-        remove(old)
+        remove(path)
 
 
 def remove(path: Path) -> None:
@@ -64,11 +115,9 @@ def remove(path: Path) -> None:
 
 
 def check_writable(folder: Path) -> None:
-    probe = folder / f".{uuid.uuid4().hex[:12]}{DRAFT_SUFFIX}"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        probe.touch()
-        probe.unlink()
+        with scratch(folder) as probe:
+            probe.touch()
     except OSError as error:
         raise DreamtuneError(f"Cannot write into {folder} as a folder: {error.strerror}.") from error
 

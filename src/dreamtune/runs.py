@@ -15,22 +15,34 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.files import DRAFT_SUFFIX, check_format, check_writable, read_text, remove, replacing
 from dreamtune.settings import Resolved
-from dreamtune.settings_file import read_settings, write_settings
+from dreamtune.settings.file import read_settings, write_settings
 
 FORMAT = 1
 LORA_FILE, MODEL_FOLDER, STATE_FILE = "lora.safetensors", "model", "state.safetensors"
 SETTINGS_FILE, IDENTITY_FILE, METRICS_FILE = "settings.toml", "run.json", "metrics.jsonl"
-CHECKPOINTS, SAMPLES = "checkpoints", "samples"
+CHECKPOINTS, SAMPLES, LOGS, PUBLISHED_FILE = "checkpoints", "samples", "logs", "published.json"
+NESTED = ".dreamtune"  # the run folder inside a replaced tool's output folder
 # The identity comes last, so that a move which was cut short is finished by the next attempt.
-CONTENTS = (LORA_FILE, MODEL_FOLDER, CHECKPOINTS, SAMPLES, METRICS_FILE, SETTINGS_FILE, IDENTITY_FILE)
+CONTENTS = (
+    LORA_FILE,
+    MODEL_FOLDER,
+    CHECKPOINTS,
+    SAMPLES,
+    LOGS,
+    PUBLISHED_FILE,
+    METRICS_FILE,
+    SETTINGS_FILE,
+    IDENTITY_FILE,
+)
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
 
-    def exists(self) -> bool:
-        return (self.path / IDENTITY_FILE).is_file()
+    @classmethod
+    def within(cls, folder: Path) -> "RunFolder | None":
+        return next((cls(path) for path in (folder, folder / NESTED) if (path / IDENTITY_FILE).is_file()), None)
 
     def settings(self) -> Resolved:
         return Resolved.from_mapping(read_settings(self.path / SETTINGS_FILE))
@@ -73,6 +85,8 @@ class RunFolder:
         if changed := sorted(
             name for name in {*stored, *identity} - {*may_differ} if stored.get(name) != identity.get(name)
         ):
+            if settings.resume and self.checkpoint_steps():
+                raise DreamtuneError(f"The run in {self.path} cannot be resumed: it differs in {', '.join(changed)}.")
             if aside := self._move_aside():
                 reason = f"another run (it differs in {', '.join(changed)})" if stored else "other files"
                 reporter.say(f"The output folder held {reason}. Moved to {aside}.")
@@ -93,8 +107,14 @@ class RunFolder:
         present = [self.path / name for name in CONTENTS if (self.path / name).exists()]
         if not present:
             return None
-        aside = next(path for number in count(1) if not (path := self.path / f"previous-{number}").exists())
-        aside.mkdir()
+        aside = fresh_aside(self.path)
         for path in present:
             path.rename(aside / path.name)
         return aside
+
+
+def fresh_aside(folder: Path) -> Path:
+    """A new folder for what would otherwise be overwritten."""
+    aside = next(path for number in count(1) if not (path := folder / f"previous-{number}").exists())
+    aside.mkdir()
+    return aside

@@ -13,6 +13,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.families.registry import Model
 from dreamtune.files import replacing
 from dreamtune.runtime.tensors import Tensors
+from dreamtune.settings.shared import Drawing
 
 BATCH_PIXELS, MOST_IN_BATCH = 4 * 512 * 512, 16
 
@@ -37,10 +38,13 @@ class Picture:
     parameters: str
 
     def save(self, path: Path) -> None:
+        with replacing(path) as draft:
+            self.write(draft, path.suffix)
+
+    def write(self, path: Path, suffix: str) -> None:
         info = PngInfo()
         info.add_text("parameters", self.parameters)  # the key and layout that A1111 and most viewers read
-        with replacing(path) as draft:
-            self.image.save(draft, "PNG", pnginfo=info)
+        self.image.save(path, Image.registered_extensions()[suffix], pnginfo=info, quality=95)
 
 
 @dataclass(frozen=True)
@@ -48,30 +52,34 @@ class Sampler:
     """DPM-Solver++ (2M) with classifier-free guidance."""
 
     model: Model
-    resolution: int
-    steps: int = 25
-    guidance: float | None = None
+    wanted: Drawing
 
-    def draw(self, prompt: Prompt, seeds: Sequence[int]) -> Iterator[Picture]:
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.model.source.size(self.wanted.resolution, self.wanted.height)
+
+    def draw(self, prompt: Prompt, seeds: Sequence[int] | None = None) -> Iterator[Picture]:
         """One picture a seed. Each starts from the noise that diffusers draws from that seed on the CPU."""
-        guidance = self.model.guidance if self.guidance is None else self.guidance
-        size = max(1, min(MOST_IN_BATCH, BATCH_PIXELS // self.resolution**2))
-        for start in range(0, len(seeds), size):
-            batch = seeds[start : start + size]
+        wanted, (width, height) = self.wanted, self.size
+        seeds = seeds or range(wanted.seed, wanted.seed + wanted.count)
+        guidance = self.model.guidance if wanted.guidance is None else wanted.guidance
+        at_once = max(1, min(MOST_IN_BATCH, BATCH_PIXELS // (width * height)))
+        for start in range(0, len(seeds), at_once):
+            batch = seeds[start : start + at_once]
             for seed, latents in zip(batch, self._denoise(prompt, batch, guidance), strict=True):
                 yield Picture(
                     self._decode(latents),
-                    f"{prompt.text}\nNegative prompt: {prompt.negative}\nSteps: {self.steps}, Sampler: DPM++ 2M, "
-                    f"CFG scale: {guidance:g}, Seed: {seed}, Size: {self.resolution}x{self.resolution}",
+                    f"{prompt.text}\nNegative prompt: {prompt.negative}\nSteps: {wanted.steps}, Sampler: DPM++ 2M, "
+                    f"CFG scale: {guidance:g}, Seed: {seed}, Size: {width}x{height}",
                 )
 
     @torch.no_grad()
     def _denoise(self, prompt: Prompt, seeds: Sequence[int], guidance: float) -> Tensor:
         from diffusers import DPMSolverMultistepScheduler
 
-        model, size, device = self.model, (self.resolution, self.resolution), self.model.runtime.device
+        model, size, device = self.model, self.size, self.model.runtime.device
         solver = DPMSolverMultistepScheduler(**model.source.noise_schedule)
-        solver.set_timesteps(self.steps)
+        solver.set_timesteps(self.wanted.steps)
         noise = [torch.randn(model.latent_shape(size), generator=torch.Generator().manual_seed(seed)) for seed in seeds]
         latents = torch.stack(noise).to(device)
         geometry = {name: value.expand(2, -1) for name, value in model.encode_geometry(size, size).items()}

@@ -1,89 +1,102 @@
-"""LoRA through peft: adding it to a model, and moving it to and from a file's layers."""
+"""LoRA through peft: adding it to a model, reading it out, and merging it into weights."""
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.families.loading import TEXT_MODEL
 from dreamtune.families.registry import Model
-from dreamtune.formats.kohya import LoraLayer, layer_name
+from dreamtune.formats.lora import Lora, LoraLayer
 from dreamtune.runtime.libraries import quiet
-from dreamtune.settings import Layers
+from dreamtune.runtime.tensors import Tensors
+from dreamtune.settings import Layers, Resolved
 
 ADAPTER = "default"
 ATTENTION = r"attn\d\.(to_[qkv]|to_out\.0)|self_attn\.([qkv]|out)_proj"
+GEGLU = r"|ff\.net\.0\.proj"
 PATTERNS: dict[Layers, str] = {
     "attention": ATTENTION,
-    "transformer": ATTENTION + r"|ff\.net\.(0\.proj|2)|attentions\.\d+\.proj_(in|out)|mlp\.fc\d",
+    "attention-geglu": ATTENTION + GEGLU,
+    "transformer": ATTENTION + GEGLU + r"|ff\.net\.2|attentions\.\d+\.proj_(in|out)|mlp\.fc\d",
 }
 
 
-def add_lora(model: Model, parts: tuple[str, ...], layers: Layers, rank: int, alpha: float, seed: int) -> None:
-    """`down` starts normal with deviation 1 / rank and `up` at zero, as in diffusers' recipes."""
-    generator = torch.Generator().manual_seed(seed)
-    for part in parts:
-        paths = [path for path, _ in model.network(part).named_modules() if re.search(f"({PATTERNS[layers]})$", path)]
-        for layer in _inject(model.network(part), dict.fromkeys(paths, (rank, alpha))).values():
-            down, up = _matrices(layer)
-            down.data.copy_(torch.randn(down.shape, generator=generator) / rank)
-            up.data.zero_()
+def fresh_lora(model: Model, settings: Resolved, rank: int, alpha: float) -> Lora:
+    """`up` starts at zero. `down` starts as diffusers or as kohya starts it."""
+    generator, lora = torch.Generator().manual_seed(settings.seed), {}
+    for part in model.source.trained_parts(settings):
+        for path, module in model.network(part).named_modules():
+            if re.search(f"({PATTERNS[settings.layers]})$", path):
+                outputs, inputs = module.weight.shape[:2]
+                if settings.lora_init == "normal":
+                    down = torch.randn(rank, inputs, generator=generator) / rank
+                else:
+                    down = (2 * torch.rand(rank, inputs, generator=generator) - 1) / inputs**0.5
+                lora[part, path.removeprefix(TEXT_MODEL)] = LoraLayer(down, torch.zeros(outputs, rank), alpha)
+    return lora
 
 
-def apply_lora(model: Model, layers: Mapping[str, LoraLayer], strength: float = 1.0) -> None:
-    """Adds a file's layers to the model. Every one of them must find its place."""
-    left = dict(layers)
-    for part in ("unet", *model.source.text_encoders):
-        network = model.network(part)
-        names = {path: layer_name(model.source, part, path) for path, _ in network.named_modules()}
-        stored = {path: left.pop(name) for path, name in names.items() if name in left}
-        sizes = {path: (len(layer.down), layer.alpha * strength) for path, layer in stored.items()}
-        for path, layer in _inject(network, sizes).items():
-            for matrix, values in zip(_matrices(layer), (stored[path].down, stored[path].up), strict=True):
-                if matrix.numel() != values.numel():
-                    raise DreamtuneError(f"The LoRA was made for another model: {names[path]} has another width.")
-                matrix.data.copy_(values.view(matrix.shape))
-    if left:
-        raise DreamtuneError(f"The LoRA was made for another model: this one has no layer {next(iter(left))}.")
+def apply_lora(model: Model, lora: Lora, strength: float = 1.0) -> None:
+    """Every layer must find its place."""
+    for part in dict.fromkeys(part for part, _ in lora):
+        modules = dict(model.network(part).named_modules()) if part in model.source.networks else {}
+        weights = {path: module.weight for path, module in modules.items() if hasattr(module, "weight")}
+        layers = {path: replace(layer, alpha=layer.alpha * strength) for path, layer in _placed(part, lora, weights)}
+        _inject(model.network(part), layers)
 
 
-def lora_layers(model: Model) -> dict[str, LoraLayer]:
+def merged(part: str, weights: Tensors, lora: Lora, strength: float) -> dict[str, Tensor]:
+    result = dict(weights)
+    by_module = {name.removesuffix(".weight"): tensor for name, tensor in weights.items()}
+    for path, layer in _placed(part, lora, by_module):
+        change = (layer.up.flatten(1).float() @ layer.down.flatten(1).float()).view(by_module[path].shape)
+        result[f"{path}.weight"] = (by_module[path].float() + strength * layer.scale * change).to(by_module[path].dtype)
+    return result
+
+
+def lora_of(model: Model) -> Lora:
     return {
-        layer_name(model.source, part, path): LoraLayer(*_matrices(layer), layer.lora_alpha[ADAPTER])
+        (part, path.removeprefix(TEXT_MODEL)): LoraLayer(down.detach(), up.detach(), layer.lora_alpha[ADAPTER])
         for part, network in model.loaded.items()
-        for path, layer in _adapted(network)
+        for path, layer, down, up in _adapted(network)
     }
 
 
-def _inject(network: nn.Module, sizes: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
-    """`sizes` gives the rank and alpha at each module path."""
-    if not sizes:
-        return {}
-    rank, alpha = next(iter(sizes.values()))
+def _placed(part: str, lora: Lora, weights: Tensors) -> Iterator[tuple[str, LoraLayer]]:
+    """Each of a network's LoRA layers, with the path of the weight that it changes."""
+    for (owner, path), layer in lora.items():
+        if owner == part:
+            found = path if path in weights else TEXT_MODEL + path
+            if found not in weights or weights[found].flatten(1).shape != (len(layer.up), layer.down[0].numel()):
+                raise DreamtuneError(f"The LoRA was made for another model: it does not fit at {part}.{path}.")
+            yield found, layer
+
+
+def _inject(network: nn.Module, layers: Mapping[str, LoraLayer]) -> None:
+    first = next(iter(layers.values()))
     with quiet(), torch.random.fork_rng(devices=[]):  # peft draws from the caller's generator
         from peft import LoraConfig, inject_adapter_in_model
 
         config = LoraConfig(
-            r=rank,
-            lora_alpha=alpha,
-            target_modules=list(sizes),
-            rank_pattern={path: size[0] for path, size in sizes.items() if size[0] != rank},
-            alpha_pattern={path: size[1] for path, size in sizes.items() if size[1] != alpha},
+            r=first.rank,
+            lora_alpha=first.alpha,
+            target_modules=list(layers),
+            rank_pattern={path: layer.rank for path, layer in layers.items() if layer.rank != first.rank},
+            alpha_pattern={path: layer.alpha for path, layer in layers.items() if layer.alpha != first.alpha},
         )
         inject_adapter_in_model(config, network, ADAPTER)
-    adapted = dict(_adapted(network))
-    for layer in adapted.values():
-        layer.lora_A.float()
-        layer.lora_B.float()
-        layer.cast_input_dtype_enabled = False  # it would widen each input to fp32, for autocast to narrow again
-    return adapted
+    for path, module, down, up in _adapted(network):
+        for matrix, values in ((down, layers[path].down), (up, layers[path].up)):
+            matrix.data = values.to(matrix.device, torch.float32, copy=True).view(matrix.shape)
+        module.cast_input_dtype_enabled = False  # it would widen each input to fp32, for autocast to narrow again
 
 
-def _adapted(network: nn.Module) -> Iterator[tuple[str, Any]]:
-    return ((path, module) for path, module in network.named_modules() if hasattr(module, "lora_A"))
-
-
-def _matrices(layer: Any) -> tuple[nn.Parameter, nn.Parameter]:
-    return layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+def _adapted(network: Any) -> Iterator[tuple[str, Any, nn.Parameter, nn.Parameter]]:
+    for path, module in network.named_modules():
+        if hasattr(module, "lora_A"):
+            yield path, module, module.lora_A[ADAPTER].weight, module.lora_B[ADAPTER].weight

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from dreamtune.errors import DreamtuneError, first_line
-from dreamtune.files import read_text
+from dreamtune.files import read_json, read_text
 
 Row = dict[str, Any]
 
+TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 FILE_COLUMN = "file_name"
-CAPTION_COLUMNS = ("text", "caption", "prompt")
+CAPTION_COLUMNS = ("text", "caption", "prompt", "txt")
 MOST_TITLE_LINES = 100
 
 
@@ -42,7 +43,9 @@ def caption_column(source: object, columns: Sequence[str], chosen: str | None) -
 
 def read_table(path: Path, chosen: str | None) -> list[tuple[str, tuple[str, ...]]]:
     """The file name and the captions in each row."""
-    rows = TABLES[path.name.casefold()](path)
+    if path.suffix.casefold() not in READERS:
+        raise DreamtuneError(f"{path} must be one of these kinds of table: {', '.join(READERS)}.")
+    rows = READERS[path.suffix.casefold()](path)
     columns = list(dict.fromkeys(column for row in rows for column in row))
     names = find_column(columns, [FILE_COLUMN])
     if names is None:
@@ -94,6 +97,13 @@ def _csv_row(header: list[str], row: list[str]) -> Row:
     return dict(zip(header, row, strict=False))
 
 
+def _json_rows(path: Path) -> list[Row]:
+    content = read_json(path)
+    if not isinstance(content, dict) or not all(isinstance(text, str | list) for text in content.values()):
+        raise DreamtuneError(f'{path} must give a caption for each file name: {{"a.jpg": "a dog"}}')
+    return [{FILE_COLUMN: name, "text": text} for name, text in content.items()]
+
+
 def _parquet_rows(path: Path) -> list[Row]:
     from pyarrow import ArrowException, parquet
 
@@ -103,8 +113,9 @@ def _parquet_rows(path: Path) -> list[Row]:
         raise DreamtuneError(f"{path} cannot be read: {first_line(error)}") from error
 
 
-TABLES: dict[str, Callable[[Path], list[Row]]] = {
-    "metadata.jsonl": _jsonl_rows,
-    "metadata.csv": _csv_rows,
-    "metadata.parquet": _parquet_rows,
+READERS: dict[str, Callable[[Path], list[Row]]] = {
+    ".jsonl": _jsonl_rows,
+    ".json": _json_rows,
+    ".csv": _csv_rows,
+    ".parquet": _parquet_rows,
 }

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from dreamtune.data.examples import Example
 from dreamtune.data.images import Size, decode, to_srgb
-from dreamtune.settings import Crop
+from dreamtune.settings import Concept
 
 RANDOM_CROPS = 9  # evenly spaced along the long side; a finite set is what lets them be cached
 VERSION = 1  # part of every cache key: raise it when the same view would give other pixels
@@ -23,14 +23,17 @@ class View:
     left: int
     top: int
     flip: bool
+    interpolation: str
 
     def recipe(self) -> tuple[object, ...]:
-        return VERSION, self.example.digest, self.size, self.left, self.top, self.flip
+        return VERSION, self.example.digest, self.size, self.left, self.top, self.flip, self.interpolation
 
     def render(self) -> Image.Image:
         scaled = covering(self.example.size, self.size)
         # Twice the final size leaves the filter enough to work with.
-        image = to_srgb(decode(self.example.read(), 2 * min(scaled))[0]).resize(scaled, Image.Resampling.LANCZOS)
+        image = to_srgb(decode(self.example.read(), 2 * min(scaled))[0])
+        area = "box" if scaled[0] < image.width else "lanczos"  # averaging areas can only shrink
+        image = image.resize(scaled, Image.Resampling[self.interpolation.replace("area", area).upper()])
         image = ImageOps.mirror(image) if self.flip else image
         return image.crop((self.left, self.top, self.left + self.size[0], self.top + self.size[1]))
 
@@ -42,33 +45,40 @@ def covering(image: Size, frame: Size) -> Size:
 
 @dataclass(frozen=True)
 class Framing:
-    resolution: int
+    size: Size
     stride: int  # pixels to a latent
-    crop: Crop = "bucket"
-    flip: bool = False
+    concept: Concept
+
+    @cached_property
+    def step(self) -> int:
+        """64 from 512 px up."""
+        wanted = self.concept.bucket_step or min(64, min(self.size) // 8)
+        return max(self.stride, wanted // self.stride * self.stride)
 
     @cached_property
     def buckets(self) -> list[Size]:
-        """Shapes from 1:4 to 4:1 with no more pixels than the square. Sides are multiples of 64 from 512 px up."""
-        side = self.resolution
-        shapes = [(side, side)]
-        if self.crop == "bucket":
-            step = max(self.stride, min(64, side // 8) // self.stride * self.stride)
-            for short in range(math.ceil(side / 2 / step) * step, side, step):
-                long = side * side // short // step * step
-                shapes += [(short, long), (long, short)] if long > short else []
+        """For each width the greatest height within the pixel budget, both ways up. By default from 1:4 to 4:1."""
+        area, step, shapes = math.prod(self.size), self.step, [self.size]
+        least = math.ceil((self.concept.bucket_min or math.sqrt(area) / 2) / step) * step
+        most = int(self.concept.bucket_max or 2 * math.sqrt(area)) // step * step
+        for width in range(least, most + 1, step):
+            if (height := min(most, area // width // step * step)) >= least:
+                shapes += [(width, height), (height, width)]
         return shapes
 
     def bucket(self, image: Size) -> Size:
+        if "bucket" not in self.concept.crop:
+            return self.size
+        if self.concept.keep_small and math.prod(image) < math.prod(self.size):
+            width, height = (max(self.step, side // self.step * self.step) for side in image)
+            return width, height
         return min(self.buckets, key=lambda shape: abs(math.log(shape[0] * image[1] / (shape[1] * image[0]))))
 
     def views(self, example: Example) -> list[View]:
         """Every way in which training may see this image, all equally likely."""
-        size = self.bucket(example.size)
+        size, concept = self.bucket(example.size), self.concept
         width, height = covering(example.size, size)
-        places = [i / (RANDOM_CROPS - 1) for i in range(RANDOM_CROPS)] if self.crop == "random" else [0.5]
-        return [
-            View(example, size, round(place * (width - size[0])), round(place * (height - size[1])), flip)
-            for place in places
-            for flip in ((False, True) if self.flip else (False,))
-        ]
+        places = [i / (RANDOM_CROPS - 1) for i in range(RANDOM_CROPS)] if "random" in concept.crop else [0.5]
+        offsets = [(round(place * (width - size[0])), round(place * (height - size[1]))) for place in places]
+        flips = (False, True) if concept.flip else (False,)
+        return [View(example, size, *offset, flip, concept.interpolation) for offset in offsets for flip in flips]

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from dreamtune.families.parts import NETWORKS
+
 Config = dict[str, Any]
 
 TOKENIZER = Path(__file__).parents[1] / "miniature" / "model" / "tokenizer"
@@ -86,3 +88,14 @@ CONFIGS: dict[str, dict[str, Config]] = {
         "tokenizer_2": {"pad_token": "!"},
     },
 }
+V_PREDICTION_UNET: Config = {"sample_size": 96, "upcast_attention": True}  # where SD 2 at 768 px differs
+
+
+def pipeline_index(family: str) -> Config:
+    index: Config = {"scheduler": ["diffusers", "DDIMScheduler"]}
+    for part in CONFIGS[family]:
+        index[part] = ["diffusers" if part in ("unet", "vae") else "transformers", NETWORKS.get(part, "CLIPTokenizer")]
+    if family == "sdxl":
+        return index | {"_class_name": "StableDiffusionXLPipeline", "force_zeros_for_empty_prompt": True}
+    unchecked = {"safety_checker": [None, None], "feature_extractor": [None, None], "requires_safety_checker": False}
+    return index | unchecked | {"_class_name": "StableDiffusionPipeline"}

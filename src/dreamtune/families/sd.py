@@ -2,16 +2,15 @@
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dreamtune.data.images import Size
-from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.families import clip
-from dreamtune.families.source import NETWORKS, Source
+from dreamtune.families.loading import load_network
+from dreamtune.families.source import Source
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.libraries import import_quietly, quiet
 from dreamtune.runtime.tensors import Tensors
@@ -59,7 +58,10 @@ class StableDiffusion:
         from transformers import CLIPTokenizer
 
         with quiet():
-            return [CLIPTokenizer.from_pretrained(self.source.paths(part)[0].parent) for part in self.source.tokenizers]
+            return [
+                CLIPTokenizer.from_pretrained(self.source.parts[part].paths()[0].parent)
+                for part in self.source.tokenizers
+            ]
 
     def tokenize(self, texts: Sequence[str]) -> dict[str, Tensor]:
         rows = [
@@ -118,24 +120,3 @@ class StableDiffusion:
 
     def _added_conditioning(self, conditioning: Tensors) -> Tensors | None:
         return None
-
-
-def load_network(source: Source, part: str, dtype: torch.dtype) -> Any:
-    """Frozen, and on the CPU."""
-    weights = source.paths(part)[1]
-    with quiet():
-        kind = getattr(import_module("transformers" if part.startswith("text") else "diffusers"), NETWORKS[part])
-        try:
-            network, report = kind.from_pretrained(
-                weights.parent,
-                dtype=dtype,
-                variant="fp16" if ".fp16." in weights.name else None,
-                use_safetensors=".safetensors" in weights.name,
-                output_loading_info=True,
-            )
-        except (OSError, RuntimeError, ValueError) as error:
-            raise DreamtuneError(f"{weights} cannot be loaded: {first_line(error)}") from error
-    # The libraries would fill these with random numbers, and only warn.
-    if missing := sorted(report["missing_keys"]):
-        raise DreamtuneError(f"{weights} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
-    return network.eval().requires_grad_(False)

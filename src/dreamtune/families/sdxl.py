@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from dreamtune.data.images import Size
 from dreamtune.families import clip
 from dreamtune.families.sd import StableDiffusion
-from dreamtune.families.source import INDEX
 from dreamtune.runtime.tensors import Tensors
 
 
@@ -30,7 +29,7 @@ class StableDiffusionXL(StableDiffusion):
 
     def encode_negative(self, prompt: str) -> dict[str, Tensor]:
         encoded = super().encode_negative(prompt)
-        if prompt or not self.source.read_json(INDEX).get("force_zeros_for_empty_prompt", True):
+        if prompt or not self.source.index.get("force_zeros_for_empty_prompt", True):
             return encoded
         return {name: torch.zeros_like(tensor) for name, tensor in encoded.items()}
 

@@ -1,52 +1,58 @@
 """A diffusers pipeline folder."""
 
 import json
-import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-
-from dreamtune.families.sd import load_network
+from dreamtune.families.parts import NETWORKS
 from dreamtune.families.source import INDEX, Source
-from dreamtune.files import replacing
-from dreamtune.runtime.tensors import save_tensors
+from dreamtune.files import read_text
+from dreamtune.runtime.tensors import Tensors, save_tensors
+
+PATH_KEYS = ("_name_or_path", "name_or_path", "special_tokens_map_file")
 
 
-def write_pipeline(target: Path, source: Source, trained: Mapping[str, nn.Module]) -> None:
-    """The base model with the trained networks in it, all in fp32."""
-    copied = (*source.tokenizers, "scheduler")
-    with replacing(target) as draft:
-        for part in source.networks:
-            network = trained[part] if part in trained else load_network(source, part, torch.float32)
-            _write_network(draft / part, network, source.config(part))
-        for part in copied:
-            (draft / part).mkdir()
-            for path in source.paths(part):
-                shutil.copyfile(path, draft / part / path.name)
-        index = source.read_json(INDEX)
-        # A safety checker and its helper play no part in training, so they were never downloaded.
-        left_out = {part for part, value in index.items() if isinstance(value, list)} - {*source.networks, *copied}
-        index |= {part: [None, None] for part in left_out}
-        if "safety_checker" in index:
-            index["requires_safety_checker"] = False
-        _write_config(draft / INDEX, index)
+def write_pipeline(folder: Path, source: Source, weights: Callable[[str], Tensors]) -> None:
+    for part in source.networks:
+        write_network(folder / part, source, part, weights(part))
+    for part in source.tokenizers:
+        (folder / part).mkdir()
+        for path in source.parts[part].paths():
+            (folder / part / path.name).write_bytes(shareable_text(path).encode())
+    _write_config(folder / "scheduler" / "scheduler_config.json", source.scheduler)
+    _write_config(folder / INDEX, index_without_extras(source))
 
 
-def _write_network(folder: Path, network: nn.Module, config: dict[str, Any]) -> None:
-    folder.mkdir(parents=True)
-    weights, file = network.state_dict(), "diffusion_pytorch_model.safetensors"
-    if folder.name.startswith("text_encoder"):
-        # transformers 5 drops this level in memory, but every other reader expects it.
-        level = "" if hasattr(network, "text_model") else "text_model."
-        weights, file = {level + name: tensor for name, tensor in weights.items()}, "model.safetensors"
-        config = config | {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
-    save_tensors(weights, folder / file)
+def write_network(folder: Path, source: Source, part: str, weights: Tensors) -> None:
+    config, file = dict(source.config(part)), "diffusion_pytorch_model.safetensors"
+    if part.startswith("text"):
+        dtype, file = str(next(iter(weights.values())).dtype).removeprefix("torch."), "model.safetensors"
+        config.pop("torch_dtype", None)
+        config |= {"model_type": "clip_text_model", "architectures": [NETWORKS[part]], "dtype": dtype}
+    else:
+        config["_class_name"] = NETWORKS[part]
     _write_config(folder / "config.json", config)
+    save_tensors(weights, folder / file)
 
 
-def _write_config(path: Path, config: dict[str, Any]) -> None:
-    shareable = {key: value for key, value in config.items() if key != "_name_or_path"}
-    path.write_text(json.dumps(shareable, indent=2) + "\n", encoding="utf-8")
+def index_without_extras(source: Source) -> dict[str, Any]:
+    """A safety checker and its helper play no part in training, so they were never downloaded."""
+    extras = {part for part, value in source.index.items() if isinstance(value, list)} - {*source.parts, "scheduler"}
+    index = shareable(source.index) | {part: [None, None] for part in extras}
+    return index | {"requires_safety_checker": False} if "safety_checker" in index else index
+
+
+def shareable(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the paths that the libraries note down as they save."""
+    return {key: value for key, value in config.items() if key not in PATH_KEYS}
+
+
+def shareable_text(path: Path) -> str:
+    text = read_text(path)
+    return json.dumps(shareable(json.loads(text)), indent=2) if path.name == "tokenizer_config.json" else text
+
+
+def _write_config(path: Path, config: Mapping[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(shareable(config), indent=2) + "\n", encoding="utf-8")

@@ -50,6 +50,11 @@ class Runtime:
     def has_graphs(self) -> bool:
         return self.device.type == "cuda" and not torch.version.hip
 
+    def runs_well_in(self, precision: str) -> bool:
+        """Safely, and in hardware. Ask a runtime whose own precision was chosen automatically."""
+        card_with_both = self.device.type == "cuda" and self.precision == "bf16"
+        return precision in ("auto", "fp32", self.precision) or card_with_both
+
     def describe(self) -> str:
         if self.device.type == "cuda":
             card = torch.cuda.get_device_properties(self.device)
@@ -83,6 +88,16 @@ def memory_advice(advice: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise DreamtuneError(f"The device ran out of memory. {advice}") from error
+
+
+@contextmanager
+def tf32_products(allowed: bool) -> Iterator[None]:
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = before or allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def _device(name: str) -> torch.device:

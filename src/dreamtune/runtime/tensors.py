@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 Tensors = Mapping[str, Tensor]
 
@@ -24,6 +25,19 @@ def save_tensors(tensors: Tensors, path: Path, metadata: Mapping[str, str] | Non
     except SafetensorError as error:
         raise OSError(errno.EIO, str(error), str(path.parent)) from error
     path.chmod(usual_mode)
+
+
+def save_pickle(content: object, path: Path) -> None:
+    """For the formats that other programs fixed as pickles. It holds only tensors and plain values."""
+    # A view would take the whole of its storage along.
+    compact = tree_map_only(Tensor, lambda t: t.detach().cpu().clone(memory_format=torch.contiguous_format), content)
+    with path.open("wb") as file:
+        try:
+            torch.save(compact, file)
+        except RuntimeError as error:
+            raise OSError(
+                errno.EIO, "Could not write the whole file; the disk may be full", str(path.parent)
+            ) from error
 
 
 def stack(rows: list[Tensors]) -> dict[str, Tensor]:

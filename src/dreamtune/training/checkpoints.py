@@ -7,7 +7,6 @@ from torch import Tensor
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
-from dreamtune.families.registry import Model
 from dreamtune.files import check_format
 from dreamtune.runs import STATE_FILE, RunFolder
 from dreamtune.runtime.tensors import Tensors, save_tensors, under
@@ -34,12 +33,11 @@ def read_state(folder: Path) -> dict[str, Tensor]:
         raise DamagedError(f"{path} is damaged: {error}") from error
 
 
-def load_result(model: Model, folder: Path) -> None:
-    """Puts the weights of a full fine-tune's checkpoint into its base model."""
-    state = read_state(folder)
+def trained_weights(folder: Path | None) -> dict[str, Tensors]:
+    """The result that a full fine-tune's checkpoint holds, by network."""
+    state = read_state(folder) if folder else {}
     weights = under("ema/", state) or under("weights/", state)
-    for part in {name.partition(".")[0] for name in weights}:
-        model.network(part).load_state_dict(under(f"{part}.", weights), strict=False)
+    return {part: under(f"{part}.", weights) for part in {name.partition(".")[0] for name in weights}}
 
 
 def newest_good(run: RunFolder, reporter: Reporter) -> int:

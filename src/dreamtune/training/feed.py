@@ -30,7 +30,7 @@ class Feed:
     def __init__(self, schedule: Schedule, objective: Objective, model: Model, cache: Cache, settings: Resolved):
         self.schedule, self._objective, self._model, self._cache = schedule, objective, model, cache
         self._trains_text = settings.train_text_encoder
-        self._most_rows = settings.batch_size * (2 if schedule.class_count else 1)
+        self._most_rows = settings.batch_size * (2 if schedule.paired else 1)
         # Padding keeps the number of shapes, and so of graphs, small. Without graphs it would only be waste.
         captured = model.runtime.has_graphs and not settings.eager
         self.pad_to = min(settings.batch_size, schedule.image_count) if captured else 1

@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -11,21 +12,27 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.files import replacing
 from dreamtune.runtime.readback import Readback
+from dreamtune.training.trackers import Tracker
 
 MOST_SKIPPED_IN_A_ROW = 25  # more than fp16 needs to halve its loss scale all the way down
 
 
 class MetricsLog:
-    def __init__(self, path: Path, steps: range, reporter: Reporter) -> None:
+    def __init__(
+        self, path: Path, steps: range, reporter: Reporter, trackers: Sequence[Tracker], loss_name: str
+    ) -> None:
         """Keeps the rows from before `steps`. Later ones came after the last checkpoint, and will come again."""
         kept = path.read_bytes().splitlines(keepends=True)[: steps.start] if path.exists() else []
         with replacing(path) as draft:
             draft.write_bytes(b"".join(line for line in kept if line.endswith(b"\n")))
         self._path, self._total, self._reporter = path, steps.stop, reporter
+        self._trackers, self._loss_name = trackers, loss_name
         self._readback: Readback[tuple[int, float]] = Readback()
         self._clock = time.perf_counter()
         self._recent_loss = math.nan
         self.skipped_in_a_row = 0
+        if steps:
+            reporter.progress("Training", steps.start, steps.stop)
 
     def add(self, step: int, lr: float, metrics: Tensor, *, wait: bool) -> None:
         self._readback.put((step, lr), metrics)
@@ -41,6 +48,8 @@ class MetricsLog:
         finite = {name: value if math.isfinite(value) else None for name, value in row.items()}
         with self._path.open("a", encoding="ascii", newline="\n") as file:
             file.write(json.dumps(finite | {"skipped": skipped}) + "\n")
+        for tracker in self._trackers:
+            tracker.scalars(step, {self._loss_name: loss, "lr": lr})
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
         if self.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
             raise DreamtuneError(

@@ -1,7 +1,7 @@
 """Optimizers behind one interface. Each holds all of its state from the start, so that it can be restored in place."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,15 @@ from dreamtune.runtime.tensors import Tensors, overwrite
 from dreamtune.settings import Resolved
 
 Weights = Mapping[str, nn.Parameter]
-Groups = list[tuple[float, Weights]]  # weights that share a full learning rate
+
+
+class Group(NamedTuple):
+    weights: Weights
+    rate: float
+    decay: float
+
+
+Groups = list[Group]
 
 
 class Optimizer(Protocol):
@@ -37,14 +45,14 @@ class FusedAdamW:
     def __init__(self, groups: Groups, settings: Resolved) -> None:
         self._groups, self._settings = groups, settings
         self._state: dict[str, Tensor] = {}
-        for _, weights in groups:
+        for weights, *_ in groups:
             for name, weight in weights.items():
                 self._state[f"{name}/exp_avg"] = torch.zeros_like(weight)
                 self._state[f"{name}/exp_avg_sq"] = torch.zeros_like(weight)
                 self._state[f"{name}/step"] = weight.new_zeros(())
 
     def step(self, rate_factor: Tensor, divisor: Tensor, skip: Tensor) -> None:
-        for rate, weights in self._groups:
+        for weights, rate, decay in self._groups:
             first, second, steps = (
                 [self._state[f"{name}/{kind}"] for name in weights] for kind in ("exp_avg", "exp_avg_sq", "step")
             )
@@ -62,7 +70,7 @@ class FusedAdamW:
                 beta1=self._settings.beta1,
                 beta2=self._settings.beta2,
                 eps=self._settings.epsilon,
-                weight_decay=self._settings.weight_decay,
+                weight_decay=decay,
                 amsgrad=False,
                 maximize=False,
             )
@@ -82,11 +90,10 @@ class HostSteered:
     def __init__(self, kind: Any, groups: Groups, settings: Resolved) -> None:
         self._groups = groups
         self._optimizer = kind(
-            [{"params": list(weights.values())} for _, weights in groups],
+            [{"params": list(weights.values()), "weight_decay": decay} for weights, _, decay in groups],
             lr=0.0,
             betas=(settings.beta1, settings.beta2),
             eps=settings.epsilon,
-            weight_decay=settings.weight_decay,
         )
         self._optimizer.step()  # at a rate of zero and with no gradient, this only makes the state
         self.restore({name: value * 0 if name.endswith("/step") else value for name, value in self.state().items()})
@@ -94,7 +101,7 @@ class HostSteered:
     def step(self, rate_factor: Tensor, divisor: Tensor, skip: Tensor) -> None:
         if skip.item():
             return
-        for (rate, weights), group in zip(self._groups, self._optimizer.param_groups, strict=True):
+        for (weights, rate, _), group in zip(self._groups, self._optimizer.param_groups, strict=True):
             group["lr"] = rate * rate_factor.item()
             torch._foreach_div_(gradients(weights), divisor.item())
         self._optimizer.step()
@@ -112,7 +119,7 @@ class HostSteered:
     def _slots(self) -> list[tuple[str, dict[str, Any], str]]:
         return [
             (f"{name}/{key}", self._optimizer.state[weight], key)
-            for _, weights in self._groups
+            for weights, *_ in self._groups
             for name, weight in weights.items()
             for key in self._optimizer.state[weight]
             if not key.startswith("qmap")  # bitsandbytes' constant tables, shared by all weights
@@ -121,9 +128,15 @@ class HostSteered:
 
 def make_optimizer(weights: Weights, settings: Resolved, device: torch.device) -> Optimizer:
     text = {name: weight for name, weight in weights.items() if name.startswith("text_encoder")}
-    groups: Groups = [(settings.lr, {name: weight for name, weight in weights.items() if name not in text})]
-    if text:
-        groups.append((settings.text_encoder_lr or settings.lr, text))
+    unet = {name: weight for name, weight in weights.items() if name not in text}
+    text_decay = settings.text_encoder_weight_decay
+    both = (
+        Group(unet, settings.lr, settings.weight_decay),
+        Group(
+            text, settings.text_encoder_lr or settings.lr, settings.weight_decay if text_decay is None else text_decay
+        ),
+    )
+    groups = [group for group in both if group.weights]
     if settings.optimizer == "adamw8bit":
         from bitsandbytes.optim import AdamW8bit
 

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from dreamtune.settings import Resolved
 
 POLYNOMIAL_FLOOR = 1e-7
@@ -15,6 +17,9 @@ def rate_factor(settings: Resolved, step: int) -> float:
     match settings.schedule:
         case "constant":
             return 1.0
+        case "piecewise":
+            steps, shares = zip(*settings.points(), strict=True)
+            return float(np.interp(step, steps, shares))
         case "linear":
             return 1 - progress
         case "cosine" | "cosine_with_restarts":

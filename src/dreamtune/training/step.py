@@ -23,6 +23,7 @@ class Step:
             weight.grad = torch.zeros_like(weight)
         self.optimizer = make_optimizer(weights, settings, runtime.device)
         self.ema = {name: weight.detach().clone() for name, weight in weights.items()} if settings.ema else {}
+        self.ema_age = 0
         self.loss_sum, self.rate_factor, self.updates, self.clean_steps, self.loss_scale = (
             torch.zeros((), device=runtime.device) for _ in range(5)
         )
@@ -44,7 +45,8 @@ class Step:
         self.optimizer.step(self.rate_factor, divisor, skip)
         self.updates += finite
         if self.ema:
-            decay = (self.updates / (self.updates + 9)).clamp(max=MOST_EMA_DECAY) * (self.updates > 1)
+            age = self.updates + self.ema_age
+            decay = (age / (age + 9)).clamp(max=MOST_EMA_DECAY) * (age > 1)
             share = (1 - decay) * finite
             for name, average in self.ema.items():
                 average.lerp_(self.weights[name], share)
@@ -52,6 +54,11 @@ class Step:
             self._adjust_loss_scale(finite)
         self.metrics.copy_(torch.stack([self.loss_sum, norm, skip]))
         self.clear()
+
+    def continue_average(self, average: Tensors, updates: int) -> None:
+        """As the original latent diffusion code does, whose decay runs one update ahead of diffusers'."""
+        overwrite({name: self.ema[name] for name in average if name in self.ema}, average)
+        self.ema_age = updates + 1
 
     def gradient_norms(self) -> Tensor:
         return torch.stack(torch._foreach_norm(gradients(self.weights)))

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from dreamtune.settings import Resolved, Settings
+from dreamtune.settings.train import Resolved, Settings
 
 RANK = 4
 CLASS_IMAGES = 200
@@ -27,7 +27,7 @@ def recipe(settings: Settings, family: str) -> Recipe:
         return Recipe(800, 1e-6, accumulate=4)
     if settings.train_text_encoder:
         return Recipe(800, 2e-6)
-    return Recipe(800 if settings.class_prompt else 400, 5e-6)
+    return Recipe(800 if any(concept.class_prompt for concept in settings.each_concept()) else 400, 5e-6)
 
 
 def resolve(settings: Settings, *, family: str, resolution: int, images: int, captioned: bool) -> Resolved:
@@ -52,19 +52,22 @@ def resolve(settings: Settings, *, family: str, resolution: int, images: int, ca
         defaults |= {"keep_checkpoints": 2}
     if settings.train_text_encoder:
         defaults |= {"text_encoder_lr": settings.lr or chosen.lr}
-    if settings.class_prompt:
-        defaults |= {"class_images": CLASS_IMAGES}
+    tables = [
+        table | {"class_images": CLASS_IMAGES} if concept.class_prompt and not concept.class_images else table
+        for table, concept in zip(settings.concepts or [{}], settings.each_concept(), strict=True)
+    ]
+    defaults |= {} if settings.concepts else tables[0]
     final = {
         "epochs": None,
         "resolution": resolution,
         "output": output_folder(settings),
-        "class_dir": settings.class_dir and settings.class_dir.absolute(),
+        "concepts": tables if settings.concepts else [],
     }
     return Resolved.from_mapping(defaults | settings.to_mapping() | final)
 
 
 def run_name(settings: Settings) -> str:
-    return settings.name or Path(os.path.abspath(settings.data)).name.strip() or "run"
+    return settings.name or Path(os.path.abspath(settings.each_concept()[0].data)).name.strip() or "run"
 
 
 def output_folder(settings: Settings) -> Path:

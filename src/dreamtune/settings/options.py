@@ -1,16 +1,19 @@
 """Declares an option once. Flags, TOML files, checks and the reference page all derive from the declaration."""
 
+import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields
 from difflib import get_close_matches
 from numbers import Integral, Real
 from os import PathLike, fspath
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, Self, Union, get_args, get_origin
+from typing import Any, Literal, Self, TypeVar, Union, get_args, get_origin
 
 from dreamtune.errors import DreamtuneError
+
+Part = TypeVar("Part", bound="Options")
 
 KINDS: dict[type, tuple[Any, str]] = {
     bool: (bool, "true or false"),
@@ -18,6 +21,7 @@ KINDS: dict[type, tuple[Any, str]] = {
     float: (Real, "a number"),
     str: (str, "text"),
     Path: (str, "a path"),
+    dict: (Mapping, "a list of tables"),
 }
 
 
@@ -29,6 +33,7 @@ class Option:
     above: float = -math.inf
     below: float = math.inf
     free: bool = False  # may change while a run stays the same run
+    needs: str = ""  # "name" or "name=value": the other option without which this one does nothing
 
 
 def option(default: Any, group: str, help: str, **rules: Any) -> Any:
@@ -50,6 +55,37 @@ class Options:
                 _check_range(declared.name, value, rules)
             object.__setattr__(self, declared.name, value)
 
+    def check_needs(self, excused: Collection[str] = ()) -> None:
+        for name, needs in self.idle(vars(self)).items():
+            if name not in excused:
+                needed, *value = needs.split("=")
+                raise DreamtuneError(f"{flag(name)} has no effect without {' '.join([flag(needed), *value])}.")
+
+    @classmethod
+    def idle(cls, values: Mapping[str, Any]) -> dict[str, str]:
+        """The options among `values` that would do nothing, each with what it needs."""
+        defaults, found = {declared.name: declared.default for declared in fields(cls)}, {}
+        for declared, rules in cls.declarations():
+            name, _, wanted = rules.needs.partition("=")
+            other = values.get(name, defaults.get(name))
+            met = other == wanted if wanted else other not in (None, False, ())
+            if name and not met and values.get(declared.name, declared.default) != declared.default:
+                found[declared.name] = rules.needs
+        return found
+
+    def shaping(self) -> dict[str, Any]:
+        """The values that shape the result. Defaults are left out, so that adding an option changes no earlier run."""
+        plain = json.loads(json.dumps(self.to_mapping()))
+        return {
+            declared.name: plain[declared.name]
+            for declared, rules in self.declarations()
+            if not rules.free and getattr(self, declared.name) != declared.default
+        }
+
+    def part(self, kind: type[Part], **changes: Any) -> Part:
+        """Those of these options that `kind` declares too."""
+        return kind.from_mapping({declared.name: getattr(self, declared.name) for declared in fields(kind)} | changes)
+
     @classmethod
     def declarations(cls) -> Iterator[tuple[Field[Any], Option]]:
         return ((declared, declared.metadata["option"]) for declared in fields(cls))
@@ -65,8 +101,15 @@ class Options:
 
     def to_mapping(self) -> dict[str, Any]:
         """The values that are set, in types that TOML and JSON can hold."""
-        values = {name: value for name, value in vars(self).items() if value is not None}
-        return {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
+        return dict(_plain(vars(self)))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
 
 
 def _typed(name: str, value: Any, kind: Any) -> Any:
@@ -80,7 +123,7 @@ def _typed(name: str, value: Any, kind: Any) -> Any:
         if value not in get_args(kind):
             raise DreamtuneError(f"{flag(name)} must be one of {', '.join(get_args(kind))}, not {value!r}.")
         return value
-    value = fspath(value) if isinstance(value, PathLike) else value
+    value, kind = fspath(value) if isinstance(value, PathLike) else value, get_origin(kind) or kind
     accepted, words = KINDS[kind]
     if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
         raise DreamtuneError(f"{flag(name)} must be {words}, not {value!r}.")

@@ -1,0 +1,133 @@
+"""`dreamtune convert`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dreamtune.adapters.lora import merged
+from dreamtune.api.selection import Selected, select
+from dreamtune.console import reporting
+from dreamtune.errors import DreamtuneError
+from dreamtune.events import Reporter
+from dreamtune.families.loading import TEXT_MODEL, stored_weights
+from dreamtune.families.locate import locate
+from dreamtune.families.single_file import with_average
+from dreamtune.families.source import Source
+from dreamtune.files import check_writable, replacing
+from dreamtune.formats import lora as lora_files
+from dreamtune.formats.metadata import family_metadata, model_metadata
+from dreamtune.formats.pipeline import write_pipeline
+from dreamtune.formats.single_file import write_single_file
+from dreamtune.runtime.device import DTYPES
+from dreamtune.runtime.tensors import Tensors
+from dreamtune.runtime.weight_files import PICKLE_SUFFIXES, WeightFile
+from dreamtune.settings import ConvertSettings, ModelChoice
+from dreamtune.settings.options import flag
+from dreamtune.training.checkpoints import trained_weights
+
+FILE_SUFFIXES = (".safetensors", *PICKLE_SUFFIXES)
+# The header entries that say nothing of the machine or the data that a file came from.
+SHAREABLE = (
+    "modelspec.",
+    "ss_network_",
+    "ss_base_model_version",
+    "ss_v2",
+    "ss_output_name",
+    "ss_resolution",
+    "ss_clip_skip",
+)
+
+
+def convert(
+    source: str | Path = "", target: str | Path | None = None, *, reporter: Reporter | None = None, **options: Any
+) -> Path:
+    """Writes a model or a LoRA in the format that the target's name implies.
+
+    `options` are `ConvertSettings`' fields.
+    """
+    with reporting(reporter) as reporter:
+        settings = ConvertSettings.from_mapping(options | {"source": source, "target": target})
+        target, path = settings.target or Path(), Path(settings.source).expanduser()
+        _check_target(target)
+        if (path / lora_files.peft.FILE).is_file() and not (settings.merge or settings.checkpoint):
+            path /= lora_files.peft.FILE
+        if path.is_file() and lora_files.is_lora(WeightFile(path)):
+            written = _convert_lora(path, locate(settings.model) if settings.model else None, target, settings)
+        elif (selected := select(settings)).lora and not (settings.lora or settings.merge):
+            written = _convert_lora(selected.lora, selected.source, target, settings)
+        else:
+            written = _convert_model(selected, target, settings, reporter)
+        reporter.say(f"Wrote {' and '.join(map(str, written))}")
+        return target
+
+
+def _check_target(target: Path) -> None:
+    if target.is_file() or (target.is_dir() and any(target.iterdir())):
+        raise DreamtuneError(f"{target} already exists. Give a new name, or remove it first.")
+    if target.suffix.casefold() not in FILE_SUFFIXES and target.suffix[1:].isalpha():
+        raise DreamtuneError(f"There is no format {target.suffix}. Use .safetensors, .ckpt, .pt or a folder's name.")
+    check_writable(target.absolute().parent)
+
+
+def _refuse(settings: ConvertSettings, names: list[str], reason: str) -> None:
+    for name in names:
+        if getattr(settings, name) != getattr(ConvertSettings, name):
+            raise DreamtuneError(f"{flag(name)} has no effect {reason}.")
+
+
+def _convert_lora(path: Path, base: Source | None, target: Path, settings: ConvertSettings) -> list[Path]:
+    advice = "on a LoRA. To merge one, run: dreamtune convert BASE TARGET --lora FILE"
+    _refuse(settings, ["lora", "merge", "ema", *vars(ModelChoice())], advice)
+    lora, suffix = lora_files.read_lora(path, base), target.suffix.casefold()
+    if (companion := path.with_suffix(".text_encoder.pt")).is_file() and path.suffix == ".pt":
+        lora |= lora_files.read_lora(companion, base)
+    lora = {place: replace(layer, alpha=layer.alpha * settings.strength) for place, layer in lora.items()}
+    lora = lora_files.cast(lora, DTYPES[settings.dtype] if settings.dtype else None)
+    if suffix not in FILE_SUFFIXES:
+        target /= lora_files.peft.FILE
+    usual = "diffusers" if target.name == lora_files.peft.FILE else "cloneofsimo" if suffix == ".pt" else "kohya"
+    layout, pickled, header = settings.layout or usual, suffix in PICKLE_SUFFIXES, WeightFile(path).metadata
+    stated = "sdxl" if "xl" in header.get("ss_base_model_version", "") else None
+    family = base.family if base else stated or lora_files.family_of_lora(lora)
+    metadata = family_metadata(family) | {key: text for key, text in header.items() if key.startswith(SHAREABLE)}
+    metadata = {key: text for key, text in metadata.items() if "hash" not in key}  # of the bytes that were there
+    files = {target: lora}
+    if layout == "cloneofsimo" and pickled:
+        lora_files.cloneofsimo.to_lists(lora)  # refuses before the first of the two files is written
+        unet = {place: layer for place, layer in lora.items() if place[0] == "unet"}
+        text = {place: layer for place, layer in lora.items() if place not in unet}
+        files = {target: unet, target.with_suffix(f".text_encoder{suffix}"): text} if unet and text else files
+    for file in files:
+        _check_target(file)
+    for file, layers in files.items():
+        with replacing(file) as draft:
+            lora_files.write_lora(draft, layers, layout, family, metadata, pickled=pickled)
+    return list(files)
+
+
+def _convert_model(selected: Selected, target: Path, settings: ConvertSettings, reporter: Reporter) -> list[Path]:
+    _refuse(settings, ["layout", "model"] + ["merge"] * (not selected.lora), "on a whole model")
+    source = with_average(selected.source) if settings.ema else selected.source
+    for note in source.notes:
+        reporter.say(note)
+    lora = lora_files.read_lora(selected.lora, source) if selected.lora else {}
+    if foreign := {part for part, _ in lora} - set(source.networks):
+        raise DreamtuneError(f"The LoRA was made for another model: this one has no {min(foreign)}.")
+    source.download()
+    trained = trained_weights(selected.checkpoint)
+
+    def weights(part: str) -> Tensors:
+        tensors = dict(stored_weights(source, part))
+        tensors |= {name if name in tensors else TEXT_MODEL + name: t for name, t in trained.get(part, {}).items()}
+        tensors = merged(part, tensors, lora, settings.strength)
+        return {
+            name: tensor.to(DTYPES[settings.dtype]) if settings.dtype else tensor for name, tensor in tensors.items()
+        }
+
+    with replacing(target) as draft:
+        if (suffix := target.suffix.casefold()) in FILE_SUFFIXES:
+            metadata = model_metadata(source, target.stem)
+            write_single_file(draft, source, weights, metadata, pickled=suffix in PICKLE_SUFFIXES)
+        else:
+            write_pipeline(draft, source, weights)
+    return [target]

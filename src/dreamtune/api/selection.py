@@ -1,0 +1,62 @@
+"""What `sample` and `convert` are pointed at."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.families.locate import locate
+from dreamtune.families.source import INDEX, Source
+from dreamtune.runs import LORA_FILE, MODEL_FOLDER, RunFolder
+from dreamtune.settings import ModelChoice
+from dreamtune.settings.commands import Selection
+
+
+@dataclass(frozen=True)
+class Selected:
+    """A base model, perhaps with a LoRA file, perhaps with a checkpoint of all its weights."""
+
+    source: Source
+    lora: Path | None = None
+    checkpoint: Path | None = None
+    run: RunFolder | None = None
+
+
+def select(wanted: Selection) -> Selected:
+    path = Path(wanted.source).expanduser()
+    run = RunFolder.within(path)
+    if run and (wanted.checkpoint or not (path / INDEX).exists()):
+        selected = _from_run(run, wanted)
+    elif wanted.checkpoint:
+        raise DreamtuneError(f"--checkpoint needs a run folder, and {wanted.source} is not one.")
+    else:
+        selected = Selected(locate(wanted.source, wanted))
+    if wanted.lora and selected.lora:
+        raise DreamtuneError(f"{wanted.source} has a LoRA of its own. Give --lora with a base model.")
+    if wanted.lora:
+        other = RunFolder.within(wanted.lora)
+        selected = replace(selected, lora=other.path / LORA_FILE if other else wanted.lora)
+    if wanted.strength != 1 and not selected.lora:
+        raise DreamtuneError("--strength has no effect without a LoRA.")
+    return selected
+
+
+def _from_run(run: RunFolder, wanted: Selection) -> Selected:
+    trained, steps, step = run.settings(), run.checkpoint_steps(), wanted.checkpoint
+    folder = run.checkpoint(step) if step else run.path
+    saved = f"Its checkpoints, for --checkpoint: {', '.join(map(str, steps)) or 'none'}."
+    changes = {name: value for name, value in vars(wanted.part(ModelChoice)).items() if value}
+    if trained.method == "full" and not step:
+        if (folder / MODEL_FOLDER).exists():
+            return Selected(locate(str(folder / MODEL_FOLDER), wanted), run=run)
+        if trained.steps in steps:  # a replaced tool's run, whose result lies elsewhere
+            step, folder = trained.steps, run.checkpoint(trained.steps)
+    if step and step not in steps:
+        raise DreamtuneError(f"{run.path} has no checkpoint of step {step}. {saved}")
+    if not step and not (folder / LORA_FILE).exists():
+        raise DreamtuneError(f"{run.path} has not finished. {saved}")
+    base = locate(trained.model, trained.part(ModelChoice, **changes))
+    return (
+        Selected(base, checkpoint=folder, run=run)
+        if trained.method == "full"
+        else Selected(base, folder / LORA_FILE, run=run)
+    )

@@ -1,0 +1,70 @@
+"""Puts a result on the Hugging Face Hub, with a model card."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+from huggingface_hub import CommitOperationAdd, HfApi
+
+from dreamtune.api.plan import Plan
+from dreamtune.errors import DreamtuneError, first_line
+from dreamtune.families.source import INDEX
+
+
+class Upload:
+    def __init__(self, plan: Plan, name: str, token: str | None) -> None:
+        """Makes the repository at once, so that a bad token is found before training and not after."""
+        self._plan, self._hub = plan, HfApi(token=token)
+        with _hub_errors(f"Cannot make {name} on the Hub"):
+            self._repo = self._hub.create_repo(name, private=not plan.settings.public, exist_ok=True).repo_id
+
+    def send(self, results: list[Path]) -> str:
+        """Only the results go up: no checkpoint, log, preview or training image. Returns the repository's id."""
+        files: dict[str, Path] = {}
+        for result in results:
+            if result.is_dir():
+                parts = [result / part for part in (*self._plan.source.parts, "scheduler")]
+                inside = [result / INDEX, *(path for part in parts for path in part.iterdir())]
+                files |= {path.relative_to(result).as_posix(): path for path in inside}
+            else:
+                files[result.name] = result
+        additions = [CommitOperationAdd(name, path) for name, path in files.items()]
+        with _hub_errors(f"The result is safe in {results[0]}, but it was not uploaded. Repeat the command to retry"):
+            # An existing card is the user's own writing.
+            if not self._hub.file_exists(self._repo, "README.md"):
+                additions.append(CommitOperationAdd("README.md", self._card(results[0]).encode()))
+            self._hub.create_commit(self._repo, additions, commit_message="Upload the fine-tuned weights")
+        return self._repo
+
+    def _card(self, result: Path) -> str:
+        settings, base = self._plan.settings, self._plan.source.hub_id
+        prompts = [group.concept.prompt for group in self._plan.groups if group.concept.prompt]
+        header = {
+            "base_model": base,
+            "library_name": "diffusers",
+            "pipeline_tag": "text-to-image",
+            "instance_prompt": next(iter(prompts), None),
+            "tags": ["text-to-image", "diffusers", "dreamtune"] + ["lora"] * (settings.method != "full"),
+        }
+        code = ["from diffusers import DiffusionPipeline", ""]
+        if settings.method == "full":
+            code.append(f"pipeline = DiffusionPipeline.from_pretrained({self._repo!r})")
+        else:
+            code.append(f"pipeline = DiffusionPipeline.from_pretrained({base or 'the base model'!r})")
+            code.append(f"pipeline.load_lora_weights({self._repo!r}, weight_name={result.name!r})")
+        code += [f"image = pipeline({prompt!r}).images[0]" for prompt in prompts]
+        return (
+            f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value})}---\n\n# {self._repo}\n\n"
+            f"{'A fine-tune of' if settings.method == 'full' else 'A LoRA for'} {base or 'a local model'}, "
+            f"trained with dreamtune for {settings.steps:,} steps at {settings.resolution} px. "
+            "The base model's licence applies.\n\n" + "".join(f"    {line}\n" for line in code)
+        )
+
+
+@contextmanager
+def _hub_errors(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # HTTP, connection and offline-mode errors share no base class
+        raise DreamtuneError(f"{what}: {first_line(error)}") from error

@@ -1,0 +1,104 @@
+"""diffusers' example scripts. The tools that were forked from them build on this translation."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from dreamtune.data.captions import TABLES
+from dreamtune.dropin import diffusers_flags as flags
+from dreamtune.dropin.flags import Flags
+from dreamtune.dropin.shared import PRECISIONS, Job, Tool
+from dreamtune.errors import DreamtuneError
+from dreamtune.layout import Files, Layout, Series
+from dreamtune.runs import NESTED
+
+LORA_FILE = "pytorch_lora_weights.safetensors"
+FILTERS = {name: name for name in ("lanczos", "bicubic", "bilinear", "hamming", "box", "nearest")}
+FILTERS |= {"nearest_exact": "nearest"}
+
+
+def translate_training(job: Job, log_name: str) -> Layout:
+    """Everything but which files are written."""
+    given, options, root = job.given, job.options, Path(job.given["output_dir"]).expanduser().absolute()
+    (_subject_data if "instance_prompt" in given.flags else _captioned_data)(job)
+    options |= {"output": root / NESTED, "name": root.name, "crop": "center" if given["center_crop"] else "random"}
+    options["interpolation"] = job.one_of("image_interpolation_mode", FILTERS | {None: "bilinear"})
+    options["precision"] = job.one_of("mixed_precision", PRECISIONS | {None: "auto"})
+    options["optimizer"] = "adamw8bit" if given["use_8bit_adam"] else "adamw"
+    epoch = job.steps_per_epoch()
+    options["steps"] = (
+        given["max_train_steps"] if "max_train_steps" in given.typed else given["num_train_epochs"] * epoch
+    )
+    if given["scale_lr"]:
+        options["lr"] *= job.total_batch
+    if given["offset_noise"]:
+        options["noise_offset"] = 0.1
+    if "sample_prompt" in options:
+        options["sample_every"] = given["validation_steps"] or given["validation_epochs"] * epoch
+    job.set_schedule(given["lr_warmup_steps"])
+    log_name = given["tracker_project_name"] or log_name
+    job.set_trackers(given["report_to"] or "tensorboard", root / given["logging_dir"] / log_name)
+    if pushed := given["push_to_hub"]:
+        options |= {"push_to_hub": given["hub_model_id"] or root.name, "public": True}
+    if wanted := given["resume_from_checkpoint"]:
+        job.set_resume(
+            "resume_from_checkpoint", foreign=wanted != "latest" or any(root.glob("checkpoint-*/optimizer.bin"))
+        )
+        given.notes += [f"The run continues from its newest checkpoint, which {wanted} led to."] * (wanted != "latest")
+    loss = "loss" if "instance_prompt" in given.flags else "train_loss"
+    token = given["hub_token"] if pushed else None
+    return Layout(root, steps_per_epoch=epoch, loss_name=loss, project=log_name, hub_token=token)
+
+
+def translate(job: Job, log_name: str) -> Layout:
+    layout, given, lora = translate_training(job, log_name), job.given, job.options["method"] == "lora"
+    result: Files = {LORA_FILE: "diffusers"} if lora else {".": "pipeline"}
+    if given["output_kohya_format"]:
+        result = {**result, "pytorch_lora_weights_kohya.safetensors": "kohya"}
+    every = given["save_steps"] or given["checkpointing_steps"]
+    files: Files = {
+        "checkpoint-{step}": "diffusers-folder" if lora else "pipeline" if given["save_steps"] else "networks"
+    }
+    job.options |= {"checkpoint_every": every, "keep_checkpoints": given["checkpoints_total_limit"] if lora else 1}
+    return replace(layout, result=result, series=(Series(every, files, keep=given["checkpoints_total_limit"]),))
+
+
+def _subject_data(job: Job) -> None:
+    given, options = job.given, job.options
+    if "dataset_name" in given.flags:
+        if bool(given["dataset_name"]) == ("data" in options):
+            raise DreamtuneError("Give one of --instance_data_dir and --dataset_name.")
+        options["data"] = given["dataset_name"] or options["data"]
+    options["ignore_captions"] = not (given["caption_column"] or given["read_prompts_from_txts"])
+    if given["with_prior_preservation"] and "concepts" not in options:
+        if not given["class_prompt"]:
+            raise DreamtuneError("--with_prior_preservation needs --class_prompt.")
+        options["class_prompt"] = given["class_prompt"]
+
+
+def _captioned_data(job: Job) -> None:
+    name, folder, options = job.given["dataset_name"], job.given["train_data_dir"], job.options
+    if name in ("imagefolder", "webdataset"):  # loaders of the datasets library, which the folder's files imply
+        name = None
+    if not (name or folder):
+        raise DreamtuneError("Give --dataset_name or --train_data_dir.")
+    options |= {"data": name, "dataset_dir": folder} if name else {"data": folder}
+    # There, a folder's table alone says which images are used.
+    tables = [path for table in TABLES if (path := Path(options["data"]).expanduser() / table).is_file()]
+    if tables and not options.get("dataset_dir"):
+        options["metadata"] = tables[0]
+
+
+def _tool(script: str, table: Flags, method: str, log_name: str) -> Tool:
+    return Tool("diffusers", script, table, partial(translate, log_name=log_name), {"method": method})
+
+
+TOOLS = [
+    _tool("train_dreambooth.py", flags.DB, "full", "dreambooth"),
+    _tool("train_dreambooth_lora.py", flags.DBL, "lora", "dreambooth-lora"),
+    _tool("train_dreambooth_lora_sdxl.py", flags.DBLX, "lora", "dreambooth-lora-sd-xl"),
+    _tool("train_text_to_image.py", flags.T, "full", "text2image-fine-tune"),
+    _tool("train_text_to_image_lora.py", flags.TL, "lora", "text2image-fine-tune"),
+    _tool("train_text_to_image_sdxl.py", flags.TX, "full", "text2image-fine-tune-sdxl"),
+    _tool("train_text_to_image_lora_sdxl.py", flags.TLX, "lora", "text2image-fine-tune"),
+]

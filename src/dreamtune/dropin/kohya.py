@@ -1,0 +1,167 @@
+"""kohya's train_network.py and sdxl_train_network.py."""
+
+import ast
+import math
+from pathlib import Path
+from typing import Any
+
+from dreamtune.dropin import kohya_data
+from dreamtune.dropin.flags import Flag, Given, refuse
+from dreamtune.dropin.kohya_flags import FLAGS, METADATA
+from dreamtune.dropin.shared import PRECISIONS, Job, Tool
+from dreamtune.errors import DreamtuneError
+from dreamtune.families.locate import locate
+from dreamtune.families.single_file import UnclearPredictionError
+from dreamtune.files import read_toml
+from dreamtune.layout import Layout, Series
+from dreamtune.runs import NESTED
+from dreamtune.settings.recipes import folder_name
+
+OPTIMIZER_ARGUMENTS = {"weight_decay": ("weight_decay",), "eps": ("epsilon",), "betas": ("beta1", "beta2")}
+
+
+def _read_config_file(given: Given) -> None:
+    """Its sections mean nothing, and the command line wins over it."""
+    if not given["config_file"]:
+        return
+    path = Path(given["config_file"].removesuffix(".toml") + ".toml").expanduser()
+    values: dict[str, Any] = {}
+    for key, value in read_toml(path).items():
+        values |= value if isinstance(value, dict) else {key: value}
+    if "caption_extention" in values:
+        values["caption_extension"] = values.pop("caption_extention")
+    if unknown := [key for key, value in values.items() if key not in given.flags and value]:
+        refuse(f"{', '.join(unknown)}, in {path}")
+    stored = {
+        key: _converted(path, key, given.flags[key], value) for key, value in values.items() if key in given.flags
+    }
+    given.typed = {key: value for key, value in stored.items() if value != ""} | given.typed
+
+
+def _converted(path: Path, key: str, flag: Flag, value: Any) -> Any:
+    try:
+        if flag.kind is None:
+            return {True: True, False: False}[value]
+        if flag.nargs:
+            return [flag.kind(item) for item in (value if isinstance(value, list) else [value])]
+        return value if value == "" else flag.kind(value)
+    except (KeyError, ValueError, TypeError) as error:
+        raise DreamtuneError(f"{path}: {key} cannot be {value!r}.") from error
+
+
+def _translate(job: Job) -> Layout:
+    given, options, root = job.given, job.options, Path(job.given["output_dir"]).expanduser().absolute()
+    if set(options["name"]) & set('/\\:*?"<>|'):
+        raise DreamtuneError(f"--output_name must be a plain file name, not {options['name']!r}.")
+    options |= {"output": root / NESTED / folder_name(options["name"]), "concepts": kohya_data.concepts(job)}
+    options["resolution"] = options["concepts"][0].get("resolution")
+    options["precision"] = job.one_of("mixed_precision", PRECISIONS)
+    options["min_snr"] = given["min_snr_gamma"] or None
+    epoch = math.ceil(sum(map(job.count, options["concepts"])) / job.total_batch)
+    options["steps"] = given["max_train_epochs"] * epoch if given["max_train_epochs"] else given["max_train_steps"]
+    warmup = given["lr_warmup_steps"]
+    job.set_schedule(int(warmup * options["steps"] if warmup < 1 else warmup))
+    for step in (_prediction, _network, _optimizer):
+        step(job)
+    if given["logging_dir"] or given["log_with"]:
+        folder = Path(given["logging_dir"] or root / "logs") / (given["log_prefix"] + options["name"])
+        job.set_trackers(given["log_with"] or "tensorboard", folder / given["log_tracker_name"])
+    if "push_to_hub" in options:
+        options["public"] = given["huggingface_repo_visibility"] == "public"
+    if given["resume"]:
+        job.set_resume("resume", foreign=True)
+    suffix = job.one_of("save_model_as", {name: name for name in ("safetensors", "ckpt", "pt")})
+    described = {f"modelspec.{name}": given[f"metadata_{name}"] for name in METADATA}
+    return Layout(
+        root,
+        result={f"{{name}}.{suffix}": "kohya"},
+        series=_series(job, epoch, suffix),
+        preview=_previews(job, epoch),
+        steps_per_epoch=epoch,
+        dtype=job.one_of("save_precision", {None: "fp32", "float": "fp32", "fp16": "fp16", "bf16": "bf16"}),
+        metadata={
+            key: text for key, text in (described | {"ss_training_comment": given["training_comment"]}).items() if text
+        },
+        loss_name="loss/current",
+        project=given["log_tracker_name"],
+        hub_token=given["huggingface_token"],
+        wandb_key=given["wandb_api_key"],
+    )
+
+
+def _prediction(job: Job) -> None:
+    """Leaving out --v_parameterization says epsilon, but is too easily forgotten to overrule a model that says v."""
+    if job.given["v_parameterization"]:
+        job.options["prediction_type"] = "v_prediction"
+    elif Path(job.options["model"]).expanduser().is_file():
+        try:
+            locate(job.options["model"])
+        except UnclearPredictionError:
+            job.options["prediction_type"] = "epsilon"
+
+
+def _network(job: Job) -> None:
+    given, options = job.given, job.options
+    if not ("start_from" in options and given["dim_from_weights"]):
+        options["rank"] = given["network_dim"] or 4
+        options["alpha"] = given["network_alpha"] or options["rank"]
+    unet = given["learning_rate"] if given["unet_lr"] is None else given["unet_lr"]
+    texts = set(given["text_encoder_lr"] or [given["learning_rate"]])
+    if len(texts) > 1:
+        refuse("a different --text_encoder_lr for each encoder")
+    unet *= not given["network_train_text_encoder_only"]
+    text = texts.pop() * (not given["network_train_unet_only"])
+    if not (unet or text):
+        raise DreamtuneError("These learning rates and --network_train flags leave nothing to train.")
+    options |= {
+        "lr": unet or text,
+        "freeze_unet": not unet,
+        "train_text_encoder": bool(text),
+        "text_encoder_lr": text or None,
+    }
+
+
+def _optimizer(job: Job) -> None:
+    usual = "adamw8bit" if job.given["use_8bit_adam"] else "adamw"
+    job.options["optimizer"] = job.one_of("optimizer_type", {"": usual, "adamw": usual, "adamw8bit": "adamw8bit"})
+    for word in job.given["optimizer_args"]:
+        key, _, text = word.partition("=")
+        try:
+            value = ast.literal_eval(text)
+            job.options |= zip(OPTIMIZER_ARGUMENTS[key], value if key == "betas" else [value], strict=True)
+        except (KeyError, ValueError, TypeError, SyntaxError):
+            refuse(f"--optimizer_args {word}")
+
+
+def _series(job: Job, epoch: int, suffix: str) -> tuple[Series, ...]:
+    given, series = job.given, []
+    ratio = given["save_n_epoch_ratio"]
+    if every := max(1, math.ceil(job.options["steps"] / epoch) // ratio) if ratio else given["save_every_n_epochs"]:
+        name = f"{{name}}-{{epochs:06d}}.{suffix}"
+        series.append(Series(every * epoch, {name: "kohya"}, at_end=False, keep=given["save_last_n_epochs"]))
+    if every := given["save_every_n_steps"]:
+        keep = given["save_last_n_steps"] and given["save_last_n_steps"] // every + 1
+        series.append(Series(every, {f"{{name}}-step{{step:08d}}.{suffix}": "kohya"}, keep=keep))
+    return tuple(series)
+
+
+def _previews(job: Job, epoch: int) -> str | None:
+    given = job.given
+    if not given["sample_prompts"]:
+        return None
+    epochs = given["sample_every_n_epochs"]
+    every = epochs * epoch if epochs else given["sample_every_n_steps"]
+    if not (every or given["sample_at_first"]):
+        given.notes.append("No previews: --sample_prompts needs --sample_every_n_steps or --sample_every_n_epochs.")
+        return None
+    if tables := kohya_data.previews(Path(given["sample_prompts"]).expanduser()):
+        first = bool(given["sample_at_first"])
+        job.options |= {"previews": tables, "sample_every": every or job.options["steps"], "sample_first": first}
+    return "sample/{name}_" + ("e{epochs:06d}" if epochs else "{step:06d}") + "_{index:02d}.png"
+
+
+FIXED = {"method": "lora", "layers": "transformer", "lora_init": "uniform", "keep_checkpoints": 2}
+TOOLS = [
+    Tool("kohya", script, FLAGS, _translate, FIXED, expand=_read_config_file)
+    for script in ("train_network.py", "sdxl_train_network.py")
+]

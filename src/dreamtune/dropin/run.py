@@ -1,0 +1,157 @@
+"""Runs an old command: the launcher's flags, the script's name, then the script's flags."""
+
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dreamtune.api.train import run_training
+from dreamtune.console import reporting
+from dreamtune.dropin import diffusers, forks, kohya, pinkney
+from dreamtune.dropin.flags import LAUNCHER, Flag, Given, Parser, needless, refused
+from dreamtune.dropin.shared import Job, Tool
+from dreamtune.errors import DreamtuneError
+from dreamtune.events import Reporter
+from dreamtune.layout import Layout
+from dreamtune.runs import SETTINGS_FILE
+from dreamtune.settings import HardwareSettings, Settings
+from dreamtune.settings.options import flag
+
+# Of two tools with one script name, the earlier is meant unless a flag of the later appears.
+TOOLS = [*diffusers.TOOLS, *forks.TOOLS, *kohya.TOOLS, *pinkney.TOOLS]
+LAUNCH = {
+    "tool": Flag(str),
+    "prediction_type": Flag(str, to="prediction_type"),
+    "mixed_precision": Flag(str),
+    "num_processes": Flag(int, aliases=("--nproc_per_node",)),
+    "gpu_ids": Flag(str),
+    "cpu": Flag(),
+    **needless(LAUNCHER, None, "multi_gpu", "standalone", "quiet", "u", "dynamo_use_fullgraph", "dynamo_use_dynamic"),
+    **needless(LAUNCHER, str, "num_cpu_threads_per_process", "main_process_port", "master_port", "config_file"),
+    **needless(LAUNCHER, str, "dynamo_backend", "dynamo_mode", "machine_rank"),
+    **refused(int, "num_machines", "nnodes", default=1),
+    **refused(None, "use_deepspeed", "use_fsdp"),
+}
+# dreamtune's own flags, which may also follow the script. They are never abbreviated, so they shadow nothing there.
+OWN = Parser("", {"tool": Flag(str), "prediction-type": Flag(str)}, add_help=False, allow_abbrev=False)
+
+
+@dataclass(frozen=True)
+class Translation:
+    tool: Tool
+    settings: Settings
+    layout: Layout
+    notes: list[str]
+
+
+def run_script(words: Sequence[str | Path], *, reporter: Reporter | None = None) -> Path:
+    """Takes what followed `python` or `accelerate launch` in an old command. Returns its output folder."""
+    with reporting(reporter) as reporter:
+        translation = translate([str(word) for word in words])
+        for note in translation.notes:
+            reporter.say(note)
+        reporter.say(f"The same training as a native command:\n  {native_command(translation.settings)}")
+        return run_training(translation.settings, translation.layout, reporter)
+
+
+def translate(words: Sequence[str]) -> Translation:
+    at = next((index for index, word in enumerate(words) if word.casefold().endswith(".py")), None)
+    if at is None:
+        raise DreamtuneError("The command names no script, such as train_dreambooth.py.")
+    own, rest = OWN.parse_known_args(words[at + 1 :])
+    launch = _launcher(words[:at])
+    launch.typed |= {name.replace("-", "_"): value for name, value in vars(own).items()}
+    tool, choice = _choose(re.split(r"[/\\]", words[at])[-1].casefold(), launch["tool"], rest)
+    given = _parse(tool, rest)
+    precision = launch["mixed_precision"] or os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if precision and "mixed_precision" in tool.flags:
+        given.typed.setdefault("mixed_precision", precision)
+    given.check()
+    job = Job(given, tool.fixed | given.direct_options() | launch.direct_options(), launch["num_processes"] or 1)
+    layout = tool.translate(job)
+    _fit_to_device(job, launch)
+    options = {name: value for name, value in job.options.items() if value is not None}
+    # What a concept's table switches on counts as switched on.
+    idle = list(Settings.idle(next(iter(options.get("concepts", [])), {}) | options))
+    settings = Settings.from_mapping({name: value for name, value in options.items() if name not in idle})
+    return Translation(tool, settings, layout, [choice, *launch.unused([]), *given.unused(idle), *given.notes])
+
+
+def native_command(settings: Settings) -> str:
+    words, plain = ["dreamtune", "train"], settings.to_mapping()
+    if settings.concepts or settings.previews:  # tables have no flags
+        words += ["--config", str(Path(plain["output"], SETTINGS_FILE))]
+    else:
+        words.append(plain.pop("data"))
+        for name, value in plain.items():
+            if getattr(settings, name) != getattr(Settings, name):
+                values = value if isinstance(value, list) else [value]
+                words += [flag(name) if item is True else f"{flag(name)}={item}" for item in values]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def _launcher(words: Sequence[str]) -> Given:
+    """accelerate and torchrun take dashes as well as underscores."""
+    plain = [
+        re.sub(r"^--?([a-z][a-z-]*)", lambda name: "--" + name[1].replace("-", "_"), word)
+        for word in words
+        if word not in ("launch", "python", "python3", "accelerate", "torchrun")
+    ]
+    launch = Given(LAUNCH, vars(Parser("the launcher's flags", LAUNCH).parse_args(plain)))
+    launch.check()
+    return launch
+
+
+def _choose(script: str, name: str | None, words: Sequence[str]) -> tuple[Tool, str]:
+    """The tool, and a line that says why."""
+    fitting = [tool for tool in TOOLS if tool.script == script]
+    if not fitting:
+        raise DreamtuneError(
+            f"{script} is not a script that dreamtune knows: {', '.join(sorted({t.script for t in TOOLS}))}"
+        )
+    if name:
+        named = [tool for tool in fitting if tool.name == name]
+        if not named:
+            raise DreamtuneError(f"--tool for {script} must be {' or '.join(tool.name for tool in fitting)}.")
+        return named[0], f"Running {script} of {name}."
+    usual, *others = fitting
+    for other in others:
+        ours, theirs = Parser(script, usual.flags), Parser(script, other.flags)
+        for word in words:
+            if word.startswith("--") and theirs.knows(word) and not ours.knows(word):
+                reason = f"as it has {word.partition('=')[0]} (--tool {usual.name} overrides)"
+                return other, f"Running {script} of {other.name}, {reason}."
+    return usual, f"Running {script} of {usual.name}" + "".join(f" (--tool {t.name} overrides)" for t in others) + "."
+
+
+def _parse(tool: Tool, words: Sequence[str]) -> Given:
+    parser = Parser(tool.script, tool.flags)
+    typed, rest = parser.parse_known_args(words)
+    if stray := [word for word in rest if not (tool.takes_overrides and "=" in word and word[0] != "-")]:
+        named = [word.partition("=")[0] for word in stray if word.startswith("-")]
+        hint = "" if named else '. A value with spaces needs "double quotes", with no backslash before the last one'
+        parser.error(f"unknown: {' '.join(named or stray)}{hint}")
+    given = Given(tool.flags, vars(typed), rest)
+    if tool.expand:
+        tool.expand(given)
+    return given
+
+
+def _fit_to_device(job: Job, launch: Given) -> None:
+    from dreamtune.runtime.device import Runtime
+
+    options, notes = job.options, job.given.notes
+    if launch["cpu"]:
+        options["device"] = "cpu"
+    elif (card := (launch["gpu_ids"] or "0").split(",")[0]) not in ("0", "all"):
+        options["device"] = f"cuda:{card}"
+    if job.processes > 1:
+        options["accumulate"] *= job.processes
+        notes.append(f"One device does the work of {job.processes} processes, with the same total batch.")
+    runtime = Runtime.choose(HardwareSettings(device=options.get("device", "auto")))
+    if not runtime.runs_well_in(options["precision"]):
+        notes.append(f"{runtime.describe()} has no usable {options['precision']}. Training in {runtime.precision}.")
+        options["precision"] = "auto"

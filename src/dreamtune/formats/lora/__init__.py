@@ -1,0 +1,70 @@
+"""LoRA files in kohya's, diffusers' and cloneofsimo's layouts."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.families.source import Source
+from dreamtune.formats.lora import cloneofsimo, kohya, peft
+from dreamtune.formats.lora.layers import Lora, LoraLayer, Place, family_of_lora
+from dreamtune.runtime.tensors import save_pickle, save_tensors
+from dreamtune.runtime.weight_files import WeightFile
+
+__all__ = [
+    "Lora",
+    "LoraLayer",
+    "Place",
+    "cast",
+    "cloneofsimo",
+    "family_of_lora",
+    "is_lora",
+    "peft",
+    "read_lora",
+    "write_lora",
+]
+
+
+def is_lora(file: WeightFile) -> bool:
+    return any("lora" in name or name == "0" or name.endswith(":up") for name in file.shapes)
+
+
+def read_lora(path: Path, base: Source | None = None) -> Lora:
+    """`base` is needed only to place the nameless layers of an unusual model."""
+    if not path.is_file():
+        raise DreamtuneError(f"There is no LoRA file {path}.")
+    if not is_lora(file := WeightFile(path)):
+        raise DreamtuneError(f"{path} is not a LoRA.")
+    tensors = file.tensors()
+    try:
+        if any(name.startswith("lora_") for name in tensors):
+            return kohya.from_tensors(tensors)
+        if any("lora" in name for name in tensors):
+            return peft.from_tensors(tensors, file.metadata)
+        return cloneofsimo.from_tensors(tensors, file.metadata, base)
+    except DreamtuneError as error:
+        raise DreamtuneError(f"{path} cannot be used: {error}.") from error
+
+
+def write_lora(
+    path: Path, lora: Lora, layout: str, family: str, metadata: Mapping[str, str], *, pickled: bool = False
+) -> None:
+    """cloneofsimo's pickles hold one network each, so `lora` must then have only one."""
+    if layout == "cloneofsimo" and pickled:
+        (listed,) = cloneofsimo.to_lists(lora).values()
+        save_pickle(listed, path)
+        return
+    if layout == "kohya":
+        tensors, needed = kohya.to_tensors(lora, family), dict[str, str]()
+    else:
+        tensors, needed = (peft if layout == "diffusers" else cloneofsimo).to_tensors(lora)
+    if pickled:
+        save_pickle(tensors, path)
+    else:
+        save_tensors(tensors, path, {**metadata, **needed})
+
+
+def cast(lora: Lora, dtype: torch.dtype | None) -> Lora:
+    return {place: replace(layer, down=layer.down.to(dtype), up=layer.up.to(dtype)) for place, layer in lora.items()}

@@ -1,0 +1,60 @@
+"""Which files a run writes for other programs to read, and where. Plain data: each replaced tool supplies its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from dreamtune.errors import DreamtuneError
+
+Format = Literal[
+    "kohya",
+    "diffusers",
+    "diffusers-folder",
+    "cloneofsimo",
+    "cloneofsimo-unet",
+    "cloneofsimo-text",
+    "pipeline",
+    "networks",
+    "single-file",
+]
+# Paths within the layout's root, in which {step}, {epoch} (counted from 0), {epochs} (completed) and {name} are
+# filled in. "." spreads a folder's content over the root.
+Files = Mapping[str, Format]
+
+
+@dataclass(frozen=True)
+class Series:
+    """Files written at intervals."""
+
+    every: int
+    files: Files
+    first: int = 0
+    at_end: bool = True  # also when the interval falls on the last step
+    keep: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.every < 1 or (self.keep or 0) < 0:
+            raise DreamtuneError("The interval between saves, and the number to keep, must be at least 1.")
+
+    def due(self, step: int, last: int) -> bool:
+        return step % self.every == 0 and step >= self.first and (self.at_end or step != last)
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+    result: Files = field(default_factory=dict)
+    series: tuple[Series, ...] = ()
+    on_checkpoint: Files = field(default_factory=dict)
+    beside: Mapping[str, str] = field(default_factory=dict)  # text files that go with every set of weights
+    texts: Mapping[str, str] = field(default_factory=dict)  # text files written before the first step
+    preview: str | None = None  # may also hold {index}
+    steps_per_epoch: int = 1
+    dtype: str | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    loss_name: str = "loss"
+    project: str = "dreamtune"
+    # Kept here and not in the settings, which are printed and saved.
+    hub_token: str | None = field(default=None, repr=False)
+    wandb_key: str | None = field(default=None, repr=False)

@@ -1,0 +1,19 @@
+"""Each option, declared once."""
+
+from dreamtune.settings.commands import ConvertSettings, SampleSettings
+from dreamtune.settings.shared import Concept, Crop, HardwareSettings, ModelChoice, Precision, Preview
+from dreamtune.settings.train import Layers, Resolved, Settings
+
+__all__ = [
+    "Concept",
+    "ConvertSettings",
+    "Crop",
+    "HardwareSettings",
+    "Layers",
+    "ModelChoice",
+    "Precision",
+    "Preview",
+    "Resolved",
+    "SampleSettings",
+    "Settings",
+]

@@ -1,0 +1,48 @@
+"""The options of the commands other than `train`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.settings.options import option
+from dreamtune.settings.shared import MODEL, OUTPUT, PICTURE, Drawing, HardwareSettings, ModelChoice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection(ModelChoice):
+    """A model as it is to be used: a run's result or a base model, with or without a LoRA."""
+
+    source: str = option("", MODEL, "A run folder, or any model that train takes.")
+    checkpoint: int | None = option(None, MODEL, "Use the run's checkpoint of this step, not its result.", least=1)
+    lora: Path | None = option(None, MODEL, "Add this LoRA: a file in any layout, or a run folder.")
+    strength: float = option(1.0, MODEL, "How strongly the LoRA acts; 0 is the base model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleSettings(HardwareSettings, Drawing, Selection):
+    prompt: tuple[str, ...] = option((), PICTURE, "What to draw. Repeatable.")
+    output: Path | None = option(None, OUTPUT, "Folder for the PNGs. Default: the run's samples folder, or samples.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.source or not self.prompt:
+            raise DreamtuneError('Say what to draw, and with what: dreamtune sample RUN --prompt "a photo of sks dog"')
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertSettings(Selection):
+    source: str = option("", MODEL, "A model, a LoRA file or a run folder.")
+    target: Path | None = option(None, OUTPUT, "A .safetensors, .ckpt or .pt file, or a folder.")
+    layout: Literal["kohya", "diffusers", "cloneofsimo"] | None = option(
+        None, OUTPUT, "Of a LoRA. Default: cloneofsimo for .pt, diffusers for a folder, else kohya."
+    )
+    dtype: Literal["fp32", "bf16", "fp16"] | None = option(None, OUTPUT, "Default: as the source has it.")
+    merge: bool = option(False, OUTPUT, "Merge a run's LoRA into its base model. --lora always merges.")
+    ema: bool = option(False, MODEL, "Take the moving average from a single file that has one.")
+    model: str | None = option(None, MODEL, "The base of a cloneofsimo LoRA, if its blocks are not SD 1's or 2's.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.source or not self.target:
+            raise DreamtuneError("Say what to convert, and into what: dreamtune convert SOURCE TARGET")

@@ -1,0 +1,69 @@
+"""The weights at one moment of a run, in any format that a layout can name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from dreamtune.adapters.lora import lora_of
+from dreamtune.families.loading import file_weights, load_network
+from dreamtune.families.registry import Model
+from dreamtune.formats import lora as lora_files
+from dreamtune.formats.metadata import lora_metadata, model_metadata
+from dreamtune.formats.pipeline import write_network, write_pipeline
+from dreamtune.formats.single_file import Average, write_single_file
+from dreamtune.layout import Format
+from dreamtune.runtime.device import DTYPES
+from dreamtune.runtime.tensors import Tensors, under
+from dreamtune.runtime.weight_files import PICKLE_SUFFIXES
+from dreamtune.settings import Resolved
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Valid while the model holds the result. With a moving average, `unaveraged` has the weights that train."""
+
+    model: Model
+    settings: Resolved
+    step: int
+    images: int
+    unaveraged: Tensors
+    averaged_updates: int
+
+    def write(
+        self, path: Path, kind: Format, suffix: str, dtype: str | None = None, extra: Mapping[str, str] | None = None
+    ) -> None:
+        """`path` is a draft, so `suffix` says what it will be called."""
+        source, pickled = self.model.source, suffix in PICKLE_SUFFIXES
+        if kind == "pipeline":
+            write_pipeline(path, source, self._weights)
+        elif kind == "networks":
+            for part in source.trained_parts(self.settings):
+                write_network(path / part, source, part, self._weights(part))
+        elif kind == "single-file":
+            write_single_file(
+                path,
+                source,
+                lambda part: {**self._weights(part), **under("unet.", self.unaveraged if part == "unet" else {})},
+                model_metadata(source, self.settings.name),
+                pickled=pickled,
+                step=self.step,
+                average=Average(self._weights("unet"), self.averaged_updates) if self.unaveraged else None,
+            )
+        else:
+            layout, _, detail = kind.partition("-")
+            lora = lora_files.cast(lora_of(self.model), DTYPES[dtype or "fp32"])
+            if detail == "folder":
+                path.mkdir()
+                path /= lora_files.peft.FILE
+            elif detail:
+                lora = {place: layer for place, layer in lora.items() if place[0].startswith(detail)}
+            metadata = lora_metadata(source, self.settings, self.step, self.images) | dict(extra or {})
+            lora_files.write_lora(path, lora, layout, source.family, metadata, pickled=pickled)
+
+    def _weights(self, part: str) -> Tensors:
+        trained = part in self.model.source.trained_parts(self.settings)
+        return file_weights(
+            part, self.model.network(part) if trained else load_network(self.model.source, part, torch.float32)
+        )
