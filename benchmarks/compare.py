@@ -7,22 +7,18 @@ python -m benchmarks sd15-lora --profile
 
 import argparse
 import os
-import platform
 import statistics
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
-from multiprocessing import get_context
 from pathlib import Path
 from tempfile import gettempdir
-from typing import Any
 
-import psutil
 import torch
 
 import dreamtune
 from benchmarks import contenders, standins
 from benchmarks.contenders import Job
+from benchmarks.processes import in_fresh_process, peak_memory
 from dreamtune.runtime.device import Runtime
 from dreamtune.settings import HardwareSettings
 
@@ -44,18 +40,7 @@ def measure(contender: Callable[[Job], list[float]], job: Job) -> tuple[list[flo
     seconds = contender(job)[WARM_UP:]
     if job.device.startswith("cuda"):
         return seconds, torch.cuda.max_memory_reserved() / 2**30
-    if platform.system() == "Windows":
-        return seconds, psutil.Process().memory_info().peak_wset / 2**30
-    import resource
-
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (
-        30 if platform.system() == "Darwin" else 20
-    )
-
-
-def in_fresh_process(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments, **keywords).result()
+    return seconds, peak_memory()
 
 
 def compare(case: str, job: Job, rounds: int) -> None:

@@ -105,9 +105,12 @@ def test_a_mistake_gets_one_plain_message_before_any_weights_load(
     assert fingerprint(photos) == before
 
 
+@pytest.mark.windows
 def test_a_new_user_trains_and_samples_under_a_legacy_console(photos, tmp_path):
+    (photos / "猫.cr2").touch()
+
     def dreamtune(*words):
-        environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+        environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
         done = subprocess.run(
             [sys.executable, "-m", "dreamtune", *words], env=environment, capture_output=True, text=True
         )

@@ -126,6 +126,7 @@ def test_an_unmarked_sd2_file_is_judged_only_when_both_guesses_agree(foreign, sp
             locate(file)
 
 
+@pytest.mark.windows
 def test_a_lightning_checkpoint_loads_without_running_its_code(foreign, tiny, monkeypatch):
     module = types.ModuleType("lightning_like")
     module.ran = []

@@ -13,6 +13,7 @@ import pytest
 from PIL import Image, ImageCms, ImageOps
 
 from dreamtune import DreamtuneError
+from dreamtune.api.plan import _review
 from dreamtune.data.dataset import read_dataset
 from dreamtune.data.views import Framing
 from dreamtune.settings import Concept
@@ -22,7 +23,9 @@ CAPTIONS = {"a.png": 'a "small" dog, café', "sub/b.png": "猫; on a mat"}
 
 
 def read(data, listener=None, **options):
-    return read_dataset(Concept(data=str(data), **options), 0, listener or Listener()).examples
+    dataset = read_dataset(Concept(data=str(data), **options), 0, Listener())
+    _review([dataset], listener or Listener())
+    return dataset.examples
 
 
 def captions(data, **options):
@@ -50,6 +53,7 @@ def pair(folder):
 
 
 @pytest.mark.parametrize("name", ["a.JPG", "a.jpeg", "a.png", "a.webp", "a.avif", "a.HEIC", "a.tif", "a.bmp"])
+@pytest.mark.windows
 def test_formats(folder, name):
     photo().save(folder / name, quality=95) if name != "a.tif" else photo().save(folder / name)
     assert distance(as_trained(folder)[1], photo()) < 4
@@ -108,7 +112,7 @@ def test_litter_is_passed_over_and_other_files_are_named(folder):
         photo().save(folder / name, "JPEG")
     listener = Listener()
     assert [Path(example.entry.name).name for example in read(folder, listener, prompt="x")] == ["a.jpg"]
-    assert listener.said == "Not used as an image or a caption:\n  b.cr2\n"
+    assert listener.said == f"Skipped 1 file:\n  {folder / 'b.cr2'}: not a kind of image that dreamtune reads\n"
 
 
 def test_held_out_splits_are_not_trained_on(folder):
@@ -124,7 +128,8 @@ def test_all_broken_images_are_named_at_once(pair):
     photo((400, 400)).save(whole, "JPEG")
     (pair / "cut.jpg").write_bytes(whole.getvalue()[:3000])
     (pair / "empty.png").touch()
-    with pytest.raises(DreamtuneError, match=r"(?s)2 images cannot be read.*cut\.jpg.*empty\.png"):
+    (pair / "a.txt").write_bytes("café".encode("cp1252"))
+    with pytest.raises(DreamtuneError, match=r"(?s)3 files must be mended.*a\.txt.*cut\.jpg.*empty\.png"):
         read(pair, prompt="x")
 
 
@@ -138,7 +143,7 @@ def test_side_cars(pair, encoding, side_car):
 
 def test_a_legacy_code_page_is_refused_by_name(pair):
     (pair / "a.txt").write_bytes("café".encode("cp1252"))
-    with pytest.raises(DreamtuneError, match=r"a\.txt is not UTF-8"):
+    with pytest.raises(DreamtuneError, match=r"a\.txt: is not UTF-8"):
         read(pair, prompt="x")
 
 
@@ -154,6 +159,7 @@ def test_a_legacy_code_page_is_refused_by_name(pair):
         ),
     ],
 )
+@pytest.mark.windows
 def test_metadata(pair, name, text):
     (pair / name).write_bytes(text.encode())
     assert captions(pair) == list(CAPTIONS.values())
@@ -179,10 +185,10 @@ def test_names_match_in_either_unicode_form(folder):
         ({}, "no captions"),
         ({"a.txt": "x"}, r"(?s)1 image with none.*b\.png"),
         ({"a.txt": "x", "a.caption": "y"}, "disagree"),
-        ({"metadata.csv": "file_name,text\ngone.png,x"}, r"(?s)1 missing image.*gone\.png"),
+        ({"metadata.csv": "file_name,text\ngone.png,x"}, r"gone\.png: metadata.csv names it"),
         ({"metadata.csv": "file_name,text\na.png,a dog, running"}, "line 2: more cells"),
         ({"metadata.csv": 'file_name,text\na.png,"a dog\nsub/b.png,a cat'}, "line 3"),
-        ({"metadata.csv": "image,text\na.png,x"}, "needs a column named file_name"),
+        ({"metadata.csv": "picture,text\na.png,x"}, "needs a column named file_name"),
         ({"metadata.jsonl": '{"file_name": "a.png", "text": "x"}\n{oops'}, "line 2"),
     ],
 )
@@ -200,6 +206,7 @@ def test_the_prompt_fills_in_or_takes_over(pair):
 
 
 @pytest.mark.parametrize("layout", ["saved", "saved splits", "repository", "file"])
+@pytest.mark.windows
 def test_a_hugging_face_dataset_trains_as_its_folder_does(pair, tmp_path, train, layout, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
     (pair / "metadata.jsonl").write_text(

@@ -55,6 +55,7 @@ def changes(tuned, base):
     ]
 
 
+@pytest.mark.windows
 def test_sd21_base_dreambooth_with_prior_text_encoder_and_fp16(old, tiny, listener):
     out = old(
         f"train_dreambooth.py --pretrained_model_name_or_path={{sd21_base}} {SUBJECT} {PRIOR} --train_text_encoder "
@@ -70,6 +71,7 @@ def test_sd21_base_dreambooth_with_prior_text_encoder_and_fp16(old, tiny, listen
     assert listener.said.count("--dataloader_num_workers") == 1
 
 
+@pytest.mark.windows
 def test_sd21_v_dreambooth_with_revision_8_bit_adam_and_checkpoints(old, tiny, listener):
     command = (
         f"--num_cpu_threads_per_process 2 examples\\\\train_dreambooth.py --pretrained_model_name_or_path={{sd21_v}} "
@@ -96,6 +98,7 @@ def test_december_2022_save_steps_writes_whole_pipelines(old):
     assert changes(out / "checkpoint-1", SHORT_NAMES["miniature"]) == [True, False, False]
 
 
+@pytest.mark.windows
 def test_cloneofsimos_lora(old, tiny):
     command = (
         f"train_lora_dreambooth.py --pretrained_model_name_or_path={{sd15}} {SUBJECT} --train_text_encoder "
@@ -129,11 +132,12 @@ def test_cloneofsimos_lora(old, tiny):
         native["lora_te_text_model_encoder_layers_0_self_attn_v_proj.lora_down.weight"].half(),
     )
     more = "--resume_unet=out/lora_weight.pt --resume_text_encoder=out/lora_weight.text_encoder.pt --output_dir=more"
-    again = old(f"{command} {more} --max_train_steps=1 --learning_rate=1e-12 --learning_rate_text=1e-12")
+    again = old(f"{command} {more} --max_train_steps=1 --learning_rate=1e-9 --learning_rate_text=1e-9")
     assert relative_error(load_file(again / "lora_weight.safetensors").values(), named.values()) < 1e-6
 
 
 @pytest.mark.parametrize("tool", ["diffusers", "mindone"])
+@pytest.mark.windows
 def test_text_to_image_lora_on_a_local_dataset(old, tiny, listener, captioned, tool):
     out = old(
         "--mixed_precision=fp16 train_text_to_image_lora.py --pretrained_model_name_or_path={sd15} "
@@ -233,6 +237,7 @@ def test_shivams_concepts_are_paired_with_their_own_class_images(old, listener, 
 
 
 @pytest.mark.parametrize("kind", ["sd15", "sdxl"])
+@pytest.mark.windows
 def test_kohya_with_folders_and_a_config_file(old, photos, tiny, listener, kind):
     shutil.copytree(photos, "img/2_sks dog")
     shutil.copytree(photos, "reg/1_dog")
@@ -264,6 +269,7 @@ def test_kohya_with_folders_and_a_config_file(old, photos, tiny, listener, kind)
     stock_pipeline(tiny(kind)).load_lora_weights(out, weight_name="my {dog}.safetensors")
 
 
+@pytest.mark.windows
 def test_pinkneys_yaml(old, listener, captioned):
     import datasets
 

@@ -30,6 +30,7 @@ def interrupt_at(listener, monkeypatch, step):
         {"method": "full", "optimizer": "adamw8bit", "accumulate": 2},
     ],
 )
+@pytest.mark.windows
 def test_an_interrupted_run_ends_as_an_unbroken_one(train, listener, options):
     options |= {"steps": 8, "checkpoint_every": 2}
     unbroken = train(output="unbroken", **options)
@@ -99,6 +100,7 @@ def test_the_settings_file_repeats_the_run(train, listener, monkeypatch, photos)
     )
 
 
+@pytest.mark.windows
 def test_another_runs_results_are_moved_aside(train, listener):
     run = train()
     first = (run / "lora.safetensors").read_bytes()
@@ -121,7 +123,7 @@ def test_a_second_writer_is_refused(train, tmp_path):
         train()
 
 
-@pytest.mark.parametrize(("steps", "message"), [(3, "nothing was learnt"), (30, "broke down at step 1")])
+@pytest.mark.parametrize(("steps", "message"), [(3, "broke down by step 3"), (30, "broke down at step 1")])
 def test_a_run_without_finite_steps_is_no_success(train, monkeypatch, tmp_path, steps, message):
     loss = Objective.loss
     monkeypatch.setattr(Objective, "loss", lambda *args: loss(*args) * float("nan"))

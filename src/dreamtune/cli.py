@@ -1,6 +1,7 @@
 """The command line. Flags are generated from the settings, and nothing heavy is imported before a command runs."""
 
 import io
+import re
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -13,7 +14,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 
 import dreamtune
 from dreamtune.errors import DreamtuneError
-from dreamtune.settings import ConvertSettings, SampleSettings, Settings
+from dreamtune.settings import CheckSettings, ConvertSettings, SampleSettings, Settings
 from dreamtune.settings.options import Options
 from dreamtune.settings.shared import GROUPS
 from dreamtune.settings.train import TABLES
@@ -74,6 +75,22 @@ def convert(*paths: str, **given: Any) -> None:
 
 
 @app.command
+@with_flags(CheckSettings, "data", config=True)
+def check(*data: str, **given: Any) -> None:
+    """Show what training would see of a dataset. Needs no model."""
+    from dreamtune.api.check import check_command
+
+    check_command(*data, **given)
+
+
+@app.command
+def doctor() -> None:
+    """Report the device, its memory and precisions, and how to mend what is wrong."""
+    if dreamtune.doctor():
+        sys.exit(1)
+
+
+@app.command
 def demo(
     *, output: Annotated[Path, Parameter(help="Folder for the pictures and the run.")] = Path("runs/demo")
 ) -> None:
@@ -81,11 +98,27 @@ def demo(
     dreamtune.demo(output)
 
 
+def _refuse_leftover_quotes(words: Sequence[str]) -> None:
+    """What is left when commands written for bash meet Windows."""
+    for place, word in enumerate(words):
+        value = word.partition("=")[2] if word.startswith("--") else word
+        closed_later = any(later.endswith("'") for later in words[place + 1 :])
+        if value.startswith("'") and value.count("'") == 1 and closed_later:
+            raise DreamtuneError(f'{value} ... was split at its spaces. cmd.exe knows only "double quotes".')
+        if re.match(r'[^"]*\\[^"]*"( -|$)', value):
+            raise DreamtuneError(
+                f"A backslash before the closing quote swallowed it: {value}. Leave that backslash out."
+            )
+        if word in ("\\", "^", "`"):
+            raise DreamtuneError(f"A stray {word}. To continue a line, cmd.exe takes ^, PowerShell ` and bash \\.")
+
+
 def main(words: Sequence[str] | None = None) -> None:
     words = sys.argv[1:] if words is None else words
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        _refuse_leftover_quotes(words)
         if words and words[0] not in app and any(word.casefold().endswith(".py") for word in words):
             dreamtune.run_script(words)
         else:
@@ -94,6 +127,6 @@ def main(words: Sequence[str] | None = None) -> None:
     except (CycloptsError, DreamtuneError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, CycloptsError) else 1)
-    except KeyboardInterrupt:
-        print("Interrupted. A training run continues from its last checkpoint if you repeat it.", file=sys.stderr)
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "Stopped.", file=sys.stderr)
         sys.exit(130)

@@ -12,6 +12,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 
 LOG_EVERY_SECONDS = 15
+PAGING_FILE_TOO_SMALL = 1455
 
 
 class ConsoleReporter(Reporter):
@@ -74,4 +75,7 @@ def reporting(reporter: Reporter | None) -> Iterator[Reporter]:
         try:
             yield chosen
         except OSError as error:
+            if getattr(error, "winerror", None) == PAGING_FILE_TOO_SMALL:
+                advice = "Close other programs, or let Windows manage the size of its paging file."
+                raise DreamtuneError(f"Windows has run out of memory. {advice}") from error
             raise DreamtuneError(f"{error.filename}: {error.strerror}." if error.filename else str(error)) from error

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
-from dreamtune.files import DRAFT_SUFFIX, check_format, check_writable, read_text, remove, replacing
+from dreamtune.files import check_format, check_writable, read_text, remove_drafts, replacing
 from dreamtune.settings import Resolved
 from dreamtune.settings.file import read_settings, write_settings
 
@@ -72,9 +72,8 @@ class RunFolder:
         except Timeout as error:
             raise DreamtuneError(f"Another run is writing to {self.path}. Give this one its own --output.") from error
         with lock:
-            for pattern in (f".*{DRAFT_SUFFIX}", f"{CHECKPOINTS}/.*{DRAFT_SUFFIX}"):
-                for draft in self.path.glob(pattern):  # left by a run that was killed as it wrote
-                    remove(draft)
+            remove_drafts(self.path)
+            remove_drafts(self.path / SAMPLES)
             yield
 
     def claim(
@@ -95,13 +94,23 @@ class RunFolder:
                 f"The run in {self.path} is already at step {reached:,}, past the {settings.steps:,} asked for. "
                 "Give another --output for a shorter run."
             )
-        elif reached and settings.schedule != "constant" and (before := self.settings().steps) != settings.steps:
+        elif reached and settings.schedule != "constant" and (before := self._planned_steps()) != settings.steps:
             reporter.say(
                 f"From here on, the learning rate follows a schedule of {settings.steps:,} steps, not {before:,}."
             )
-        write_settings(self.path / SETTINGS_FILE, settings)
         with replacing(self.path / IDENTITY_FILE) as draft:
             draft.write_text(json.dumps({"format": FORMAT, **identity}, indent=2) + "\n", encoding="utf-8")
+        write_settings(self.path / SETTINGS_FILE, settings)
+
+    def finished(self) -> bool:
+        return self._planned_steps() in self.checkpoint_steps()
+
+    def _planned_steps(self) -> int:
+        """0 if the settings are not there to say."""
+        try:
+            return int(read_settings(self.path / SETTINGS_FILE).get("steps", 0))
+        except (DreamtuneError, OSError):
+            return 0
 
     def _move_aside(self) -> Path | None:
         present = [self.path / name for name in CONTENTS if (self.path / name).exists()]

@@ -39,12 +39,12 @@ class Picture:
 
     def save(self, path: Path) -> None:
         with replacing(path) as draft:
-            self.write(draft, path.suffix)
+            self.write(draft)
 
-    def write(self, path: Path, suffix: str) -> None:
+    def write(self, path: Path) -> None:
         info = PngInfo()
         info.add_text("parameters", self.parameters)  # the key and layout that A1111 and most viewers read
-        self.image.save(path, Image.registered_extensions()[suffix], pnginfo=info, quality=95)
+        self.image.save(path, pnginfo=info, quality=95)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Sampler:
                 yield Picture(
                     self._decode(latents),
                     f"{prompt.text}\nNegative prompt: {prompt.negative}\nSteps: {wanted.steps}, Sampler: DPM++ 2M, "
-                    f"CFG scale: {guidance:g}, Seed: {seed}, Size: {width}x{height}",
+                    f"CFG scale: {guidance:g}, Seed: {seed}, Size: {width}x{height}, Model: {self.model.source.title}",
                 )
 
     @torch.no_grad()

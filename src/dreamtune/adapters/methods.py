@@ -3,6 +3,7 @@
 from torch import nn
 
 from dreamtune.adapters.lora import apply_lora, fresh_lora
+from dreamtune.events import Reporter
 from dreamtune.families.registry import Model, open_model
 from dreamtune.families.source import Source
 from dreamtune.formats.lora import Lora, read_lora
@@ -14,8 +15,8 @@ def open_for_training(source: Source, runtime: Runtime, settings: Resolved) -> M
     return open_model(source, runtime, source.trained_parts(settings) if settings.method == "full" else ())
 
 
-def starting_lora(source: Source, settings: Settings) -> Lora:
-    return {place: layer for path in settings.start_from for place, layer in read_lora(path, source).items()}
+def starting_lora(source: Source, settings: Settings, reporter: Reporter | None = None) -> Lora:
+    return {place: layer for path in settings.start_from for place, layer in read_lora(path, source, reporter).items()}
 
 
 def make_trainable(model: Model, settings: Resolved) -> dict[str, nn.Parameter]:

@@ -9,11 +9,11 @@ from dreamtune.api.selection import Selected, select
 from dreamtune.console import reporting
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
-from dreamtune.families.loading import TEXT_MODEL, stored_weights
+from dreamtune.families.loading import stored_weights, updated
 from dreamtune.families.locate import locate
 from dreamtune.families.single_file import with_average
 from dreamtune.families.source import Source
-from dreamtune.files import check_writable, replacing
+from dreamtune.files import check_writable, replacing, user_path
 from dreamtune.formats import lora as lora_files
 from dreamtune.formats.metadata import family_metadata, model_metadata
 from dreamtune.formats.pipeline import write_pipeline
@@ -47,14 +47,16 @@ def convert(
     """
     with reporting(reporter) as reporter:
         settings = ConvertSettings.from_mapping(options | {"source": source, "target": target})
-        target, path = settings.target or Path(), Path(settings.source).expanduser()
+        target, path = settings.target or Path(), user_path(settings.source)
         _check_target(target)
         if (path / lora_files.peft.FILE).is_file() and not (settings.merge or settings.checkpoint):
             path /= lora_files.peft.FILE
         if path.is_file() and lora_files.is_lora(WeightFile(path)):
-            written = _convert_lora(path, locate(settings.model) if settings.model else None, target, settings)
+            written = _convert_lora(
+                path, locate(settings.model) if settings.model else None, target, settings, reporter
+            )
         elif (selected := select(settings)).lora and not (settings.lora or settings.merge):
-            written = _convert_lora(selected.lora, selected.source, target, settings)
+            written = _convert_lora(selected.lora, selected.source, target, settings, reporter)
         else:
             written = _convert_model(selected, target, settings, reporter)
         reporter.say(f"Wrote {' and '.join(map(str, written))}")
@@ -75,10 +77,12 @@ def _refuse(settings: ConvertSettings, names: list[str], reason: str) -> None:
             raise DreamtuneError(f"{flag(name)} has no effect {reason}.")
 
 
-def _convert_lora(path: Path, base: Source | None, target: Path, settings: ConvertSettings) -> list[Path]:
+def _convert_lora(
+    path: Path, base: Source | None, target: Path, settings: ConvertSettings, reporter: Reporter
+) -> list[Path]:
     advice = "on a LoRA. To merge one, run: dreamtune convert BASE TARGET --lora FILE"
     _refuse(settings, ["lora", "merge", "ema", *vars(ModelChoice())], advice)
-    lora, suffix = lora_files.read_lora(path, base), target.suffix.casefold()
+    lora, suffix = lora_files.read_lora(path, base, reporter), target.suffix.casefold()
     if (companion := path.with_suffix(".text_encoder.pt")).is_file() and path.suffix == ".pt":
         lora |= lora_files.read_lora(companion, base)
     lora = {place: replace(layer, alpha=layer.alpha * settings.strength) for place, layer in lora.items()}
@@ -101,7 +105,7 @@ def _convert_lora(path: Path, base: Source | None, target: Path, settings: Conve
         _check_target(file)
     for file, layers in files.items():
         with replacing(file) as draft:
-            lora_files.write_lora(draft, layers, layout, family, metadata, pickled=pickled)
+            lora_files.write_lora(draft, layers, layout, family, metadata)
     return list(files)
 
 
@@ -110,24 +114,22 @@ def _convert_model(selected: Selected, target: Path, settings: ConvertSettings, 
     source = with_average(selected.source) if settings.ema else selected.source
     for note in source.notes:
         reporter.say(note)
-    lora = lora_files.read_lora(selected.lora, source) if selected.lora else {}
+    lora = lora_files.read_lora(selected.lora, source, reporter) if selected.lora else {}
     if foreign := {part for part, _ in lora} - set(source.networks):
         raise DreamtuneError(f"The LoRA was made for another model: this one has no {min(foreign)}.")
     source.download()
     trained = trained_weights(selected.checkpoint)
 
     def weights(part: str) -> Tensors:
-        tensors = dict(stored_weights(source, part))
-        tensors |= {name if name in tensors else TEXT_MODEL + name: t for name, t in trained.get(part, {}).items()}
-        tensors = merged(part, tensors, lora, settings.strength)
+        tensors = merged(part, updated(stored_weights(source, part), trained.get(part, {})), lora, settings.strength)
         return {
             name: tensor.to(DTYPES[settings.dtype]) if settings.dtype else tensor for name, tensor in tensors.items()
         }
 
     with replacing(target) as draft:
-        if (suffix := target.suffix.casefold()) in FILE_SUFFIXES:
+        if target.suffix.casefold() in FILE_SUFFIXES:
             metadata = model_metadata(source, target.stem)
-            write_single_file(draft, source, weights, metadata, pickled=suffix in PICKLE_SUFFIXES)
+            write_single_file(draft, source, weights, metadata)
         else:
             write_pipeline(draft, source, weights)
     return [target]

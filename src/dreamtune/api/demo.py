@@ -4,14 +4,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 from dreamtune.api.sample import sample
 from dreamtune.api.train import train
 from dreamtune.console import reporting
 from dreamtune.events import Reporter
-from dreamtune.files import check_writable
+from dreamtune.files import check_writable, user_path
 from dreamtune.miniature.drawing import CHARACTER, COLOURS, Canvas
+from dreamtune.sheets import sheet
 
 CAPTION = "a sks creature on {}"
 # Each training picture's background, and the x, y and radius of the character in it.
@@ -33,27 +34,30 @@ RECIPE: dict[str, Any] = {
     "schedule": "cosine",
 }
 GUIDANCE = 3.0
-CELL, GAP, HEADING = 128, 8, 30
 
 
 def demo(output: str | Path = "runs/demo", *, reporter: Reporter | None = None) -> Path:
     """Teaches the miniature model a new character, and returns the before-and-after sheet."""
     with reporting(reporter) as reporter, TemporaryDirectory() as scratch:
-        output = Path(output).expanduser()
+        output = user_path(output)
         pictures = write_pictures(output / "demo-pictures")
-        run = train(pictures[0].parent, output=output, name="demo", reporter=reporter, **RECIPE)
+        # It must work on any laptop, also one whose card PyTorch cannot use.
+        from dreamtune.runtime.health import idle_card_problem
+
+        device = "cpu" if (problem := idle_card_problem()) else "auto"
+        run = train(pictures[0].parent, output=output, name="demo", device=device, reporter=reporter, **RECIPE)
         prompts = [CAPTION.format(background) for background in NEW_BACKGROUNDS]
         before, after = (
-            sample(source, prompt=prompts, guidance=GUIDANCE, output=scratch, reporter=Reporter())
+            sample(source, prompt=prompts, guidance=GUIDANCE, output=scratch, device=device, reporter=Reporter())
             for source in ("miniature", run)
         )
-        sheet = run / "before-and-after.png"
-        asked = f'"{CAPTION.format(" / ".join(NEW_BACKGROUNDS))}"'
-        _sheet({"The five training pictures": pictures, f"Before: {asked}": before, f"After: {asked}": after}).save(
-            sheet
-        )
-        reporter.say(f"dreamtune works. See what it learnt: {sheet}")
-        return sheet
+        asked, path = f'"{CAPTION.format(" / ".join(NEW_BACKGROUNDS))}"', run / "before-and-after.png"
+        rows = {"The five training pictures": pictures, f"Before: {asked}": before, f"After: {asked}": after}
+        sheet([(heading, [Image.open(file) for file in files]) for heading, files in rows.items()], 128, 5).save(path)
+        reporter.say(f"dreamtune works. See what it learnt: {path}")
+        if problem:
+            reporter.say(f"It ran on the CPU, though. {problem}")
+        return path
 
 
 def write_pictures(folder: Path) -> list[Path]:
@@ -65,15 +69,3 @@ def write_pictures(folder: Path) -> list[Path]:
         canvas.picture().save(path)
         path.with_suffix(".txt").write_text(CAPTION.format(background), encoding="utf-8")
     return paths
-
-
-def _sheet(rows: dict[str, list[Path]]) -> Image.Image:
-    columns, height = max(map(len, rows.values())), HEADING + CELL + GAP
-    sheet = Image.new("RGB", (GAP + columns * (CELL + GAP), len(rows) * height), (228, 228, 228))
-    for row, (heading, paths) in enumerate(rows.items()):
-        ImageDraw.Draw(sheet).text((GAP, row * height + GAP), heading, "black", ImageFont.load_default(16))
-        for column, path in enumerate(paths):
-            with Image.open(path) as picture:
-                enlarged = picture.resize((CELL, CELL), Image.Resampling.LANCZOS)
-            sheet.paste(enlarged, (GAP + column * (CELL + GAP), row * height + HEADING))
-    return sheet

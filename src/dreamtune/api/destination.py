@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.source import Source
-from dreamtune.files import cache_root
+from dreamtune.files import cache_root, user_path
 from dreamtune.layout import Layout
 from dreamtune.runs import CONTENTS, RunFolder
 from dreamtune.settings import Resolved, Settings
@@ -17,15 +17,12 @@ from dreamtune.settings.recipes import output_folder
 def check_inputs_are_safe(settings: Settings, layout: Layout | None) -> None:
     output, concepts = output_folder(settings), settings.each_concept()
     data = [("the data", Path(concept.data)) for concept in concepts]
-    models = [("the base model", Path(name).expanduser()) for name in (settings.model, settings.vae) if name]
+    models = [("the base model", user_path(name)) for name in (settings.model, settings.vae) if name]
     classes = [("the class folder", concept.class_dir) for concept in concepts if concept.class_dir]
     inputs = [(name, path) for name, path in data + models if path.exists()]
     written = [("the output", layout.root if layout else output), ("the cache", cache_root())]
     for (name, path), (role, folder) in [*product(inputs + classes, written), *product(inputs, classes)]:
-        if _inside(folder, path):
-            raise DreamtuneError(
-                f"{folder} is inside {name} ({path}), which is never written to. Put {role} elsewhere."
-            )
+        refuse_inside(folder, role, path, name)
     for (_, path), (_, folder) in product(data, classes):
         if _inside(path, folder):
             raise DreamtuneError(f"The data is inside {folder}. Give the class images a folder of their own.")
@@ -42,7 +39,12 @@ def check_inputs_are_safe(settings: Settings, layout: Layout | None) -> None:
             raise DreamtuneError(f"{path} is {name}, but this run would replace it. Give another output.")
 
 
-def check_disk_space(settings: Resolved, source: Source) -> None:
+def refuse_inside(folder: Path, role: str, path: Path, name: str) -> None:
+    if _inside(folder, path):
+        raise DreamtuneError(f"{folder} is inside {name} ({path}), which is never written to. Put {role} elsewhere.")
+
+
+def check_disk_space(settings: Resolved, source: Source, layout: Layout) -> None:
     """Only a full model is large enough to matter."""
     if settings.method != "full":
         return
@@ -53,10 +55,13 @@ def check_disk_space(settings: Resolved, source: Source) -> None:
     at_once = min(saves, (settings.keep_checkpoints or saves) + 1)
     present = len(RunFolder(settings.output).checkpoint_steps())
     needed = checkpoint * max(1, at_once - present) + 4 * sum(map(source.parameter_count, source.networks))
+    for series in layout.series:
+        copies = 1 if present else settings.steps // series.every
+        needed += 4 * trained * min(copies, series.keep or copies)
     if (free := shutil.disk_usage(settings.output).free) < needed:
         raise DreamtuneError(
             f"This run needs {needed / 1e9:.1f} GB in {settings.output}, and {free / 1e9:.1f} GB is free. "
-            "Make room, or give another --output or a lower --keep-checkpoints."
+            "Make room, choose another output folder, or keep fewer checkpoints."
         )
 
 

@@ -3,18 +3,17 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dreamtune.api.destination import check_inputs_are_safe
-from dreamtune.data.dataset import Dataset, read_dataset
+from dreamtune.data.dataset import Dataset, read_dataset, refuse_broken
 from dreamtune.data.schedule import epoch_length
 from dreamtune.data.views import Framing
-from dreamtune.errors import DreamtuneError, counted
+from dreamtune.errors import DreamtuneError, counted, listed
 from dreamtune.events import Reporter
 from dreamtune.families.locate import locate
 from dreamtune.families.source import Source
-from dreamtune.files import cache_root, check_writable
+from dreamtune.files import cache_root, check_writable, user_path
 from dreamtune.layout import Layout
 from dreamtune.settings import Concept, Resolved, Settings
 from dreamtune.settings.recipes import resolve
@@ -34,17 +33,18 @@ class Group:
     dataset: Dataset
     framing: Framing
 
-    def rows(self) -> dict[str, str]:
+    def rows(self, most_shapes: int = 6) -> dict[str, str]:
         concept, examples = self.concept, self.dataset.examples
         buckets = Counter(self.framing.bucket(example.size) for example in examples).most_common()
         sizes = [f"{number:,} at {width}x{height}" for (width, height), number in buckets]
-        sizes[6:] = [f"and {len(sizes) - 6} more shapes"] * (len(sizes) > 6)
+        sizes[most_shapes:] = [f"and {len(sizes) - most_shapes} more shapes"] * (len(sizes) > most_shapes)
         own, prompted = self.dataset.captioned, len(examples) - self.dataset.captioned
-        captions = [f"{own:,} of their own"] * bool(own) + [f'{prompted:,} "{concept.prompt or ""}"'] * bool(prompted)
+        rest = f'"{concept.prompt}"' if concept.prompt else "without one"
+        captions = [f"{own:,} of their own"] * bool(own) + [f"{prompted:,} {rest}"] * bool(prompted)
         rows = {"Images": f"{len(examples):,} ({', '.join(sizes)})", "Captions": ", ".join(captions)}
         rows["Images"] += f", {concept.repeats:g} times an epoch" * (concept.repeats != 1)
         rows["Images"] += f", weight {concept.weight:g}" * (concept.weight != 1)
-        if concept.class_prompt:
+        if concept.class_images:
             rows["Class"] = f'{concept.class_images:,} of "{concept.class_prompt}", weight {concept.prior_weight:g}'
         return rows
 
@@ -80,13 +80,19 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter) -> Pla
     given = replace(given, **_anchored(vars(given)), concepts=tuple(t | _anchored(t) for t in given.concepts))
     check_inputs_are_safe(given, layout)
     datasets = [read_dataset(concept, given.seed, reporter) for concept in given.each_concept()]
+    _review(datasets, reporter)
     source = locate(given.model, given)
     for note in source.notes:
         reporter.say(note)
     # Importing torch takes seconds, so the likelier mistakes are reported first.
     from dreamtune.runtime.device import Runtime
+    from dreamtune.runtime.health import eight_bit_problem, idle_card_problem
 
+    if given.device == "auto" and (problem := idle_card_problem()):
+        raise DreamtuneError(f"{problem}\nOr add --device cpu to train without the card, which is far slower.")
     runtime = Runtime.choose(given)
+    if given.optimizer == "adamw8bit" and (problem := eight_bit_problem(runtime.device)):
+        raise DreamtuneError(problem)
     settings = resolve(
         replace(given, model=source.name, precision=runtime.precision, **_start(source, given, reporter)),
         family=source.family,
@@ -103,9 +109,21 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter) -> Pla
     return Plan(settings, source, groups, runtime, layout or Layout(settings.output), given.precision == "auto")
 
 
+def _review(datasets: list[Dataset], reporter: Reporter) -> None:
+    skipped = [item for dataset in datasets for item in dataset.skipped]
+    refuse_broken(skipped)
+    if unused := [str(item) for item in skipped if not item.litter]:
+        reporter.say(f"Skipped {counted(len(unused), 'file')}:{listed(unused, most=5)}")
+    for dataset in datasets:
+        if problem := dataset.caption_problem():
+            raise DreamtuneError(problem)
+        for remark in dataset.remarks():
+            reporter.say(remark)
+
+
 def _anchored(values: dict[str, Any]) -> dict[str, Any]:
     """Absolute paths, so that the saved settings work from any folder."""
-    paths = {name: Path(values[name]).expanduser() for name in (*PATHS, *PATHS_OR_IDS) if values.get(name)}
+    paths = {name: user_path(values[name]) for name in (*PATHS, *PATHS_OR_IDS) if values.get(name)}
     return {name: str(path.absolute()) for name, path in paths.items() if name in PATHS or path.exists()}
 
 
@@ -115,7 +133,7 @@ def _start(source: Source, given: Settings, reporter: Reporter) -> dict[str, Any
         return {}
     from dreamtune.adapters.methods import starting_lora
 
-    lora = starting_lora(source, given)
+    lora = starting_lora(source, given, reporter)
     if idle := {part for part, _ in lora} - set(source.trained_parts(given)):
         reporter.say(f"The starting LoRA's layers for the {min(idle)} are left out, as that is not being trained.")
     (rank, alpha), _ = Counter((layer.rank, layer.alpha) for layer in lora.values()).most_common(1)[0]

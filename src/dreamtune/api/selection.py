@@ -6,6 +6,7 @@ from pathlib import Path
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.locate import locate
 from dreamtune.families.source import INDEX, Source
+from dreamtune.files import user_path
 from dreamtune.runs import LORA_FILE, MODEL_FOLDER, RunFolder
 from dreamtune.settings import ModelChoice
 from dreamtune.settings.commands import Selection
@@ -22,7 +23,7 @@ class Selected:
 
 
 def select(wanted: Selection) -> Selected:
-    path = Path(wanted.source).expanduser()
+    path = user_path(wanted.source)
     run = RunFolder.within(path)
     if run and (wanted.checkpoint or not (path / INDEX).exists()):
         selected = _from_run(run, wanted)

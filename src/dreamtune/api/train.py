@@ -15,6 +15,7 @@ from dreamtune.layout import Layout
 from dreamtune.runs import RunFolder
 from dreamtune.settings import Settings
 from dreamtune.settings.file import gather_settings
+from dreamtune.stopping import Watch
 
 MEMORY_ADVICE = "Try --gradient-checkpointing, a smaller --batch-size or --resolution, or --optimizer adamw8bit."
 
@@ -38,21 +39,22 @@ def run_training(given: Settings, layout: Layout | None, reporter: Reporter) -> 
     plan = make_plan(given, layout, reporter)
     reporter.plan(plan.rows())
     settings, upload = plan.settings, None
-    with RunFolder(settings.output).locked():
+    watch = Watch([settings.output, plan.layout.root], reporter)
+    with RunFolder(settings.output).locked(), watch.listening():
         if settings.push_to_hub:
             from dreamtune.api.upload import Upload
 
             upload = Upload(plan, settings.push_to_hub, plan.layout.hub_token)
         plan.source.download()
-        check_disk_space(settings, plan.source)
-        results = _carry_out(plan, reporter)
-        reporter.say(f"Done: {', '.join(map(str, results))}")
-        if upload:
-            reporter.say(f"Uploaded to {upload.send(results)} on the Hub.")
+        check_disk_space(settings, plan.source, plan.layout)
+        results = _carry_out(plan, watch)
+    watch.say(f"Done: {', '.join(map(str, results))}")
+    if upload:
+        watch.say(f"Uploaded to {upload.send(results)} on the Hub.")
     return plan.layout.root
 
 
-def _carry_out(plan: Plan, reporter: Reporter) -> list[Path]:
+def _carry_out(plan: Plan, reporter: Watch) -> list[Path]:
     from dreamtune.adapters.methods import open_for_training
     from dreamtune.data.cache import Cache
     from dreamtune.runtime.device import memory_advice, tf32_products

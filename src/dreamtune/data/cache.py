@@ -3,6 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -12,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from dreamtune.files import cache_root, replacing
-from dreamtune.runtime.tensors import save_tensors
+from dreamtune.files import cache_root, remove_drafts, replacing
+from dreamtune.runtime.tensors import checksum, save_tensors
 
 FORMAT = 1
 
@@ -48,8 +49,8 @@ class Cache:
 
     def put(self, key: str, tensors: Mapping[str, Tensor]) -> None:
         # Not synced: an entry that a power cut damages is noticed by `claim` and encoded again.
-        with replacing(self._path(key), durable=False) as draft:
-            save_tensors(tensors, draft)
+        with replacing(self._path(key), self.root, durable=False, shared=True) as draft:
+            save_tensors(tensors, draft, {"checksum": checksum(tensors)}, verify=False)
 
     def get(self, key: str) -> dict[str, Tensor]:
         return load_file(self._path(key))
@@ -62,8 +63,10 @@ class Cache:
             excess = sum(status.st_size for status, _ in entries) - self._limit_bytes
             for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
                 if excess > 0 and path.stem not in leased:
-                    path.unlink()
-                    excess -= status.st_size
+                    with suppress(PermissionError):  # on Windows, while something still has it mapped
+                        path.unlink()
+                        excess -= status.st_size
+            remove_drafts(self.root, older_than_seconds=3600)
 
     def _leased(self) -> set[str]:
         keys: set[str] = set()
@@ -79,12 +82,13 @@ class Cache:
 
     def _touch(self, key: str) -> bool:
         try:
-            with safe_open(self._path(key), "pt"):
-                pass
+            with safe_open(self._path(key), "pt") as file:
+                stored = (file.metadata() or {}).get("checksum")
         except (FileNotFoundError, SafetensorError):
             return False
-        os.utime(self._path(key))
-        return True
+        with suppress(PermissionError):
+            os.utime(self._path(key))
+        return stored == checksum(self.get(key))
 
     def _path(self, key: str) -> Path:
         return self.root / key[:2] / f"{key}.safetensors"

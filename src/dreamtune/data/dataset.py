@@ -1,58 +1,114 @@
-"""Whatever the user named as data, as checked examples that each have a caption."""
+"""The one reader behind `train` and `check`: from what the user named as data, to examples that decode."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from dreamtune.data.examples import Entry, Example, inspect
-from dreamtune.data.folder import SIDE_CARS, Folder
+from dreamtune.data.examples import Entry, Example, Skipped, inspect
+from dreamtune.data.folder import Folder
 from dreamtune.data.images import EXTENSIONS
 from dreamtune.data.schedule import Stream, generator
 from dreamtune.errors import DreamtuneError, counted, listed
 from dreamtune.events import Reporter
-from dreamtune.files import digest, may_be_hub_id
+from dreamtune.files import digest, may_be_hub_id, user_path
 from dreamtune.settings import Concept
 from dreamtune.settings.options import flag
 
 DATASET_SUFFIXES = {".parquet", ".arrow", ".tar"}
+MOST_CAPTION_CHARACTERS = 20_000
+
+
+@dataclass(frozen=True)
+class Found:
+    entries: list[Entry]
+    skipped: list[Skipped] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Dataset:
+    concept: Concept
     examples: list[Example]
     captioned: int  # how many brought a caption of their own
+    skipped: list[Skipped]
+    notes: list[str]
 
     def digest(self) -> str:
         return digest([(example.digest, example.entry.captions) for example in self.examples])
 
+    def remarks(self) -> Iterator[str]:
+        """What may surprise the user, though it does not stop training."""
+        yield from self.notes
+        copies = defaultdict(list)
+        for example in self.examples:
+            copies[example.digest].append(example.entry.name)
+        if groups := [" = ".join(names) for names in copies.values() if names[1:]]:
+            yield f"Duplicates, which are all trained on:{listed(groups, most=5)}"
+        for words, names in (
+            (
+                f"Transparent, so laid on {self.concept.background}",
+                [x.entry.name for x in self.examples if x.transparent],
+            ),
+            (
+                "Animated or of several pages, so only the first is used",
+                [x.entry.name for x in self.examples if x.animated],
+            ),
+            ("Of one flat colour", [x.entry.name for x in self.examples if x.blank]),
+        ):
+            if names:
+                yield f"{words}: {counted(len(names), 'image')}{listed(names, most=3)}"
+        empty = sum(example.entry.captions == ("",) for example in self.examples)
+        if empty and not self.concept.ignore_captions:
+            yield f"Trained with no text, as the caption is empty: {counted(empty, 'image')}"
+        if self.concept.prompt and 0 < self.captioned >= len(self.examples):
+            yield f'Every image has a caption of its own, so the prompt "{self.concept.prompt}" is not used.'
+
+    def caption_problem(self) -> str | None:
+        if self.concept.prompt is not None:
+            return None
+        if not self.captioned:
+            return f'{self.concept.data} has no captions. Say what it shows: --prompt "a photo of sks dog"'
+        bare = [example.entry.name for example in self.examples if not example.entry.captions]
+        return (
+            f"Give --prompt, or a caption for {counted(len(bare), 'image')} with none:{listed(bare)}" if bare else None
+        )
+
 
 def read_dataset(concept: Concept, seed: int, reporter: Reporter) -> Dataset:
-    entries = find_entries(concept, seed, reporter)
-    captioned = sum(any(entry.captions) for entry in entries)
-    if (prompt := concept.prompt) is not None:
-        entries = [entry if any(entry.captions) else replace(entry, captions=(prompt,)) for entry in entries]
-        if captioned == len(entries):
-            reporter.say(f'Every image has a caption of its own, so the prompt "{prompt}" is not used.')
-    elif not captioned:
-        raise DreamtuneError(f'{concept.data} has no captions. Say what it shows: --prompt "a photo of sks dog"')
-    elif bare := [entry.name for entry in entries if not entry.captions]:
-        raise DreamtuneError(f"Give --prompt, or a caption for {counted(len(bare), 'image')} with none:{listed(bare)}")
-    return Dataset(inspect(entries, reporter), captioned)
+    """Collects what is wrong instead of stopping at it. `refuse_broken` then stops."""
+    found, entries, skipped = find(concept, seed), [], []
+    for entry in found.entries:
+        if max(map(len, entry.captions), default=0) > MOST_CAPTION_CHARACTERS:
+            skipped.append(Skipped(entry.name, f"its caption is over {MOST_CAPTION_CHARACTERS:,} characters", True))
+        else:
+            fill = concept.prompt is not None and not any(entry.captions)
+            entries.append(replace(entry, captions=(concept.prompt or "",)) if fill else entry)
+    examples, broken = inspect(entries, reporter, "Reading images")
+    own = {entry.name for entry in found.entries if any(entry.captions)}
+    captioned = sum(example.entry.name in own for example in examples)
+    return Dataset(concept, examples, captioned, [*found.skipped, *skipped, *broken], found.notes)
 
 
-def find_entries(concept: Concept, seed: int, reporter: Reporter) -> list[Entry]:
-    if not (entries := _find(concept, reporter)):
+def refuse_broken(skipped: Sequence[Skipped]) -> None:
+    if broken := [str(item) for item in skipped if item.broken]:
+        raise DreamtuneError(f"{counted(len(broken), 'file')} must be mended or removed:{listed(broken, len(broken))}")
+
+
+def find(concept: Concept, seed: int) -> Found:
+    found = _find(concept)
+    if not found.entries and not any(item.broken for item in found.skipped):
         kinds = ", ".join(concept.extension or sorted(EXTENSIONS))
         raise DreamtuneError(f"There are no images in {concept.data}. These count as images: {kinds}.")
-    chosen = generator(seed, Stream.SUBSET).permutation(len(entries))[: concept.max_images]
-    return [entries[index] for index in sorted(chosen)]
+    chosen = generator(seed, Stream.SUBSET).permutation(len(found.entries))[: concept.max_images]
+    return replace(found, entries=[found.entries[index] for index in sorted(chosen)])
 
 
-def _find(concept: Concept, reporter: Reporter) -> list[Entry]:
-    path = Path(concept.data).expanduser()
+def _find(concept: Concept) -> Found:
+    path = user_path(concept.data)
     if path.is_dir():
         folder = Folder(path / (concept.dataset_dir or ""), concept)
         if folder.images or not any(file.suffix in DATASET_SUFFIXES for file in folder.files):
-            return _folder_entries(folder, concept, reporter)
+            return _in_folder(folder, concept)
     elif path.exists() and path.suffix != ".parquet":
         raise DreamtuneError(f"{path} is a file. Give the folder that holds the images.")
     elif not path.exists() and not may_be_hub_id(concept.data):
@@ -60,17 +116,21 @@ def _find(concept: Concept, reporter: Reporter) -> list[Entry]:
     _refuse(concept, ("skip_subfolders", "extension", "caption_extension", "metadata"), "folders of images")
     from dreamtune.data.hugging_face import dataset_entries
 
-    return dataset_entries(concept, reporter)
+    entries, notes = dataset_entries(concept)
+    return Found(entries, notes=notes)
 
 
-def _folder_entries(folder: Folder, concept: Concept, reporter: Reporter) -> list[Entry]:
+def _in_folder(folder: Folder, concept: Concept) -> Found:
     _refuse(concept, ("dataset_config",), "Hugging Face datasets")
-    if concept.image_column not in (None, "image"):  # what the datasets library calls a folder's images
-        _refuse(concept, ("image_column",), "Hugging Face datasets")
-    entries = folder.entries() if concept.ignore_captions else folder.captioned_entries()
-    if unused := [name for name in folder.unused() if not (concept.ignore_captions and name.endswith(SIDE_CARS))]:
-        reporter.say(f"Not used as an image or a caption:{listed(unused, most=5)}")
-    return entries
+    if concept.ignore_captions:
+        return Found(folder.entries(), folder.skipped())
+    entries = folder.captioned_entries()
+    # With only these at hand, falling back on the prompt would train on text that the user did not mean.
+    stray = set() if any(entry.captions for entry in entries) else set(map(str, folder.stray_captions()))
+    advice = "; no image has a caption. If that is meant, add --ignore-captions"
+    skipped = [Skipped(x.name, x.reason + advice, True) if x.name in stray else x for x in folder.skipped()]
+    shared = [str(path) for path in folder.shared_side_cars()]
+    return Found(entries, skipped, [f"The caption of several images:{listed(shared, most=5)}"] * bool(shared))
 
 
 def _refuse(concept: Concept, names: tuple[str, ...], kind: str) -> None:

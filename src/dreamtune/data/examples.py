@@ -10,26 +10,42 @@ from typing import TypeVar
 
 from PIL import UnidentifiedImageError
 
-from dreamtune.data.images import Size, decode
-from dreamtune.errors import DreamtuneError, counted, first_line, listed
+from dreamtune.data.images import Size, decode, is_blank
+from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.events import Reporter
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Entry:
     name: str
     read: Callable[[], bytes]
     captions: tuple[str, ...] = ()  # with several, training picks one each time
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    """A file that training will not use. If it is `broken`, training does not start."""
+
+    name: str
+    reason: str
+    broken: bool = False
+    litter: bool = False  # not worth a word, except in `check`
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.reason}"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Example:
     entry: Entry
     digest: str
     size: Size
+    transparent: bool = False
+    animated: bool = False
+    blank: bool = False
 
     def read(self) -> bytes:
         content = self.entry.read()
@@ -38,22 +54,25 @@ class Example:
         return content
 
 
-def inspect(entries: Sequence[Entry], reporter: Reporter, task: str = "Reading images") -> list[Example]:
+def inspect(entries: Sequence[Entry], reporter: Reporter, task: str) -> tuple[list[Example], list[Skipped]]:
     """Decodes everything once, so that all broken files are named together and before a model loads."""
     results = list(reporter.track(task, in_threads(_inspect, entries), len(entries)))
-    if broken := [result for result in results if isinstance(result, str)]:
-        raise DreamtuneError(f"{counted(len(broken), 'image')} cannot be read:{listed(broken, most=len(broken))}")
-    return [result for result in results if isinstance(result, Example)]
+    return [found for found in results if isinstance(found, Example)], [x for x in results if isinstance(x, Skipped)]
 
 
-def _inspect(entry: Entry) -> Example | str:
+def _inspect(entry: Entry) -> Example | Skipped:
     try:
         content = entry.read()
-        return Example(entry, hashlib.sha256(content).hexdigest(), decode(content, short_side=1)[1])
+        image, size = decode(content, short_side=1)
+        transparent = image.has_transparency_data and image.convert("RGBA").getchannel("A").getextrema()[0] != 255
+        animated = image.format != "MPO" and getattr(
+            image, "is_animated", False
+        )  # MPO: a phone's JPEG with a depth map
+        return Example(entry, hashlib.sha256(content).hexdigest(), size, transparent, animated, is_blank(image))
     except UnidentifiedImageError:
-        return f"{entry.name}: not a picture in any known format"
+        return Skipped(entry.name, "not a picture in any known format", broken=True)
     except Exception as error:  # each decoder has failures of its own
-        return f"{entry.name}: {first_line(error)}"
+        return Skipped(entry.name, first_line(error), broken=True)
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
@@ -63,7 +82,7 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         pending: deque[Future[R]] = deque()
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > 2 * workers:
+            if len(pending) > 4 * workers:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -2,21 +2,28 @@
 
 import os
 import posixpath
+import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from dreamtune.data.captions import TABLES, as_captions, read_table
-from dreamtune.data.examples import Entry
-from dreamtune.data.images import EXTENSIONS
-from dreamtune.errors import DreamtuneError, counted, listed
+from dreamtune.data.captions import READERS, TABLES, as_captions, read_table
+from dreamtune.data.examples import Entry, Skipped
+from dreamtune.data.images import EXTENSIONS, read_image
+from dreamtune.errors import DreamtuneError
 from dreamtune.files import read_text
 from dreamtune.settings import Concept
 
-LITTER = {"__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
+LITTER = re.compile(
+    r"\..*|~\$.*|__macosx|__pycache__|@eadir|@recycle|#recycle|#snapshot|\$recycle\.bin|system volume information"
+    r"|(eh)?thumbs\.db|desktop\.ini|icon\r|.*:zone\.identifier",
+    re.IGNORECASE,
+)
 SPLITS = {"train", "test", "val", "valid", "validation"}
 SIDE_CARS = (".txt", ".caption")
+MOST_SIDE_CAR_BYTES = 10**6
 EVERYTHING = Concept()
 
 
@@ -25,74 +32,126 @@ class Folder:
 
     def __init__(self, root: Path, concept: Concept = EVERYTHING) -> None:
         self.root, self._concept = root, concept
-        self.files = sorted(_walk(root, frozenset()), key=lambda path: (_plain(path), path))
-        split = (root / concept.dataset_split).is_dir()
-        if not split and concept.dataset_split != "train":
-            raise DreamtuneError(f"{root} has no subfolder for the split {concept.dataset_split}.")
-        held_out = SPLITS - {concept.dataset_split} if split else set()
-        wanted = [
-            path
-            for path in self.files
-            if path.parts[len(root.parts)].casefold() not in held_out
-            and (path.parent == root or not concept.skip_subfolders)
-        ]
-        kinds = {_suffix(kind) for kind in concept.extension} or EXTENSIONS
-        self.images = [path for path in wanted if path.suffix.casefold() in kinds]
-        self._tables = [concept.metadata] if concept.metadata else [p for p in wanted if p.name.casefold() in TABLES]
-        self._used = {*self.images, *self._tables}
+        self._skipped: dict[Path, Skipped] = {}
+        self.files = sorted(self._walk(root, frozenset()), key=lambda path: (_plain(path), path))
         self._by_name = defaultdict(list)
         for path in self.files:
             self._by_name[_plain(path)].append(path)
+        self._uses: Counter[Path] = Counter()
+        wanted = list(self._wanted())
+        kinds = {_suffix(kind) for kind in concept.extension} or EXTENSIONS
+        self.images = [path for path in wanted if path.suffix.casefold() in kinds]
+        self._tables = [concept.metadata] if concept.metadata else [p for p in wanted if p.name.casefold() in TABLES]
 
     def entries(self) -> list[Entry]:
-        return [Entry(str(path), path.read_bytes) for path in self.images]
+        self._uses.update(self.images)
+        return [Entry(str(path), partial(read_image, path)) for path in self.images]
 
     def captioned_entries(self) -> list[Entry]:
         from_tables, alone, entries = self._table_captions(), self._concept.metadata, []
-        if alone:
-            self._used -= set(self.images) - set(from_tables)
         for image in sorted(from_tables) if alone else self.images:
             found = {*from_tables.get(image, []), *(() if alone else self._side_car_captions(image))}
             if len(found) > 1:
-                texts = [" | ".join(captions) for captions in sorted(found)]
-                raise DreamtuneError(f"{image} has captions that disagree. Keep one of them:{listed(texts)}")
-            entries.append(Entry(str(image), image.read_bytes, *found))
+                texts = " and ".join(repr(" | ".join(captions)) for captions in sorted(found))
+                self._skip(image, f"its captions disagree: {texts}", broken=True)
+            else:
+                self._uses[image] += 1
+                entries.append(Entry(str(image), partial(read_image, image), *found))
         return entries
 
-    def unused(self) -> list[str]:
-        return [str(path.relative_to(self.root)) for path in self.files if path not in self._used]
+    def skipped(self) -> list[Skipped]:
+        """Every file that the entries asked for so far do not use."""
+        for path in self.files:
+            if path not in self._uses and path not in self._skipped:
+                self._skip(path, self._why_unused(path))
+        return [self._skipped[path] for path in sorted(self._skipped)]
+
+    def shared_side_cars(self) -> list[Path]:
+        return [path for path, uses in self._uses.items() if uses > 1]
+
+    def stray_captions(self) -> list[Path]:
+        """Unused files that look as if they were meant to caption these images."""
+        unused = [path for path in self.files if path not in self._uses and path not in self._skipped]
+        side_cars = [path for path in unused if path.suffix.casefold() in SIDE_CARS]
+        tables = [path for path in unused if _is_table(path) and re.match("(?i)metadata|caption", path.name)]
+        return tables + side_cars * (len(side_cars) >= max(2, len(self.images) / 2))
+
+    def _walk(self, folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+        """Follows links, but never round in a circle."""
+        if (real := folder.resolve()) in above:
+            return
+        for item in list(os.scandir(folder)):
+            if LITTER.fullmatch(item.name):
+                self._skip(Path(item), "hidden, or left by the system", litter=True)
+            else:
+                yield from self._walk(Path(item), above | {real}) if item.is_dir() else [Path(item)]
+
+    def _wanted(self) -> Iterator[Path]:
+        root, split = self.root, self._concept.dataset_split
+        if not (has_splits := (root / split).is_dir()) and split != "train":
+            raise DreamtuneError(f"{root} has no subfolder for the split {split}.")
+        for path in self.files:
+            if has_splits and path.parts[len(root.parts)].casefold() in SPLITS - {split}:
+                self._skip(path, f"outside the {split} split")
+            elif self._concept.skip_subfolders and path.parent != root:
+                self._skip(path, "in a subfolder")
+            else:
+                yield path
+
+    def _why_unused(self, path: Path) -> str:
+        suffix = path.suffix.casefold()
+        if suffix in EXTENSIONS:
+            return "not named in the table" if self._concept.metadata else "not of a chosen --extension"
+        if suffix in SIDE_CARS or _is_table(path):
+            if self._concept.ignore_captions:
+                return "captions are being ignored"
+            return "a table is read only if --metadata names it" if _is_table(path) else "the caption of no image"
+        return "not a kind of image that dreamtune reads"
+
+    def _skip(self, path: Path, reason: str, *, broken: bool = False, litter: bool = False) -> None:
+        self._skipped[path] = Skipped(str(path), reason.removeprefix(str(path)).lstrip(":, "), broken, litter)
 
     def _find(self, path: Path) -> Path | None:
         matches = self._by_name.get(_plain(path), [])
         return path if path in matches else next(iter(matches), None)
 
-    def _side_car_captions(self, image: Path) -> list[tuple[str, ...]]:
+    def _side_car_captions(self, image: Path) -> Iterator[tuple[str, ...]]:
         """The chosen extension is a preference: an image that lacks it still gets the caption it has."""
         chosen = self._concept.caption_extension
-        for suffixes in ([_suffix(chosen)] if chosen else [], SIDE_CARS):
+        found: list[Path] = []
+        # Notepad adds .txt to a name that Explorer already shows without it.
+        for suffixes in ([_suffix(chosen)] if chosen else [], (*SIDE_CARS, ".txt.txt")):
             names = [stem + suffix for stem in (image.stem, image.name) for suffix in suffixes]
-            if found := [path for name in names if (path := self._find(image.with_name(name)))]:
-                self._used.update(found)
-                return [as_captions(read_text(path)) for path in found]
-        return []
+            found = found or [path for name in names if (path := self._find(image.with_name(name)))]
+        for path in found:
+            self._uses[path] += 1
+            try:
+                yield as_captions(read_text(path, MOST_SIDE_CAR_BYTES))
+            except (DreamtuneError, OSError) as error:
+                self._skip(path, str(error), broken=True)
 
     def _table_captions(self) -> dict[Path, list[tuple[str, ...]]]:
-        column = self._concept.caption_column
-        if column and not self._tables:
+        concept, captions = self._concept, defaultdict(list)
+        if concept.caption_column and not self._tables:
             raise DreamtuneError(f"--caption-column needs one of {', '.join(TABLES)} in {self.root}.")
-        captions = defaultdict(list)
         for table in self._tables:
-            missing = []
-            for name, texts in read_table(table, column):
-                image = self._find((self.root if self._concept.metadata else table.parent) / name.replace("\\", "/"))
-                if image is None or image.suffix.casefold() not in EXTENSIONS:
-                    missing.append(name)
-                else:
+            self._uses[table] += 1
+            try:
+                rows = read_table(table, concept)
+            except DreamtuneError as error:
+                self._skip(table, str(error), broken=True)
+                continue
+            for name, texts in rows:
+                path = (self.root if concept.metadata else table.parent) / name.replace("\\", "/")
+                if (image := self._find(path)) and image.suffix.casefold() in EXTENSIONS:
                     captions[image].append(texts)
-            if missing:
-                raise DreamtuneError(f"{table} names {counted(len(missing), 'missing image')}:{listed(missing)}")
-        self._used |= set(captions)
+                else:
+                    self._skip(path, f"{table.name} names it, but there is no such image", broken=True)
         return captions
+
+
+def _is_table(path: Path) -> bool:
+    return bool({suffix.casefold() for suffix in path.suffixes} & {*READERS, ".xlsx", ".tsv"})
 
 
 def _suffix(extension: str) -> str:
@@ -101,13 +160,3 @@ def _suffix(extension: str) -> str:
 
 def _plain(path: Path) -> str:
     return unicodedata.normalize("NFC", posixpath.normpath(path.as_posix())).casefold()
-
-
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """Follows links, but never round in a circle."""
-    real = folder.resolve()
-    if real in above:
-        return
-    for item in list(os.scandir(folder)):
-        if not item.name.startswith(".") and item.name.casefold() not in LITTER:
-            yield from _walk(Path(item), above | {real}) if item.is_dir() else [Path(item)]

@@ -11,7 +11,7 @@ import datasets
 from dreamtune.data.captions import CAPTION_COLUMNS, as_captions, caption_column, find_column
 from dreamtune.data.examples import Entry
 from dreamtune.errors import DreamtuneError, first_line
-from dreamtune.events import Reporter
+from dreamtune.files import user_path
 from dreamtune.runtime.libraries import offline
 from dreamtune.settings import Concept
 
@@ -19,8 +19,10 @@ from dreamtune.settings import Concept
 WITHDRAWN = {"lambdalabs/pokemon-blip-captions": "lambdalabs/naruto-blip-captions"}
 
 
-def dataset_entries(concept: Concept, reporter: Reporter) -> list[Entry]:
-    dataset = _load(concept, reporter)
+def dataset_entries(concept: Concept) -> tuple[list[Entry], list[str]]:
+    """The rows, and anything that the user should be told."""
+    notes: list[str] = []
+    dataset = _load(concept, notes)
     column = _image_column(dataset, concept)
     # Left encoded, so that these images go through the same decoder as files do.
     images = dataset.select_columns(column).cast_column(column, datasets.Image(decode=False))
@@ -33,11 +35,11 @@ def dataset_entries(concept: Concept, reporter: Reporter) -> list[Entry]:
     return [
         Entry(f"{concept.data}, row {row}", partial(_read, images, column, row), texts)
         for row, texts in enumerate(captions)
-    ]
+    ], notes
 
 
-def _load(concept: Concept, reporter: Reporter) -> Any:
-    data, split, path = concept.data, concept.dataset_split, Path(concept.data).expanduser()
+def _load(concept: Concept, notes: list[str]) -> Any:
+    data, split, path = concept.data, concept.dataset_split, user_path(concept.data)
     cache = concept.dataset_cache and str(concept.dataset_cache)
     load = partial(
         datasets.load_dataset, name=concept.dataset_config, data_dir=concept.dataset_dir, split=split, cache_dir=cache
@@ -45,7 +47,7 @@ def _load(concept: Concept, reporter: Reporter) -> Any:
     if data in WITHDRAWN and not path.exists():
         with suppress(ConnectionError, FileNotFoundError), offline():
             return load(data)
-        reporter.say(f"{data} was withdrawn from the Hub. Using {WITHDRAWN[data]}, which has other pictures.")
+        notes.append(f"{data} was withdrawn from the Hub. Using {WITHDRAWN[data]}, which has other pictures.")
         data = WITHDRAWN[data]
     try:
         if not path.exists():
@@ -54,7 +56,9 @@ def _load(concept: Concept, reporter: Reporter) -> Any:
             if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
                 saved = datasets.load_from_disk(path)
                 return saved[split] if isinstance(saved, datasets.DatasetDict) else saved
-            if path.is_file() or glob.has_magic(data):  # the library reads brackets in a folder's name as a pattern
+            if path.is_file() or glob.has_magic(
+                str(path.absolute())
+            ):  # the library reads brackets in a folder's name as a pattern
                 return load("parquet", data_files={split: _shards(path, split)})
             return load(str(path))
     except Exception as error:  # the library raises a dozen unrelated kinds

@@ -14,7 +14,7 @@ RANDOM_CROPS = 9  # evenly spaced along the long side; a finite set is what lets
 VERSION = 1  # part of every cache key: raise it when the same view would give other pixels
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class View:
     """The image is scaled to cover `size`, mirrored if `flip`, then cut at `left` and `top`."""
 
@@ -24,14 +24,24 @@ class View:
     top: int
     flip: bool
     interpolation: str
+    background: str
 
     def recipe(self) -> tuple[object, ...]:
-        return VERSION, self.example.digest, self.size, self.left, self.top, self.flip, self.interpolation
+        return (
+            VERSION,
+            self.example.digest,
+            self.size,
+            self.left,
+            self.top,
+            self.flip,
+            self.interpolation,
+            self.background,
+        )
 
     def render(self) -> Image.Image:
         scaled = covering(self.example.size, self.size)
         # Twice the final size leaves the filter enough to work with.
-        image = to_srgb(decode(self.example.read(), 2 * min(scaled))[0])
+        image = to_srgb(decode(self.example.read(), 2 * min(scaled))[0], self.background)
         area = "box" if scaled[0] < image.width else "lanczos"  # averaging areas can only shrink
         image = image.resize(scaled, Image.Resampling[self.interpolation.replace("area", area).upper()])
         image = ImageOps.mirror(image) if self.flip else image
@@ -81,4 +91,8 @@ class Framing:
         places = [i / (RANDOM_CROPS - 1) for i in range(RANDOM_CROPS)] if "random" in concept.crop else [0.5]
         offsets = [(round(place * (width - size[0])), round(place * (height - size[1]))) for place in places]
         flips = (False, True) if concept.flip else (False,)
-        return [View(example, size, *offset, flip, concept.interpolation) for offset in offsets for flip in flips]
+        return [
+            View(example, size, *offset, flip, concept.interpolation, concept.background)
+            for offset in offsets
+            for flip in flips
+        ]

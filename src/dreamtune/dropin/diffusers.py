@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from dreamtune.data.captions import TABLES
 from dreamtune.dropin import diffusers_flags as flags
 from dreamtune.dropin.flags import Flags
 from dreamtune.dropin.shared import PRECISIONS, Job, Tool
 from dreamtune.errors import DreamtuneError
+from dreamtune.files import user_path
 from dreamtune.layout import Files, Layout, Series
 from dreamtune.runs import NESTED
 
@@ -19,7 +19,7 @@ FILTERS |= {"nearest_exact": "nearest"}
 
 def translate_training(job: Job, log_name: str) -> Layout:
     """Everything but which files are written."""
-    given, options, root = job.given, job.options, Path(job.given["output_dir"]).expanduser().absolute()
+    given, options, root = job.given, job.options, user_path(job.given["output_dir"]).absolute()
     (_subject_data if "instance_prompt" in given.flags else _captioned_data)(job)
     options |= {"output": root / NESTED, "name": root.name, "crop": "center" if given["center_crop"] else "random"}
     options["interpolation"] = job.one_of("image_interpolation_mode", FILTERS | {None: "bilinear"})
@@ -59,7 +59,7 @@ def translate(job: Job, log_name: str) -> Layout:
     files: Files = {
         "checkpoint-{step}": "diffusers-folder" if lora else "pipeline" if given["save_steps"] else "networks"
     }
-    job.options |= {"checkpoint_every": every, "keep_checkpoints": given["checkpoints_total_limit"] if lora else 1}
+    job.options |= {"checkpoint_every": every, "keep_checkpoints": 2}
     return replace(layout, result=result, series=(Series(every, files, keep=given["checkpoints_total_limit"]),))
 
 
@@ -84,7 +84,7 @@ def _captioned_data(job: Job) -> None:
         raise DreamtuneError("Give --dataset_name or --train_data_dir.")
     options |= {"data": name, "dataset_dir": folder} if name else {"data": folder}
     # There, a folder's table alone says which images are used.
-    tables = [path for table in TABLES if (path := Path(options["data"]).expanduser() / table).is_file()]
+    tables = [path for table in TABLES if (path := user_path(options["data"]) / table).is_file()]
     if tables and not options.get("dataset_dir"):
         options["metadata"] = tables[0]
 

@@ -24,7 +24,7 @@ from dreamtune.dropin.flags import (
 )
 from dreamtune.dropin.shared import Job, Tool
 from dreamtune.errors import DreamtuneError
-from dreamtune.files import read_json
+from dreamtune.files import read_json, user_path
 from dreamtune.layout import Files, Format, Layout, Series
 
 LATER_ADDITIONS = (
@@ -105,13 +105,13 @@ def _cloneofsimo(job: Job) -> Layout:
 def _shivam(job: Job) -> Layout:
     given, options = job.given, job.options
     if given["concepts_list"]:
-        options["concepts"] = _concepts(Path(given["concepts_list"]).expanduser(), given["with_prior_preservation"])
+        options["concepts"] = _concepts(user_path(given["concepts_list"]), given["with_prior_preservation"])
         for name in ("data", "prompt", "class_dir"):
             options.pop(name, None)
     elif "data" not in options or not ("prompt" in options or given["read_prompts_from_txts"]):
         raise DreamtuneError("Give --concepts_list, or --instance_data_dir and --instance_prompt.")
     layout, every = diffusers.translate_training(job, "dreambooth"), given["save_interval"]
-    options |= {"log_dir": layout.root / "0" / given["logging_dir"] / "dreambooth", "keep_checkpoints": 1}
+    options |= {"log_dir": layout.root / "0" / given["logging_dir"] / "dreambooth"}
     if prompt := given["save_sample_prompt"]:
         names = {"negative_prompt": "save_sample_negative_prompt", "count": "n_save_sample"}
         names |= {"guidance": "save_guidance_scale", "steps": "save_infer_steps"}

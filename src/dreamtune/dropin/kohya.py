@@ -12,7 +12,7 @@ from dreamtune.dropin.shared import PRECISIONS, Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.locate import locate
 from dreamtune.families.single_file import UnclearPredictionError
-from dreamtune.files import read_toml
+from dreamtune.files import read_toml, user_path
 from dreamtune.layout import Layout, Series
 from dreamtune.runs import NESTED
 from dreamtune.settings.recipes import folder_name
@@ -24,7 +24,7 @@ def _read_config_file(given: Given) -> None:
     """Its sections mean nothing, and the command line wins over it."""
     if not given["config_file"]:
         return
-    path = Path(given["config_file"].removesuffix(".toml") + ".toml").expanduser()
+    path = user_path(given["config_file"].removesuffix(".toml") + ".toml")
     values: dict[str, Any] = {}
     for key, value in read_toml(path).items():
         values |= value if isinstance(value, dict) else {key: value}
@@ -50,7 +50,7 @@ def _converted(path: Path, key: str, flag: Flag, value: Any) -> Any:
 
 
 def _translate(job: Job) -> Layout:
-    given, options, root = job.given, job.options, Path(job.given["output_dir"]).expanduser().absolute()
+    given, options, root = job.given, job.options, user_path(job.given["output_dir"]).absolute()
     if set(options["name"]) & set('/\\:*?"<>|'):
         raise DreamtuneError(f"--output_name must be a plain file name, not {options['name']!r}.")
     options |= {"output": root / NESTED / folder_name(options["name"]), "concepts": kohya_data.concepts(job)}
@@ -93,7 +93,7 @@ def _prediction(job: Job) -> None:
     """Leaving out --v_parameterization says epsilon, but is too easily forgotten to overrule a model that says v."""
     if job.given["v_parameterization"]:
         job.options["prediction_type"] = "v_prediction"
-    elif Path(job.options["model"]).expanduser().is_file():
+    elif user_path(job.options["model"]).is_file():
         try:
             locate(job.options["model"])
         except UnclearPredictionError:
@@ -134,14 +134,15 @@ def _optimizer(job: Job) -> None:
 
 
 def _series(job: Job, epoch: int, suffix: str) -> tuple[Series, ...]:
-    given, series = job.given, []
+    given, series, named = job.given, [], "output_name" in job.given.typed
     ratio = given["save_n_epoch_ratio"]
     if every := max(1, math.ceil(job.options["steps"] / epoch) // ratio) if ratio else given["save_every_n_epochs"]:
-        name = f"{{name}}-{{epochs:06d}}.{suffix}"
+        name = ("{name}" if named else "epoch") + "-{epochs:06d}." + suffix
         series.append(Series(every * epoch, {name: "kohya"}, at_end=False, keep=given["save_last_n_epochs"]))
     if every := given["save_every_n_steps"]:
         keep = given["save_last_n_steps"] and given["save_last_n_steps"] // every + 1
-        series.append(Series(every, {f"{{name}}-step{{step:08d}}.{suffix}": "kohya"}, keep=keep))
+        name = ("{name}" if named else "at") + "-step{step:08d}." + suffix
+        series.append(Series(every, {name: "kohya"}, keep=keep))
     return tuple(series)
 
 
@@ -154,7 +155,7 @@ def _previews(job: Job, epoch: int) -> str | None:
     if not (every or given["sample_at_first"]):
         given.notes.append("No previews: --sample_prompts needs --sample_every_n_steps or --sample_every_n_epochs.")
         return None
-    if tables := kohya_data.previews(Path(given["sample_prompts"]).expanduser()):
+    if tables := kohya_data.previews(user_path(given["sample_prompts"])):
         first = bool(given["sample_at_first"])
         job.options |= {"previews": tables, "sample_every": every or job.options["steps"], "sample_first": first}
     return "sample/{name}_" + ("e{epochs:06d}" if epochs else "{step:06d}") + "_{index:02d}.png"

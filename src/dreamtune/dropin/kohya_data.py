@@ -9,7 +9,7 @@ from dreamtune.dropin.flags import asks_too_much, refuse
 from dreamtune.dropin.kohya_flags import DATA
 from dreamtune.dropin.shared import Job, Options
 from dreamtune.errors import DreamtuneError
-from dreamtune.files import read_json, read_text, read_toml
+from dreamtune.files import read_json, read_text, read_toml, user_path
 
 OWN_KEYS = (
     "image_dir",
@@ -35,7 +35,7 @@ PREVIEW_NAMES = {"width": "resolution", "sample_steps": "steps", "scale": "guida
 def concepts(job: Job) -> list[Options]:
     """Also sets the batch size, which a dataset file may give."""
     file = job.given["dataset_config"]
-    subsets = list(_from_toml(Path(file).expanduser()) if file else _from_folders(job))
+    subsets = list(_from_toml(user_path(file)) if file else _from_folders(job))
     if not any(not subset.get("is_reg") for subset in subsets):
         raise DreamtuneError("No training images were named. Give --train_data_dir with folders such as 10_name.")
     sizes = {subset.get("batch_size", job.options["batch_size"]) for subset in subsets}
@@ -56,7 +56,7 @@ def _from_folders(job: Job) -> Iterator[Options]:
     for flag in ("train_data_dir", "reg_data_dir"):
         if not job.given[flag]:
             continue
-        if not (root := Path(job.given[flag]).expanduser()).is_dir():
+        if not (root := user_path(job.given[flag])).is_dir():
             raise DreamtuneError(f"There is no folder {root.absolute()}.")
         folders = sorted(path for path in root.iterdir() if path.is_dir() and not path.name.startswith("."))
         named = {path: match for path in folders if (match := re.fullmatch(r"0*([1-9]\d*)(?:_(.*))?", path.name))}

@@ -1,5 +1,6 @@
 """Justin Pinkney's main.py."""
 
+import glob
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from dreamtune.dropin.ldm_config import Config
 from dreamtune.dropin.pinkney_data import data_options
 from dreamtune.dropin.shared import Job, Tool
 from dreamtune.errors import DreamtuneError
+from dreamtune.files import user_path
 from dreamtune.layout import Layout, Series
-from dreamtune.runs import NESTED
+from dreamtune.runs import NESTED, RunFolder
 from dreamtune.settings.recipes import folder_name
 
 MODEL, TRAINER, LOGGER = "model.params", "lightning.trainer", "lightning.callbacks.image_logger"
@@ -95,14 +97,15 @@ def _translate(job: Job) -> Layout:
         raise DreamtuneError("main.py trains only with -t.")
     # --base takes every word up to the next flag.
     overrides = [word for word in given["base"] if "=" in word and not Path(word).exists()]
-    files = [Path(word).expanduser() for word in given["base"] if word not in overrides]
-    root = _run_folder(job, files)
-    config = Config([*sorted(root.glob("configs/*.yaml")), *files], overrides + given.rest)
+    files = [user_path(word) for word in given["base"] if word not in overrides]
+    resumed = _resumed_folder(given["resume"]) if given["resume"] else None
+    config = Config([*_saved_files(resumed), *files], overrides + given.rest)
     for name, key in KEYS.items():
         if given[name] is not None:
             config.set(key, given[name])
     for key, allowed in FIXED.items():
         config.expect(key, *allowed)
+    root = resumed or _run_folder(job, files, config)
     options |= data_options(config) | {"output": root / NESTED, "name": root.name}
     _model(job, config)
     _hardware(job, config)
@@ -118,7 +121,7 @@ def _translate(job: Job) -> Layout:
     if idle := config.unread(NEEDLESS):
         given.notes.append(f"Not needed: {', '.join(idle)}.")
     stamp, project = datetime.now().strftime("%Y-%m-%dT%H-%M-%S"), dict(config.tree)
-    lightning = {"lightning": project.pop("lightning", {})}
+    lightning = {"lightning": project.pop("lightning")} if "lightning" in project else {}
     return Layout(
         root,
         result={"checkpoints/last.ckpt": "single-file"},
@@ -134,15 +137,25 @@ def _translate(job: Job) -> Layout:
     )
 
 
-def _run_folder(job: Job, files: list[Path]) -> Path:
-    given = job.given
-    if not given["resume"]:
-        name = given["name"] or "".join(file.stem for file in files[:1])
-        stamped = f"{datetime.now():%Y-%m-%dT%H-%M-%S}_{folder_name(name + given['postfix'])}"
-        return Path(given["logdir"], stamped).expanduser().absolute()
-    if not (path := Path(given["resume"]).expanduser().absolute()).exists():
+def _run_folder(job: Job, files: list[Path], config: Config) -> Path:
+    """A new one, stamped with the time, unless the same command was cut short in the last one."""
+    name = folder_name((job.given["name"] or "".join(file.stem for file in files[:1])) + job.given["postfix"])
+    logs = user_path(job.given["logdir"]).absolute()
+    for last in sorted(logs.glob(f"????-??-??T??-??-??_{glob.escape(name)}"))[-1:]:
+        run = RunFolder.within(last)
+        if run and not run.finished() and Config(_saved_files(last), []).tree == config.tree:
+            return last
+    return logs / f"{datetime.now():%Y-%m-%dT%H-%M-%S}_{name}"
+
+
+def _resumed_folder(typed: str) -> Path:
+    if not (path := user_path(typed).absolute()).exists():
         raise DreamtuneError(f"There is no run to resume at {path}.")
     return path.parents[1] if path.is_file() else path
+
+
+def _saved_files(run: Path | None) -> list[Path]:
+    return sorted(run.glob("configs/*.yaml")) if run else []
 
 
 def _model(job: Job, config: Config) -> None:
@@ -218,4 +231,4 @@ def _previews(job: Job, config: Config) -> None:
     }
 
 
-TOOLS = [Tool("pinkney", "main.py", FLAGS, _translate, {"method": "full", "keep_checkpoints": 1}, takes_overrides=True)]
+TOOLS = [Tool("pinkney", "main.py", FLAGS, _translate, {"method": "full"}, takes_overrides=True)]

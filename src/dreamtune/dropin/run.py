@@ -25,6 +25,7 @@ TOOLS = [*diffusers.TOOLS, *forks.TOOLS, *kohya.TOOLS, *pinkney.TOOLS]
 LAUNCH = {
     "tool": Flag(str),
     "prediction_type": Flag(str, to="prediction_type"),
+    "device": Flag(str, to="device"),
     "mixed_precision": Flag(str),
     "num_processes": Flag(int, aliases=("--nproc_per_node",)),
     "gpu_ids": Flag(str),
@@ -36,7 +37,9 @@ LAUNCH = {
     **refused(None, "use_deepspeed", "use_fsdp"),
 }
 # dreamtune's own flags, which may also follow the script. They are never abbreviated, so they shadow nothing there.
-OWN = Parser("", {"tool": Flag(str), "prediction-type": Flag(str)}, add_help=False, allow_abbrev=False)
+OWN = Parser(
+    "", {"tool": Flag(str), "prediction-type": Flag(str), "device": Flag(str)}, add_help=False, allow_abbrev=False
+)
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from dreamtune.data.dataset import find_entries
+from dreamtune.data.dataset import find
 from dreamtune.data.schedule import epoch_length
 from dreamtune.dropin.flags import Flags, Given, refuse
 from dreamtune.errors import DreamtuneError
-from dreamtune.events import Reporter
 from dreamtune.layout import Layout
 from dreamtune.runs import RunFolder
 from dreamtune.settings import Concept
@@ -47,7 +46,7 @@ class Job:
         """How many images an epoch takes from one concept."""
         names = {declared.name for declared, _ in Concept.declarations()}
         concept = Concept.from_mapping({name: v for name, v in {**self.options, **table}.items() if name in names})
-        return epoch_length(len(find_entries(concept, 0, Reporter())), concept)
+        return epoch_length(len(find(concept, 0).entries), concept)
 
     def steps_per_epoch(self) -> int:
         """With prior preservation, these tools' epoch runs to the end of the longer list."""

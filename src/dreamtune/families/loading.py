@@ -65,6 +65,11 @@ def file_weights(name: str, network: nn.Module) -> dict[str, Tensor]:
     return prefixed(TEXT_MODEL * flattened, network.state_dict())
 
 
+def updated(stored: Tensors, changes: Tensors) -> dict[str, Tensor]:
+    """`stored` has a file's names, and `changes` those in memory."""
+    return {**stored, **{name if name in stored else TEXT_MODEL + name: tensor for name, tensor in changes.items()}}
+
+
 def _from_folder(kind: Any, part: FolderPart, dtype: torch.dtype) -> tuple[Any, Collection[str]]:
     weights = part.paths()[1]
     network, report = kind.from_pretrained(

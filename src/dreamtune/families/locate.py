@@ -9,6 +9,7 @@ from dreamtune.families.parts import NETWORKS, FolderPart, Part
 from dreamtune.families.published import CONFIGS
 from dreamtune.families.repository import FP16, Repository, find
 from dreamtune.families.source import INDEX, Source, family_of
+from dreamtune.files import user_path
 from dreamtune.settings import ModelChoice
 
 SHORT_NAMES = {
@@ -22,7 +23,7 @@ AS_IT_IS = ModelChoice()
 
 def locate(model: str, choice: ModelChoice = AS_IT_IS) -> Source:
     """A short name wins over a folder of the same name, which ./ selects."""
-    if (path := Path(SHORT_NAMES.get(model, model)).expanduser()).is_file():
+    if (path := user_path(SHORT_NAMES.get(model, model))).is_file():
         source = single_file.identify(path, choice.prediction_type)
     else:
         variant = choice.variant or (FP16 if choice.revision == FP16 else None)
@@ -61,7 +62,7 @@ def _pipeline(repository: Repository, variant: str | None) -> Source:
 
 def _replacement(part: str, name: str, source: Source) -> Part:
     """It may stand alone, or be taken from another pipeline."""
-    if part == "vae" and (path := Path(name).expanduser()).is_file():
+    if part == "vae" and (path := user_path(name)).is_file():
         if path.stem.startswith("diffusion_pytorch_model") and path.with_name("config.json").exists():
             return _replacement(part, str(path.parent), source)
         return single_file.lone_vae(path, source.config("vae"))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dreamtune.errors import DreamtuneError, first_line
-from dreamtune.files import may_be_hub_id, read_text
+from dreamtune.files import may_be_hub_id, read_text, user_path
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ def folder(root: Path, name: str | None = None) -> Repository:
 
 def find(name: str, read: Callable[[Repository], T], revision: str | None = None) -> T:
     """Reads a folder or a Hub id. A copy in the Hub's cache that `read` accepts is used with no network call."""
-    if (path := Path(name).expanduser()).is_dir():
+    if (path := user_path(name)).is_dir():
         notes = (f"{name} is a folder, so it has no revision {revision}. It is used as it is.",) * bool(revision)
         return read(replace(folder(path), notes=notes))
     if not may_be_hub_id(name):

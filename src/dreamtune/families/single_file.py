@@ -99,7 +99,7 @@ def _tokenizer(part: str, own_files: dict[str, str]) -> FolderPart:
     usual = {} if "tokenizer.json" in own_files else {name: read_text(TOKENIZER / name) for name in VOCABULARY}
     for name, text in (usual | own_files).items():
         if name in TOKENIZER_FILES and not (folder / name).exists():
-            with replacing(folder / name) as draft:
+            with replacing(folder / name, shared=True) as draft:
                 draft.write_bytes(text.encode())
     return FolderPart(part, repository.folder(folder), "")
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from dreamtune.errors import DreamtuneError
@@ -77,6 +78,11 @@ class Source:
         """The nearest that the model can take, downwards."""
         width = width or self.native_resolution
         return width // self.stride * self.stride, (height or width) // self.stride * self.stride
+
+    @property
+    def title(self) -> str:
+        """A name that may be shared: it holds no path."""
+        return self.hub_id or Path(self.name).name
 
     def describe(self) -> str:
         return f"{self.name} ({TITLES[self.family]}, {'v-prediction' if self.v_prediction else 'epsilon'})"

@@ -39,7 +39,7 @@ def lora_metadata(source: Source, settings: Resolved, step: int, images: int) ->
     version, architecture = _names(source.family, source.v_prediction)
     values = {
         "ss_output_name": settings.name,
-        "ss_sd_model_name": source.hub_id or source.name.replace("\\", "/").rpartition("/")[2],
+        "ss_sd_model_name": source.title,
         "ss_base_model_version": version,
         "ss_v2": source.family == "sd2",
         "ss_network_module": "networks.lora",

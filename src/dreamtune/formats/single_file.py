@@ -15,7 +15,7 @@ from dreamtune.files import read_text
 from dreamtune.formats.original_names import original_weights
 from dreamtune.formats.pipeline import index_without_extras, shareable, shareable_text
 from dreamtune.runtime.tensors import Tensors, prefixed, save_pickle, save_tensors
-from dreamtune.runtime.weight_files import METADATA
+from dreamtune.runtime.weight_files import METADATA, WeightFile
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,6 @@ def write_single_file(
     weights: Callable[[str], Tensors],
     metadata: Mapping[str, str],
     *,
-    pickled: bool,
     step: int = 0,
     average: Average | None = None,
 ) -> None:
@@ -48,7 +47,7 @@ def write_single_file(
     markers = {"v_pred": source.v_prediction, "ztsnr": source.noise_schedule["rescale_betas_zero_snr"]}
     tensors |= {name: torch.zeros(0) for name, marked in markers.items() if marked}
     metadata = {**metadata, EMBEDDED: _configs(source)}
-    if pickled:
+    if WeightFile(path).pickled:
         save_pickle({"state_dict": tensors, "global_step": step, METADATA: metadata}, path)
     else:
         save_tensors(tensors, path, metadata)

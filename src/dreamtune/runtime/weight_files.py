@@ -19,6 +19,10 @@ PICKLE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin")
 METADATA = "metadata"  # where a pickle keeps what safetensors keeps in its header
 
 
+class DamagedError(DreamtuneError):
+    pass
+
+
 @dataclass(frozen=True)
 class WeightFile:
     """Tensors are memory-mapped wherever the format allows. The items of a pickled list are named by number."""
@@ -64,7 +68,7 @@ class WeightFile:
         try:
             return safe_open(self.path, framework)
         except SafetensorError as error:
-            raise DreamtuneError(f"{self.path} is damaged or only partly downloaded: {error}") from error
+            raise DamagedError(f"{self.path} is damaged or only partly downloaded: {error}") from error
 
     def _unpickled(self) -> dict[Any, Any]:
         """torch's restricted loader, with a harmless stand-in for each class that it would refuse."""
@@ -83,7 +87,7 @@ class WeightFile:
             reason = "it is damaged, or holds something that cannot be read without running its code"
             raise DreamtuneError(f"{self.path} was not loaded: {reason}.") from error
         except (RuntimeError, ValueError, EOFError, LookupError, TypeError, OSError) as error:
-            raise DreamtuneError(f"{self.path} is damaged or only partly downloaded: {first_line(error)}") from error
+            raise DamagedError(f"{self.path} is damaged or only partly downloaded: {first_line(error)}") from error
         return dict(enumerate(content)) if isinstance(content, list) else content if isinstance(content, dict) else {}
 
 

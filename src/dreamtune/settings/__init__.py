@@ -1,10 +1,11 @@
 """Each option, declared once."""
 
-from dreamtune.settings.commands import ConvertSettings, SampleSettings
+from dreamtune.settings.commands import CheckSettings, ConvertSettings, SampleSettings
 from dreamtune.settings.shared import Concept, Crop, HardwareSettings, ModelChoice, Precision, Preview
 from dreamtune.settings.train import Layers, Resolved, Settings
 
 __all__ = [
+    "CheckSettings",
     "Concept",
     "ConvertSettings",
     "Crop",

@@ -6,7 +6,14 @@ from typing import Literal
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.settings.options import option
-from dreamtune.settings.shared import MODEL, OUTPUT, PICTURE, Drawing, HardwareSettings, ModelChoice
+from dreamtune.settings.shared import MODEL, OUTPUT, PICTURE, Concept, Drawing, HardwareSettings, ModelChoice
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckSettings(Concept):
+    json: bool = option(False, OUTPUT, "Print only JSON: every image, and every file that is skipped.")
+    dump: Path | None = option(None, OUTPUT, "Write each picture into this folder, as training will see it.")
+    sheet: Path | None = option(None, OUTPUT, "A PNG file for the contact sheet. Default: in the cache.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import tomli_w
 
-from dreamtune.files import check_format, read_toml, replacing
+from dreamtune.files import check_format, read_toml, replacing, user_path
 from dreamtune.settings.train import Settings
 
 FORMAT = 1
@@ -24,7 +24,7 @@ def write_settings(path: Path, settings: Settings) -> None:
 
 def gather_settings(config: str | Path | None, given: dict[str, Any]) -> Settings:
     """What is given directly wins over the file."""
-    stored = read_settings(Path(config).expanduser()) if config else {}
+    stored = read_settings(user_path(config)) if config else {}
     for pair in ({"steps", "epochs"}, {"name", "output"}, {"data", "concepts"}):
         if pair & given.keys():
             stored = {name: value for name, value in stored.items() if name not in pair}

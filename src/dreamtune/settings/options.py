@@ -12,6 +12,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Self, TypeVar, Union, get_args, get_origin
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.files import user_path
 
 Part = TypeVar("Part", bound="Options")
 
@@ -127,7 +128,7 @@ def _typed(name: str, value: Any, kind: Any) -> Any:
     accepted, words = KINDS[kind]
     if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
         raise DreamtuneError(f"{flag(name)} must be {words}, not {value!r}.")
-    return Path(value).expanduser() if kind is Path else kind(value)
+    return user_path(value) if kind is Path else kind(value)
 
 
 def _check_range(name: str, value: float, rules: Option) -> None:

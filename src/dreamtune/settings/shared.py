@@ -75,6 +75,7 @@ class Concept(Options):
     bucket_max: int | None = option(None, FRAMING, "Longest side. Default: twice the resolution.", least=8, below=16385)
     keep_small: bool = option(False, FRAMING, "Give small images small buckets instead of enlarging them.")
     interpolation: Interpolation = option("lanczos", FRAMING, "The filter that resizes images.")
+    background: str = option("white", FRAMING, "What shows through transparency: a colour's name, or #rrggbb.")
 
     max_images: int | None = option(None, SELECTION, "Use only this many, chosen by the seed.", least=1, free=True)
     skip_subfolders: bool = option(False, SELECTION, "Use only the images directly in the folder.", free=True)
@@ -82,13 +83,15 @@ class Concept(Options):
     caption_extension: str | None = option(None, SELECTION, "Prefer these side-cars to .txt and .caption.", free=True)
     metadata: Path | None = option(None, SELECTION, "A table that alone names the images and captions.", free=True)
     caption_column: str | None = option(None, SELECTION, "Default: text, caption or prompt.", free=True)
-    image_column: str | None = option(None, SELECTION, "Default: the dataset's only image column.", free=True)
+    image_column: str | None = option(None, SELECTION, "The column of images, or of file names.", free=True)
     dataset_config: str | None = option(None, SELECTION, "Configuration of a Hugging Face dataset.", free=True)
     dataset_split: str = option("train", SELECTION, "Split of a Hugging Face dataset.", free=True)
     dataset_dir: str | None = option(None, SELECTION, "Folder within a Hugging Face dataset.", free=True)
     dataset_cache: Path | None = option(None, SELECTION, "Where Hugging Face datasets are unpacked.", free=True)
 
     def check(self) -> None:
+        from PIL import ImageColor
+
         if not self.data:
             raise DreamtuneError('Say what to train on: dreamtune train FOLDER --prompt "a photo of sks dog"')
         # An empty prompt is more often an unset shell variable than a wish.
@@ -96,6 +99,12 @@ class Concept(Options):
             raise DreamtuneError("--prompt is empty. To train on empty captions, add --ignore-captions.")
         if self.class_prompt is not None and not self.class_prompt.strip():
             raise DreamtuneError("--class-prompt is empty.")
+        try:
+            ImageColor.getrgb(self.background)
+        except ValueError as error:
+            raise DreamtuneError(
+                f"--background must be a colour's name or #rrggbb, not {self.background!r}."
+            ) from error
         self.check_needs()
 
 

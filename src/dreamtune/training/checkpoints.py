@@ -1,41 +1,43 @@
 """Saves and restores a step's state. Data order and noise follow from the step number, so nothing else is needed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
-
-from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
-from dreamtune.files import check_format
-from dreamtune.runs import STATE_FILE, RunFolder
-from dreamtune.runtime.tensors import Tensors, save_tensors, under
+from dreamtune.files import check_format, remove_files, replacing
+from dreamtune.runs import LORA_FILE, STATE_FILE, RunFolder
+from dreamtune.runtime.tensors import Tensors, checksum, save_tensors, under
+from dreamtune.runtime.weight_files import DamagedError, WeightFile
 
 FORMAT = 1
 
 
-class DamagedError(DreamtuneError):
-    pass
+@contextmanager
+def save_checkpoint(run: RunFolder, step: int, state: Tensors, keep: int | None) -> Iterator[Path]:
+    """Yields the path for an adapter's loadable file. Older checkpoints go only once this one is whole."""
+    with replacing(run.checkpoint(step), run.path) as draft:
+        draft.mkdir()
+        save_tensors(state, draft / STATE_FILE, {"dreamtune_format": str(FORMAT), "checksum": checksum(state)})
+        yield draft / LORA_FILE
+    for old in [saved for saved in run.checkpoint_steps() if saved <= step][:-keep] if keep else []:
+        remove_files(run.checkpoint(old), (LORA_FILE, STATE_FILE))
 
 
-def write_state(folder: Path, state: Tensors) -> None:
-    folder.mkdir()
-    save_tensors(state, folder / STATE_FILE, {"dreamtune_format": str(FORMAT)})
-
-
-def read_state(folder: Path) -> dict[str, Tensor]:
-    path = folder / STATE_FILE
-    try:
-        with safe_open(path, "pt") as file:
-            check_format(path, int(file.metadata()["dreamtune_format"]), FORMAT)
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise DamagedError(f"{path} is damaged: {error}") from error
+def read_state(folder: Path, *, verify: bool = False) -> Tensors:
+    file = WeightFile(folder / STATE_FILE)
+    version = file.metadata.get("dreamtune_format", "")
+    if version.isdigit():
+        check_format(file.path, int(version), FORMAT)
+    state = file.tensors()
+    if verify and (not version.isdigit() or checksum(state) != file.metadata.get("checksum")):
+        raise DamagedError(f"{file.path} is damaged: its content does not match its checksum.")
+    return state
 
 
 def trained_weights(folder: Path | None) -> dict[str, Tensors]:
     """The result that a full fine-tune's checkpoint holds, by network."""
-    state = read_state(folder) if folder else {}
+    state = read_state(folder, verify=True) if folder else {}
     weights = under("ema/", state) or under("weights/", state)
     return {part: under(f"{part}.", weights) for part in {name.partition(".")[0] for name in weights}}
 
@@ -44,7 +46,7 @@ def newest_good(run: RunFolder, reporter: Reporter) -> int:
     """The step to continue from; 0 if there is none."""
     for step in reversed(run.checkpoint_steps()):
         try:
-            read_state(run.checkpoint(step))
+            read_state(run.checkpoint(step), verify=True)
         except DamagedError as error:
             reporter.say(f"Passing over a checkpoint. {error}")
         else:

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 
 from dreamtune.adapters.lora import lora_of
-from dreamtune.families.loading import file_weights, load_network
+from dreamtune.errors import DreamtuneError
+from dreamtune.families.loading import file_weights, load_network, updated
 from dreamtune.families.registry import Model
 from dreamtune.formats import lora as lora_files
 from dreamtune.formats.metadata import lora_metadata, model_metadata
@@ -16,7 +17,6 @@ from dreamtune.formats.single_file import Average, write_single_file
 from dreamtune.layout import Format
 from dreamtune.runtime.device import DTYPES
 from dreamtune.runtime.tensors import Tensors, under
-from dreamtune.runtime.weight_files import PICKLE_SUFFIXES
 from dreamtune.settings import Resolved
 
 
@@ -31,36 +31,39 @@ class Snapshot:
     unaveraged: Tensors
     averaged_updates: int
 
-    def write(
-        self, path: Path, kind: Format, suffix: str, dtype: str | None = None, extra: Mapping[str, str] | None = None
-    ) -> None:
-        """`path` is a draft, so `suffix` says what it will be called."""
-        source, pickled = self.model.source, suffix in PICKLE_SUFFIXES
+    def write(self, path: Path, kind: Format, dtype: str | None = None, extra: Mapping[str, str] | None = None) -> None:
+        source = self.model.source
         if kind == "pipeline":
             write_pipeline(path, source, self._weights)
         elif kind == "networks":
             for part in source.trained_parts(self.settings):
-                write_network(path / part, source, part, self._weights(part))
+                write_network(path / part, source, part, self._unaveraged(part))
+                if self.unaveraged:
+                    write_network(path / f"{part}_ema", source, part, self._weights(part))
         elif kind == "single-file":
             write_single_file(
                 path,
                 source,
-                lambda part: {**self._weights(part), **under("unet.", self.unaveraged if part == "unet" else {})},
+                lambda part: self._unaveraged(part) if part == "unet" else self._weights(part),
                 model_metadata(source, self.settings.name),
-                pickled=pickled,
                 step=self.step,
                 average=Average(self._weights("unet"), self.averaged_updates) if self.unaveraged else None,
             )
         else:
             layout, _, detail = kind.partition("-")
             lora = lora_files.cast(lora_of(self.model), DTYPES[dtype or "fp32"])
+            if not all(layer.down.isfinite().all() and layer.up.isfinite().all() for layer in lora.values()):
+                raise DreamtuneError(f"The LoRA's weights are too large for {dtype}. Try a lower learning rate.")
             if detail == "folder":
                 path.mkdir()
                 path /= lora_files.peft.FILE
             elif detail:
                 lora = {place: layer for place, layer in lora.items() if place[0].startswith(detail)}
             metadata = lora_metadata(source, self.settings, self.step, self.images) | dict(extra or {})
-            lora_files.write_lora(path, lora, layout, source.family, metadata, pickled=pickled)
+            lora_files.write_lora(path, lora, layout, source.family, metadata)
+
+    def _unaveraged(self, part: str) -> Tensors:
+        return updated(self._weights(part), under(f"{part}.", self.unaveraged))
 
     def _weights(self, part: str) -> Tensors:
         trained = part in self.model.source.trained_parts(self.settings)

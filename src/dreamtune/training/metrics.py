@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from torch import Tensor
@@ -12,6 +14,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.files import replacing
 from dreamtune.runtime.readback import Readback
+from dreamtune.training.health import ADVICE
 from dreamtune.training.trackers import Tracker
 
 MOST_SKIPPED_IN_A_ROW = 25  # more than fp16 needs to halve its loss scale all the way down
@@ -34,13 +37,18 @@ class MetricsLog:
         if steps:
             reporter.progress("Training", steps.start, steps.stop)
 
-    def add(self, step: int, lr: float, metrics: Tensor, *, wait: bool) -> None:
+    @contextmanager
+    def recording(self, step: int, lr: float, metrics: Tensor, *, pause: bool) -> Iterator[None]:
+        """A pause first brings the file up to date, and what is done in it counts towards no step's time."""
         self._readback.put((step, lr), metrics)
-        for (number, rate), (loss, norm, skipped) in self._readback.take(everything=wait):
+        for (number, rate), (loss, norm, skipped) in self._readback.take(everything=pause):
             self._write(number, rate, loss, norm, bool(skipped))
-
-    def restart_clock(self) -> None:
-        self._clock = time.perf_counter()
+        if pause:
+            with self._path.open("ab") as file:
+                os.fsync(file.fileno())
+        yield
+        if pause:
+            self._clock = time.perf_counter()
 
     def _write(self, step: int, lr: float, loss: float, norm: float, skipped: bool) -> None:
         began, self._clock = self._clock, time.perf_counter()
@@ -54,7 +62,7 @@ class MetricsLog:
         if self.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
             raise DreamtuneError(
                 f"Training broke down at step {step - MOST_SKIPPED_IN_A_ROW + 1:,}: the loss or its gradient has not "
-                "been a number since. Earlier checkpoints are kept. Try a lower --lr, or --precision fp32."
+                f"been a number since. {ADVICE}"
             )
         if math.isfinite(loss):
             self._recent_loss = loss if math.isnan(self._recent_loss) else 0.95 * self._recent_loss + 0.05 * loss

@@ -6,34 +6,52 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from dreamtune.data.dataset import refuse_broken
 from dreamtune.data.examples import Example, inspect
 from dreamtune.data.folder import Folder
+from dreamtune.errors import DreamtuneError, counted
 from dreamtune.events import Reporter
 from dreamtune.families.registry import Model
-from dreamtune.files import cache_root, digest
+from dreamtune.files import cache_root, digest, remove_drafts
 from dreamtune.sampling import Prompt, Sampler
 from dreamtune.settings import Concept, Preview
 
 FIRST_SEED = 2**32  # clear of the seeds that people sample with
+ROUNDS = 3
 
 
 def class_examples(base: Model, concept: Concept, reporter: Reporter) -> list[Example]:
-    """Generates only the images that are missing."""
+    """Generates only the images that are missing. Blank ones, such as a safety filter leaves, do not count."""
     prompt, wanted = concept.class_prompt, concept.class_images
     if not prompt or not wanted:
         return []
     folder = concept.class_dir or cache_root() / "class-images" / digest(base.source.identity(), prompt)[:32]
     folder.mkdir(parents=True, exist_ok=True)
-
-    def present(reporter: Reporter) -> list[Example]:
-        entries = [replace(entry, captions=(prompt,)) for entry in Folder(folder).entries()[:wanted]]
-        return inspect(entries, reporter, "Reading class images")
-
     with FileLock(cache_root() / "locks" / f"{digest(folder.resolve())[:32]}.lock"):
-        if len(examples := present(reporter)) == wanted:
-            return examples
-        _generate(base, prompt, folder, wanted - len(examples), reporter)
-        return present(Reporter())
+        remove_drafts(folder)
+        usable, blank = _present(folder, prompt, wanted, reporter)
+        for _ in range(ROUNDS):
+            if len(usable) < wanted:
+                _generate(base, prompt, folder, wanted - len(usable), reporter)
+                usable, blank = _present(folder, prompt, wanted, Reporter())
+    if len(usable) < wanted:
+        raise DreamtuneError(f'The model keeps drawing blank pictures for "{prompt}". Try --precision fp32.')
+    if blank:
+        reporter.say(f"Passed over {counted(blank, 'blank class image')} in {folder}.")
+    return usable
+
+
+def _present(folder: Path, prompt: str, wanted: int, reporter: Reporter) -> tuple[list[Example], int]:
+    """Reads no more of a large folder than it must."""
+    entries = (replace(entry, captions=(prompt,)) for entry in Folder(folder).entries())
+    usable: list[Example] = []
+    blank = 0
+    while more := list(islice(entries, wanted - len(usable))):
+        examples, broken = inspect(more, reporter, "Reading class images")
+        refuse_broken(broken)
+        usable += [example for example in examples if not example.blank]
+        blank += sum(example.blank for example in examples)
+    return usable, blank
 
 
 def _generate(base: Model, text: str, folder: Path, missing: int, reporter: Reporter) -> None:
@@ -41,6 +59,8 @@ def _generate(base: Model, text: str, folder: Path, missing: int, reporter: Repo
     free = dict(islice(((FIRST_SEED + number, path) for number, path in paths if not path.exists()), missing))
     prompt = Prompt.encode(base, text)
     base.release(*base.source.text_encoders)
-    pictures = Sampler(base, Preview()).draw(prompt, list(free))
+    # One by one on the CPU, where a picture must not depend on its neighbours down to the last bit.
+    batches = [[seed] for seed in free] if base.runtime.device.type == "cpu" else [list(free)]
+    pictures = (picture for seeds in batches for picture in Sampler(base, Preview()).draw(prompt, seeds))
     for picture, path in zip(reporter.track("Making class images", pictures, missing), free.values(), strict=True):
         picture.save(path)

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from dreamtune.events import Reporter
-from dreamtune.files import read_text, remove, replacing, scratch
-from dreamtune.layout import Files, Layout
-from dreamtune.runs import PUBLISHED_FILE, fresh_aside
+from dreamtune.files import InUseError, read_json, remove_files, replacing, scratch
+from dreamtune.layout import Files, Layout, Series
+from dreamtune.runs import LORA_FILE, MODEL_FOLDER, PUBLISHED_FILE, fresh_aside
 from dreamtune.sampling import Picture
 from dreamtune.settings import Resolved
 from dreamtune.training.exports import Snapshot
@@ -17,69 +17,89 @@ from dreamtune.training.exports import Snapshot
 class Publisher:
     def __init__(self, layout: Layout, settings: Resolved, reporter: Reporter) -> None:
         self.layout, self._settings, self._reporter = layout, settings, reporter
+        self.results: list[Path] = []
         self._record = settings.output / PUBLISHED_FILE
-        self._ours: set[str] = set(json.loads(read_text(self._record))) if self._record.exists() else set()
+        # Each path that this run wrote, with the files that it wrote inside if it is a folder.
+        self._ours: dict[str, list[str]] = read_json(self._record, 10**9) if self._record.exists() else {}
         self._aside: Path | None = None
         for template, text in layout.texts.items():
             self._write_text(template, 0, text)
 
     def due(self, step: int, *, checkpoint: bool) -> Files:
-        last, files = step == self._settings.steps, dict(self.layout.on_checkpoint if checkpoint else {})
+        files = dict(self.layout.on_checkpoint if checkpoint else {})
         for series in self.layout.series:
-            if series.due(step, self._settings.steps):
-                files |= series.files
-        return files | dict(self.layout.result if last else {})
+            files |= series.files if series.due(step, self._settings.steps) else {}
+        return files | dict(self.layout.result if step == self._settings.steps else {})
 
-    def publish(self, snapshot: Snapshot, files: Files) -> None:
-        layout, step = self.layout, snapshot.step
-        for template, kind in files.items():
-            path = self.path(template, step)
-            write = partial(snapshot.write, kind=kind, suffix=path.suffix, dtype=layout.dtype, extra=layout.metadata)
-            if template != ".":
-                self._place(path, write)
-                continue
-            with scratch(layout.root) as draft:
-                write(draft)
-                for item in sorted(draft.iterdir(), key=Path.is_file):  # the index, which makes it a model, comes last
-                    self._place(layout.root / item.name, item.rename)
-        for template, text in layout.beside.items():
+    def publish(self, snapshot: Snapshot, *, checkpoint: bool) -> None:
+        layout, step, full = self.layout, snapshot.step, self._settings.method == "full"
+        files, last = self.due(step, checkpoint=checkpoint), step == self._settings.steps
+        # The result first, in case the disk fills.
+        for template in sorted(files, key=lambda template: template not in layout.result):
+            write = partial(snapshot.write, kind=files[template], dtype=layout.dtype, extra=layout.metadata)
+            path = self._spread(write) if template == "." else self._place(self._path(template, step), write)
+            self.results += [path] * (last and template in layout.result)
+        if last and not (full and layout.result):  # a whole model is too large to write twice
+            own = self._settings.output / (MODEL_FOLDER if full else LORA_FILE)
+            path = self._replace(own, partial(snapshot.write, kind="pipeline" if full else "kohya"))
+            self.results = self.results or [path]
+        for template, text in layout.beside.items() if files else ():
             self._write_text(template, step, text)
         for series in layout.series:
-            steps = [
-                old for old in range(series.every, step + 1, series.every) if series.due(old, self._settings.steps)
-            ]
-            stale, kept = (
-                {self.path(template, old) for old in some for template in series.files}
-                for some in ((steps[: -series.keep], steps[-series.keep :]) if series.keep else ([], []))
-            )
-            for path in stale - kept:  # a name that holds only the epoch may serve several steps
-                if self._name(path) in self._ours:
-                    remove(path)
+            self._prune(series, step)
 
     def preview(self, picture: Picture, step: int, index: int) -> None:
         if self.layout.preview:
-            path = self.path(self.layout.preview, step, index)
-            self._place(path, partial(picture.write, suffix=path.suffix))
+            self._place(self._path(self.layout.preview, step, index), picture.write)
 
-    def results(self) -> list[Path]:
-        return [self.path(template, self._settings.steps) for template in self.layout.result]
-
-    def path(self, template: str, step: int, index: int = 0) -> Path:
+    def _path(self, template: str, step: int, index: int = 0) -> Path:
         epoch, epochs = (max(0, step - back) // self.layout.steps_per_epoch for back in (1, 0))
         name = self._settings.name
         return self.layout.root / template.format(step=step, epoch=epoch, epochs=epochs, index=index, name=name)
 
-    def _write_text(self, template: str, step: int, text: str) -> None:
-        self._place(self.path(template, step), lambda draft: draft.write_text(text, encoding="utf-8"))
+    def _prune(self, series: Series, step: int) -> None:
+        if series.keep:
+            steps = [
+                old for old in range(series.every, step + 1, series.every) if series.due(old, self._settings.steps)
+            ]
+            stale, kept = (
+                {self._path(template, old) for old in some for template in series.files}
+                for some in (steps[: -series.keep], steps[-series.keep :])
+            )
+            for path in stale - kept:  # a name that holds only the epoch may serve several steps
+                remove_files(path, self._ours.get(self._name(path), []))
 
-    def _place(self, path: Path, write: Callable[[Path], object]) -> None:
-        with replacing(path) as draft:
+    def _write_text(self, template: str, step: int, text: str) -> None:
+        self._place(self._path(template, step), lambda draft: draft.write_text(text, encoding="utf-8"))
+
+    def _spread(self, write: Callable[[Path], object]) -> Path:
+        with scratch(self._settings.output) as folder:
+            write(folder / "content")
+            # The index, which makes the folder a model, comes last.
+            for item in sorted((folder / "content").iterdir(), key=Path.is_file):
+                self._place(self.layout.root / item.name, item.rename)
+        return self.layout.root
+
+    def _place(self, path: Path, write: Callable[[Path], object]) -> Path:
+        def write_and_claim(draft: Path) -> None:
             write(draft)
             if self._name(path) not in self._ours:
                 self._move_aside(path)
-                self._ours.add(self._name(path))
+                inside = filter(Path.is_file, [draft, *draft.rglob("*")])
+                self._ours[self._name(path)] = [file.relative_to(draft).as_posix() for file in inside]
                 with replacing(self._record) as record:
-                    record.write_text(json.dumps(sorted(self._ours), indent=0), encoding="utf-8")
+                    record.write_text(json.dumps(self._ours), encoding="utf-8")
+
+        return self._replace(path, write_and_claim)
+
+    def _replace(self, path: Path, write: Callable[[Path], object]) -> Path:
+        try:
+            with replacing(path, self._settings.output) as draft:
+                write(draft)
+        except InUseError as error:
+            self._reporter.say(str(error))
+            return error.written
+        return path
 
     def _move_aside(self, path: Path) -> None:
         if path.exists():

@@ -28,6 +28,7 @@ class Step:
             torch.zeros((), device=runtime.device) for _ in range(5)
         )
         self.loss_scale.fill_(FIRST_LOSS_SCALE if runtime.precision == "fp16" else 1)
+        self.peak_norms = torch.zeros(len(weights), device=runtime.device)  # shows which weights ever had a gradient
         self.metrics = torch.zeros(3, device=runtime.device)  # the last step's loss, gradient norm, and 1 if skipped
 
     def accumulate(self, batch: Tensors) -> None:
@@ -37,13 +38,15 @@ class Step:
 
     @torch.no_grad()
     def update(self) -> None:
-        norm = torch.linalg.vector_norm(self.gradient_norms()) / self.loss_scale
+        norms = self.gradient_norms()
+        norm = torch.linalg.vector_norm(norms) / self.loss_scale
         finite = norm.isfinite() & self.loss_sum.isfinite()
         skip = (~finite).float()
         # One division undoes the loss scale and clips.
         divisor = self.loss_scale * ((norm + 1e-6) / self._max_norm).clamp(min=1)
         self.optimizer.step(self.rate_factor, divisor, skip)
         self.updates += finite
+        self.peak_norms.copy_(torch.where(finite, self.peak_norms.maximum(norms), self.peak_norms))
         if self.ema:
             age = self.updates + self.ema_age
             decay = (age / (age + 9)).clamp(max=MOST_EMA_DECAY) * (age > 1)
@@ -85,7 +88,7 @@ class Step:
 
     def _own_state(self) -> dict[str, Tensor]:
         weights = prefixed("weights/", self.weights) | prefixed("ema/", self.ema)
-        return {"updates": self.updates} | self._scaler_state() | weights
+        return {"updates": self.updates, "peak_norms": self.peak_norms} | self._scaler_state() | weights
 
     def _scaler_state(self) -> dict[str, Tensor]:
         scaled = self.runtime.precision == "fp16"

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.events import Reporter
 from dreamtune.families.source import Source
 from dreamtune.formats.lora import cloneofsimo, kohya, peft
 from dreamtune.formats.lora.layers import Lora, LoraLayer, Place, family_of_lora
@@ -31,13 +32,15 @@ def is_lora(file: WeightFile) -> bool:
     return any("lora" in name or name == "0" or name.endswith(":up") for name in file.shapes)
 
 
-def read_lora(path: Path, base: Source | None = None) -> Lora:
+def read_lora(path: Path, base: Source | None = None, reporter: Reporter | None = None) -> Lora:
     """`base` is needed only to place the nameless layers of an unusual model."""
     if not path.is_file():
         raise DreamtuneError(f"There is no LoRA file {path}.")
     if not is_lora(file := WeightFile(path)):
         raise DreamtuneError(f"{path} is not a LoRA.")
-    tensors = file.tensors()
+    tensors = {name: tensor for name, tensor in file.tensors().items() if file.metadata.get(name) != "<embed>"}
+    if reporter and (tokens := sorted(file.shapes.keys() - tensors.keys())):
+        reporter.say(f"{path.name} also holds the learnt tokens {', '.join(tokens)}. They are left out.")
     try:
         if any(name.startswith("lora_") for name in tensors):
             return kohya.from_tensors(tensors)
@@ -48,10 +51,9 @@ def read_lora(path: Path, base: Source | None = None) -> Lora:
         raise DreamtuneError(f"{path} cannot be used: {error}.") from error
 
 
-def write_lora(
-    path: Path, lora: Lora, layout: str, family: str, metadata: Mapping[str, str], *, pickled: bool = False
-) -> None:
+def write_lora(path: Path, lora: Lora, layout: str, family: str, metadata: Mapping[str, str]) -> None:
     """cloneofsimo's pickles hold one network each, so `lora` must then have only one."""
+    pickled = WeightFile(path).pickled
     if layout == "cloneofsimo" and pickled:
         (listed,) = cloneofsimo.to_lists(lora).values()
         save_pickle(listed, path)

@@ -1,0 +1,29 @@
+"""Paths as people type them."""
+
+import os
+import re
+import unicodedata
+from pathlib import Path
+
+import platformdirs
+
+
+def user_path(typed: str | Path) -> Path:
+    """A path that exists is taken as it is. Otherwise stray spaces, either slash and either Unicode form all work."""
+    if os.path.exists(text := os.path.expanduser(typed)):
+        return Path(text)
+    path = Path()
+    for name in Path(os.path.expanduser(str(typed).strip().replace("\\", "/"))).parts:
+        forms = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+        path /= next((form for form in forms if os.path.exists(path / form)), name)
+    return path
+
+
+def cache_root() -> Path:
+    chosen = os.environ.get("DREAMTUNE_CACHE")
+    return user_path(chosen).absolute() if chosen else platformdirs.user_cache_path("dreamtune", False)
+
+
+def may_be_hub_id(name: str) -> bool:
+    """`owner/name`, unless the owner is a folder here, which makes it a mistyped path."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)) and not Path(name).parent.exists()
