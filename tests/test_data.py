@@ -201,7 +201,7 @@ def test_captions_that_cannot_be_trusted_are_refused(pair, files, message):
 
 def test_the_prompt_fills_in_or_takes_over(pair):
     (pair / "a.txt").write_text("its own")
-    assert captions(pair, prompt="sks") == ["its own", "sks"]
+    assert captions(pair, prompt="a\u00a0sks ") == ["its own", "a sks"]
     assert captions(pair, prompt="sks", ignore_captions=True) == ["sks", "sks"]
 
 

@@ -66,8 +66,8 @@ def read_table(path: Path, concept: Concept) -> list[tuple[str, tuple[str, ...]]
 
 
 def _lines(path: Path) -> list[str]:
-    """Not splitlines(), which also breaks at separators that a caption may hold."""
-    return list(io.StringIO(read_text(path), newline=None))
+    """Not splitlines(), which also breaks at separators that a caption may hold. Joined files have inner BOMs."""
+    return list(io.StringIO(read_text(path).replace("\ufeff", ""), newline=None))
 
 
 def _jsonl_rows(path: Path, file_columns: Sequence[str]) -> list[Row]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from dreamtune.data.captions import as_captions
 from dreamtune.data.examples import Entry, Example, Skipped, inspect
 from dreamtune.data.folder import Folder
 from dreamtune.data.images import EXTENSIONS
@@ -82,7 +83,7 @@ def read_dataset(concept: Concept, seed: int, reporter: Reporter) -> Dataset:
             skipped.append(Skipped(entry.name, f"its caption is over {MOST_CAPTION_CHARACTERS:,} characters", True))
         else:
             fill = concept.prompt is not None and not any(entry.captions)
-            entries.append(replace(entry, captions=(concept.prompt or "",)) if fill else entry)
+            entries.append(replace(entry, captions=as_captions(concept.prompt)) if fill else entry)
     examples, broken = inspect(entries, reporter, "Reading images")
     own = {entry.name for entry in found.entries if any(entry.captions)}
     captioned = sum(example.entry.name in own for example in examples)
