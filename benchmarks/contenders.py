@@ -2,9 +2,11 @@
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
@@ -52,35 +54,57 @@ def ours_eager(job: Job) -> list[float]:
     return ours(job, eager=True)
 
 
-def stock(job: Job) -> list[float]:
+def stock(job: Job, compile_mode: str | None = None) -> list[float]:
     """diffusers and peft as a careful user sets them up: mixed precision, with images and text encoded beforehand."""
     from diffusers import DDPMScheduler, UNet2DConditionModel
+
+    frozen = DTYPES[job.precision] if job.method == "lora" else None
+    unet = UNet2DConditionModel.from_pretrained(job.model / "unet", dtype=frozen).to(job.device)
+    make_stock_trainable(unet, job)
+    if compile_mode:
+        unet.compile(mode=compile_mode)
+    step, seconds = stock_step(unet, DDPMScheduler.from_pretrained(job.model / "scheduler"), job), []
+    for _ in range(job.steps):
+        began = time.perf_counter()
+        step().item()
+        seconds.append(time.perf_counter() - began)
+    return seconds
+
+
+def stock_compiled(job: Job) -> list[float]:
+    return stock(job, "default")
+
+
+def stock_reduce_overhead(job: Job) -> list[float]:
+    return stock(job, "reduce-overhead")
+
+
+def make_stock_trainable(unet: Any, job: Job) -> None:
     from diffusers.training_utils import cast_training_params
     from peft import LoraConfig
 
-    dtype, device, rows = DTYPES[job.precision], torch.device(job.device), job.batch_size
-    scheduler = DDPMScheduler.from_pretrained(job.model / "scheduler")
-    unet = UNet2DConditionModel.from_pretrained(job.model / "unet", dtype=dtype if job.method == "lora" else None)
-    unet.to(device).train()
+    unet.train().requires_grad_(job.method != "lora")
     if job.method == "lora":
-        unet.requires_grad_(False)
         unet.add_adapter(LoraConfig(r=RANK, lora_alpha=RANK, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
         cast_training_params(unet)
+
+
+def stock_step(unet: Any, scheduler: Any, job: Job, fused: bool | None = None) -> Callable[[], torch.Tensor]:
+    dtype, device, rows = DTYPES[job.precision], torch.device(job.device), job.batch_size
     weights = [weight for weight in unet.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, lr=1e-4 if job.method == "lora" else 5e-6)
+    optimizer = torch.optim.AdamW(weights, lr=1e-4 if job.method == "lora" else 5e-6, fused=fused)
     scaler = torch.amp.GradScaler(device.type, enabled=job.precision == "fp16")
 
     def encoded(*shape: int) -> torch.Tensor:
         return torch.randn(rows, *shape, device=device)
 
-    mean, text = encoded(4, job.resolution // 8, job.resolution // 8), encoded(77, unet.config.cross_attention_dim)
-    added = None
+    mean, added = encoded(4, job.resolution // 8, job.resolution // 8), None
+    text = encoded(77, unet.config.cross_attention_dim).to(dtype)
     if unet.config.addition_embed_type:
         width = unet.config.projection_class_embeddings_input_dim - 6 * unet.config.addition_time_embed_dim
         added = {"text_embeds": encoded(width), "time_ids": encoded(6)}
-    text, seconds = text.to(dtype), []
-    for _ in range(job.steps):
-        began = time.perf_counter()
+
+    def step() -> torch.Tensor:
         latents, noise = mean + 0.01 * torch.randn_like(mean), torch.randn_like(mean)
         timesteps = torch.randint(1000, (rows,), device=device)
         with torch.autocast(device.type, dtype, enabled=job.precision != "fp32"):
@@ -90,10 +114,10 @@ def stock(job: Job) -> list[float]:
         loss = mse_loss(prediction.float(), scheduler.get_velocity(latents, noise, timesteps) if velocity else noise)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=fused)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        loss.item()
-        seconds.append(time.perf_counter() - began)
-    return seconds
+        return loss
+
+    return step

@@ -49,7 +49,7 @@ def randomise_up_weights(weights):
     """At zero, half of a LoRA's gradients vanish."""
     generator = torch.Generator().manual_seed(1)
     for name, weight in weights.items():
-        if "lora_B" in name:
+        if name.endswith(".up"):
             weight.data.copy_(0.05 * torch.randn(weight.shape, generator=generator))
 
 

@@ -99,3 +99,9 @@ def test_a_class_folder_keeps_what_it_has(train, tmp_path):
     train(class_prompt='a "creature": <any>', class_images=4, class_dir=folder)
     assert before.items() < fingerprint(folder).items()
     assert len({path.read_bytes() for path in folder.glob("*.*g")}) == 4
+
+
+def test_class_images_of_another_prompt_are_not_borrowed(train, listener):
+    for prompt in ("a red circle", "a blue square"):
+        train(class_prompt=prompt, class_images=2, class_dir="class")
+        assert listener.totals["Making class images"] == 2

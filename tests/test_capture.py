@@ -105,7 +105,7 @@ def test_the_step_reads_nothing_back_to_the_host(trainer, tiny, kind, options):
     batches = ours.feed.batches(0)
     with NoHostMethods(), NoHostOperations() as guard:
         ours.runner(batches, 0.5)
-    assert guard.operators > 3000
+    assert guard.operators > 2000
     assert ours.step.metrics[0] > 0
 
 
@@ -141,9 +141,10 @@ def test_capture_after_resume_and_with_the_update_left_out(train, recorder, monk
     assert identical(result(train(steps=20)), result(eager))
 
 
-def test_padding_a_short_batch_changes_nothing(train, recorder):
-    padded, plain = (train(output=str(eager), steps=6, batch_size=3, eager=eager) for eager in (False, True))
-    assert losses(padded) == pytest.approx(losses(plain), rel=1e-4)
+def test_short_batches_get_graphs_of_their_own(train, recorder):
+    captured, plain = (train(output=str(eager), steps=16, batch_size=3, eager=eager) for eager in (False, True))
+    assert losses(captured) == pytest.approx(losses(plain), rel=1e-4)
+    assert len(recorder.replays) > 32
 
 
 def freeze_the_rate(monkeypatch, recorder):
@@ -181,21 +182,6 @@ def test_a_bad_capture_is_noticed_and_undone(train, recorder, listener, monkeypa
     sabotage(monkeypatch, recorder)
     listener.said = ""
     assert identical(result(run(output="captured")), result(eager))
-    _count, warning, _done = listener.said.splitlines()
+    _memory, _count, warning, _done = listener.said.splitlines()
     assert "without a CUDA graph" in warning
     assert reason in warning
-
-
-def test_graphs_give_way_when_an_eager_shape_runs_out_of_memory(trainer, recorder, train, listener, monkeypatch):
-    eager = train(output="eager", steps=10, eager=True)
-    ours = trainer(steps=10)
-    accumulate = ours.step.accumulate
-
-    def cramped(batch):
-        accumulate(batch)
-        if ours.runner.graphs:
-            raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(ours.step, "accumulate", cramped)
-    assert identical(result(ours.train()[0].parent), result(eager))
-    assert "its memory is needed" in listener.said

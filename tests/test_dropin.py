@@ -87,6 +87,8 @@ def test_sd21_v_dreambooth_with_revision_8_bit_adam_and_checkpoints(old, tiny, l
     )
     assert stock_pipeline(out).scheduler.config.prediction_type == "v_prediction"
     assert changes(out, tiny("sd21-v")) == [True, False, False]
+    with pytest.raises(DreamtuneError, match="latest or checkpoint-6"):
+        old(command + "8 --resume_from_checkpoint=out/checkpoint-4")
     with pytest.raises(DreamtuneError, match="cannot be resumed: it differs in lr"):
         old(command + "8 --resume_from_checkpoint=latest --learning_rate=1e-3")
 
@@ -332,5 +334,13 @@ def test_what_the_old_tool_left_is_moved_aside_not_overwritten(old, listener):
     first = (out / "pytorch_lora_weights.safetensors").read_bytes()
     assert sum(path.is_file() and path.read_bytes() == b"theirs" for path in out.rglob("*")) == 4
     assert "checkpoint-1" not in listing(out)
-    old(f"{command} --seed=1")
+    old(f"{command} --seed=1 --max_train_steps=1")
+    assert "checkpoint-2" not in listing(out)
     assert (out / "previous-2/pytorch_lora_weights.safetensors").read_bytes() == first
+
+
+def test_a_run_never_replaces_what_it_started_from(old):
+    command = f"train_dreambooth.py {SUBJECT} --save_interval=1 --pretrained_model_name_or_path="
+    old(command + "miniature")
+    with pytest.raises(DreamtuneError, match="would replace it"):
+        old(command + "out/1")

@@ -39,7 +39,9 @@ def stock_weights(pipeline, method, text_encoder):
             if method == "lora":
                 network.requires_grad_(False)
                 network.add_adapter(LoraConfig(r=4, lora_alpha=6, target_modules=TARGETS[part[:4]]))
-            weights |= {name: weight for name, weight in network.named_parameters(part) if weight.requires_grad}
+            named = {name: weight for name, weight in network.named_parameters(part) if weight.requires_grad}
+            for name, weight in named.items():
+                weights[name.replace("lora_A.default.weight", "down").replace("lora_B.default.weight", "up")] = weight
     return weights
 
 

@@ -1,5 +1,6 @@
 """Resume, repetition, and what a run leaves in its folder."""
 
+import shutil
 import tomllib
 
 import pytest
@@ -7,8 +8,10 @@ import torch
 
 import dreamtune
 from dreamtune import DreamtuneError
+from dreamtune.families.locate import SHORT_NAMES
 from dreamtune.families.sd import StableDiffusion
 from dreamtune.runs import RunFolder
+from dreamtune.settings.file import gather_settings
 from dreamtune.training.objective import Objective
 from tests.helpers import fingerprint, identical, losses, metrics, relative_error, result
 
@@ -52,15 +55,60 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, listener):
     assert "Continuing from step 2." in listener.said
 
 
-def test_more_steps_extend_a_run_and_fewer_are_refused(train, listener):
+def test_more_steps_extend_a_run_and_fewer_make_another(train, listener):
     train(steps=3, schedule="linear")
     run = train(steps=6, schedule="linear")
     assert "a schedule of 6 steps, not 3" in listener.said
     assert [row["lr"] * 6000 for row in metrics(run)] == pytest.approx([6, 4, 2, 3, 2, 1])
-    before = fingerprint(run / "checkpoints")
-    with pytest.raises(DreamtuneError, match="already at step 6"):
-        train(steps=4, schedule="linear")
-    assert fingerprint(run / "checkpoints") == before
+    longer = (run / "lora.safetensors").read_bytes()
+    with pytest.raises(DreamtuneError, match="went past step 4"):
+        train(steps=4, schedule="linear", resume=True)
+    assert len(metrics(train(steps=4, schedule="linear"))) == 4
+    assert (run / "previous-1/lora.safetensors").read_bytes() == longer
+
+
+@pytest.mark.parametrize("deleted", ["checkpoints", "checkpoints/step-000004"])
+def test_a_result_outlives_its_checkpoints(train, deleted):
+    run = train(steps=4, checkpoint_every=2)
+    first = (run / "lora.safetensors").read_bytes()
+    shutil.rmtree(run / deleted)
+    train(steps=3)
+    assert (run / "previous-1/lora.safetensors").read_bytes() == first
+
+
+def test_a_folder_that_was_no_run_keeps_its_own_subfolders(train, tmp_path):
+    mine = [tmp_path / "run" / name for name in ("checkpoints/big.safetensors", "samples/cat.png", "stop.txt")]
+    for path in mine:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine, and long enough to be more than a request to stop")
+    assert len(metrics(train())) == 3
+    assert all(path.exists() for path in mine)
+
+
+def test_a_flag_takes_along_what_followed_the_value_it_overrides(train):
+    config = train(train_text_encoder=True, steps=1) / "settings.toml"
+    changed = gather_settings(config, {"rank": 16, "lr": 1e-6})
+    assert (changed.alpha, changed.text_encoder_lr) == (None, None)
+    assert gather_settings(config, {"method": "full"}).rank is None
+    config.write_text("[[concepts]]\ndata = 'photos'\nprompt = 'a'\nclass-prompt = 'b'")
+    (concept,) = gather_settings(config, {"prompt": "typed"}).each_concept()
+    assert (concept.prompt, concept.class_prompt) == ("typed", "b")
+
+
+def test_sample_takes_what_training_printed_and_notices_a_changed_base(train, listener, tmp_path):
+    base = shutil.copytree(SHORT_NAMES["miniature"], tmp_path / "base")
+    run = train(model=base, steps=2, checkpoint_every=1, lr=1e-2)
+
+    def draw(source, **options):
+        return dreamtune.sample(source, prompt="a star", steps=2, reporter=listener, **options)[0].read_bytes()
+
+    assert (
+        draw(run / "lora.safetensors") == draw(run) != draw(run, checkpoint=1) == draw(run / "checkpoints/step-000001")
+    )
+    assert "has changed" not in listener.said
+    (config := base / "unet/config.json").write_text(config.read_text().replace("1e-05", "1e-04"))
+    draw(run)
+    assert "has changed since" in listener.said
 
 
 def test_an_automatic_precision_may_change_with_the_device(train, listener):
@@ -123,7 +171,7 @@ def test_a_second_writer_is_refused(train, tmp_path):
         train()
 
 
-@pytest.mark.parametrize(("steps", "message"), [(3, "broke down by step 3"), (30, "broke down at step 1")])
+@pytest.mark.parametrize(("steps", "message"), [(3, "broke down at step 1"), (30, "broke down at step 1")])
 def test_a_run_without_finite_steps_is_no_success(train, monkeypatch, tmp_path, steps, message):
     loss = Objective.loss
     monkeypatch.setattr(Objective, "loss", lambda *args: loss(*args) * float("nan"))

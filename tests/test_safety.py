@@ -23,6 +23,7 @@ from dreamtune.files import writing
 from dreamtune.runs import RunFolder
 from dreamtune.runtime import tensors
 from dreamtune.sampling import Sampler
+from dreamtune.training.step import Step
 from tests.helpers import PROMPT, identical, losses, metrics, photo, relative_error, result
 
 
@@ -204,6 +205,19 @@ def test_ruined_weights_are_never_saved(train, steps):
     with pytest.raises(DreamtuneError, match="broke down"):
         train(lr=1e30, steps=steps)
     assert not list(Path("run").rglob("*.safetensors"))
+
+
+def test_a_run_that_ends_with_its_gradients_overflowing_is_no_success(train, monkeypatch):
+    accumulate = Step.accumulate
+
+    def overflowing(step, batch):
+        accumulate(step, batch)
+        next(iter(step.weights.values())).grad.mul_(float("inf") if step.updates >= 2 else 1)
+
+    monkeypatch.setattr(Step, "accumulate", overflowing)
+    with pytest.raises(DreamtuneError, match="broke down at step 3"):
+        train(steps=12, checkpoint_every=2)
+    assert RunFolder(Path("run")).checkpoint_steps() == [2, 4]
 
 
 def test_a_breakdown_keeps_the_last_good_checkpoint(train):

@@ -102,7 +102,7 @@ def test_warm_up_and_accumulation_do_not_stretch_the_schedule():
     assert "does nothing under constant" in " ".join(old(f"{DB} --lr_warmup_steps 9").notes)
     more = "--lr_scheduler constant_with_warmup --gradient_accumulation_steps 4"
     assert values(f"{DB} {more}", "schedule", "warmup_steps") == ("constant", 500)
-    assert values(f"{KOHYA} {more} --lr_warmup_steps 0.1", "warmup_steps") == (160,)
+    assert values(f"{KOHYA} {more} --lr_warmup_steps 0.1", "warmup_share") == (0.1,)
 
 
 @pytest.mark.parametrize(

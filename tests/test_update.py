@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dreamtune
+from dreamtune.adapters.methods import Trainable
 from dreamtune.runtime.device import Runtime
+from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.settings import Resolved
 from dreamtune.training import step as step_module
 from dreamtune.training.optimizers import Group, HostSteered
@@ -28,8 +30,10 @@ def make(precision="fp32", **options):
     usual = {"lr": 1e-2, "text_encoder_lr": 3e-3, "beta1": 0.8, "beta2": 0.95, "epsilon": 1e-6, "weight_decay": 0.1}
     settings = Resolved(data="-", train_text_encoder=True, steps=12, **usual | options)
     twin = copy.deepcopy(model)
-    weights = dict(model.named_parameters())
-    step = Step(lambda batch: loss(model, batch), weights, settings, Runtime(torch.device("cpu"), precision))
+    weights, plan = dict(model.named_parameters()), MemoryPlan(eight_bit=settings.optimizer == "adamw8bit")
+    step = Step(
+        lambda batch: loss(model, batch), Trainable(weights), settings, Runtime(torch.device("cpu"), precision), plan
+    )
     return step, StepRunner(step, dreamtune.Reporter()), twin, settings
 
 

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
-from dreamtune.files import check_format, check_writable, read_text, remove_drafts, replacing
+from dreamtune.files import check_format, check_writable, read_json, read_text, remove_drafts, replacing
 from dreamtune.settings import Resolved
 from dreamtune.settings.file import read_settings, write_settings
 
@@ -42,7 +42,15 @@ class RunFolder:
 
     @classmethod
     def within(cls, folder: Path) -> "RunFolder | None":
-        return next((cls(path) for path in (folder, folder / NESTED) if (path / IDENTITY_FILE).is_file()), None)
+        """The folder itself, or the one run that a replaced tool's output folder holds."""
+        for pattern in (IDENTITY_FILE, f"{NESTED}/{IDENTITY_FILE}", f"{NESTED}/*/{IDENTITY_FILE}"):
+            if len(found := list(folder.glob(pattern))) == 1:
+                return cls(found[0].parent)
+        return None
+
+    @property
+    def visible_folder(self) -> Path:
+        return next((folder.parent for folder in (self.path, self.path.parent) if folder.name == NESTED), self.path)
 
     def settings(self) -> Resolved:
         return Resolved.from_mapping(read_settings(self.path / SETTINGS_FILE))
@@ -77,30 +85,53 @@ class RunFolder:
             yield
 
     def claim(
-        self, settings: Resolved, identity: Mapping[str, Any], reporter: Reporter, may_differ: Collection[str] = ()
+        self,
+        settings: Resolved,
+        identity: Mapping[str, Any],
+        root: Path,
+        reporter: Reporter,
+        may_differ: Collection[str],
     ) -> None:
-        """Makes the folder this run's. What an earlier try at the same run left stays; anything else moves aside."""
-        stored = self.identity()
-        if changed := sorted(
-            name for name in {*stored, *identity} - {*may_differ} if stored.get(name) != identity.get(name)
-        ):
-            if settings.resume and self.checkpoint_steps():
-                raise DreamtuneError(f"The run in {self.path} cannot be resumed: it differs in {', '.join(changed)}.")
-            if aside := self._move_aside():
-                reason = f"another run (it differs in {', '.join(changed)})" if stored else "other files"
-                reporter.say(f"The output folder held {reason}. Moved to {aside}.")
-        elif (reached := max(self.checkpoint_steps(), default=0)) > settings.steps:
-            raise DreamtuneError(
-                f"The run in {self.path} is already at step {reached:,}, past the {settings.steps:,} asked for. "
-                "Give another --output for a shorter run."
-            )
-        elif reached and settings.schedule != "constant" and (before := self._planned_steps()) != settings.steps:
+        """Makes the folder this run's. What an earlier try at the same run left stays; anything else moves aside.
+
+        `root` is where the run's published files lie.
+        """
+        steps, before = self.checkpoint_steps(), self._planned_steps()
+        if reason := self._why_not_continued(settings, identity, may_differ):
+            if settings.resume and steps:
+                raise DreamtuneError(f"The run in {self.path} cannot be resumed: {reason}.")
+            if aside := self._move_aside(root):
+                reporter.say(f"The output folder holds earlier work, and {reason}. It moves to {aside}.")
+        elif steps and settings.schedule != "constant" and before != settings.steps:
             reporter.say(
                 f"From here on, the learning rate follows a schedule of {settings.steps:,} steps, not {before:,}."
             )
+        if settings.resume and not steps:
+            reporter.say(f"There is nothing to resume in {root}, so training starts from the beginning.")
         with replacing(self.path / IDENTITY_FILE) as draft:
             draft.write_text(json.dumps({"format": FORMAT, **identity}, indent=2) + "\n", encoding="utf-8")
         write_settings(self.path / SETTINGS_FILE, settings)
+
+    def published(self) -> dict[str, list[str]]:
+        """Each path that the run wrote for a replaced tool, with the files that it wrote inside if it is a folder."""
+        record = self.path / PUBLISHED_FILE
+        return dict(read_json(record, 10**9)) if record.exists() else {}
+
+    def _why_not_continued(self, settings: Resolved, identity: Mapping[str, Any], may_differ: Collection[str]) -> str:
+        stored, reached = self.identity(), max(self.checkpoint_steps(), default=0)
+        names = sorted({*stored, *identity} - {*may_differ})
+        if changed := [name for name in names if stored.get(name) != identity.get(name)]:
+            return f"it differs in {', '.join(changed)}" if stored else "it is no dreamtune run"
+        has_result = any((self.path / name).exists() for name in (LORA_FILE, MODEL_FOLDER, PUBLISHED_FILE))
+        if has_result and not reached:
+            return "it has no checkpoint to go on from"
+        # A result may have outlived the checkpoint that went with it.
+        unsaved = has_result and self._logged_steps() > settings.steps
+        return f"it went past step {settings.steps:,}" if reached > settings.steps or unsaved else ""
+
+    def _logged_steps(self) -> int:
+        log = self.path / METRICS_FILE
+        return log.read_bytes().count(b"\n") if log.exists() else 0
 
     def finished(self) -> bool:
         return self._planned_steps() in self.checkpoint_steps()
@@ -112,14 +143,23 @@ class RunFolder:
         except (DreamtuneError, OSError):
             return 0
 
-    def _move_aside(self) -> Path | None:
-        present = [self.path / name for name in CONTENTS if (self.path / name).exists()]
+    def _move_aside(self, root: Path) -> Path | None:
+        # In a folder that never was a run, the user's own checkpoints/, samples/ and logs/ are in nobody's way.
+        spared = () if self.identity() or self.checkpoint_steps() else (CHECKPOINTS, SAMPLES, LOGS)
+        own = [self.path / name for name in CONTENTS if name not in spared]
+        present = [path for path in [*(root / name for name in self.published()), *own] if path.exists()]
         if not present:
             return None
-        aside = fresh_aside(self.path)
-        for path in present:
-            path.rename(aside / path.name)
+        aside = fresh_aside(root)
+        for path in filter(Path.exists, present):  # one may have gone along with its folder
+            move_into(aside, path, root)
         return aside
+
+
+def move_into(aside: Path, path: Path, root: Path) -> None:
+    target = aside / path.relative_to(root)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    path.rename(target)
 
 
 def fresh_aside(folder: Path) -> Path:

@@ -15,7 +15,7 @@ from dreamtune.files import replacing
 from dreamtune.runtime.tensors import Tensors
 from dreamtune.settings.shared import Drawing
 
-BATCH_PIXELS, MOST_IN_BATCH = 4 * 512 * 512, 16
+MOST_IN_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Sampler:
         wanted, (width, height) = self.wanted, self.size
         seeds = seeds or range(wanted.seed, wanted.seed + wanted.count)
         guidance = self.model.guidance if wanted.guidance is None else wanted.guidance
-        at_once = max(1, min(MOST_IN_BATCH, BATCH_PIXELS // (width * height)))
+        at_once = max(1, min(MOST_IN_BATCH, self.model.plan.drawing_rows * 512 * 512 // (width * height)))
         for start in range(0, len(seeds), at_once):
             batch = seeds[start : start + at_once]
             for seed, latents in zip(batch, self._denoise(prompt, batch, guidance), strict=True):

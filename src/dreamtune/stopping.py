@@ -13,6 +13,14 @@ NAMES = ("STOP", "stop", "STOP.txt", "stop.txt")  # Explorer's "New text documen
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK", "SIGHUP") if hasattr(signal, name)]
 
 
+def _is_request(file: str) -> bool:
+    """A file with more in it than `echo` leaves is somebody's notes."""
+    try:
+        return os.path.isfile(file) and os.path.getsize(file) <= 32
+    except OSError:
+        return False
+
+
 class Stopped(KeyboardInterrupt):
     """The run ended early because it was asked to. Its message says what was kept."""
 
@@ -25,7 +33,7 @@ class Watch(Reporter):
         self._reporter, self._signalled, self.deferring = reporter, False, False
 
     def requested(self) -> bool:
-        return self._signalled or any(map(os.path.isfile, self._files))
+        return self._signalled or any(map(_is_request, self._files))
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -62,6 +70,6 @@ class Watch(Reporter):
         self._signalled = True
 
     def _clear(self) -> None:
-        for file in filter(os.path.isfile, self._files):
+        for file in filter(_is_request, self._files):
             with suppress(OSError):
                 os.remove(file)

@@ -1,37 +1,52 @@
 """A method is a choice of the weights that learn."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
 from torch import nn
 
+from dreamtune.adapters.full import Masters
 from dreamtune.adapters.lora import apply_lora, fresh_lora
 from dreamtune.events import Reporter
-from dreamtune.families.registry import Model, open_model
+from dreamtune.families.loading import TEXT_MODEL, load_network
+from dreamtune.families.registry import Model
 from dreamtune.families.source import Source
-from dreamtune.formats.lora import Lora, read_lora
-from dreamtune.runtime.device import Runtime
+from dreamtune.formats.lora import Lora, read_lora_file
+from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.settings import Resolved, Settings
 
 
-def open_for_training(source: Source, runtime: Runtime, settings: Resolved) -> Model:
-    return open_model(source, runtime, source.trained_parts(settings) if settings.method == "full" else ())
+@dataclass(frozen=True)
+class Trainable:
+    weights: dict[str, nn.Parameter]  # each named by its network and its path there
+    refresh: Callable[[], None] = lambda: None  # lets the model see that they have changed
+    lora: Lora | None = None  # views of the same weights
 
 
 def starting_lora(source: Source, settings: Settings, reporter: Reporter | None = None) -> Lora:
-    return {place: layer for path in settings.start_from for place, layer in read_lora(path, source, reporter).items()}
+    return {
+        place: layer for path in settings.start_from for place, layer in read_lora_file(path, source, reporter).items()
+    }
 
 
-def make_trainable(model: Model, settings: Resolved) -> dict[str, nn.Parameter]:
-    """The weights that learn, all fp32, each named by its network and its path there."""
+def make_trainable(model: Model, settings: Resolved, plan: MemoryPlan) -> Trainable:
     parts = model.source.trained_parts(settings)
+
+    def used(name: str) -> bool:
+        """Weight decay would shrink layers that get no gradient."""
+        return not name.replace(TEXT_MODEL, "").startswith(model.unused())
+
     if settings.rank and settings.alpha:
         given = {place: layer for place, layer in starting_lora(model.source, settings).items() if place[0] in parts}
-        apply_lora(model, fresh_lora(model, settings, settings.rank, settings.alpha) | given)
-    for part in parts:
-        if settings.method == "full":
-            model.network(part).requires_grad_(True)
-        # Weight decay would shrink layers that get no gradient.
-        for module in model.unused(part):
-            module.requires_grad_(False)
-    if settings.gradient_checkpointing:
-        model.enable_gradient_checkpointing()
-    named = (pair for part in parts for pair in model.network(part).named_parameters(prefix=part))
-    return {name: weight for name, weight in named if weight.requires_grad}
+        packs = apply_lora(model, fresh_lora(model, settings, settings.rank, settings.alpha) | given, trainable=True)
+        named = {f"{part}.{name}": weight for part, pack in packs.items() for name, weight in pack.weights.items()}
+        lora = {(part, path.removeprefix(TEXT_MODEL)): x for part in packs for path, x in packs[part].layers.items()}
+        return Trainable({name: weight for name, weight in named.items() if used(name)}, lora=lora)
+    pairs = (pair for part in parts for pair in model.network(part).named_parameters(prefix=part))
+    working = {name: weight.requires_grad_() for name, weight in pairs if used(name)}
+    if plan.bf16_weights or (model.runtime.precision == "fp32" and not plan.offload):
+        return Trainable(working)
+    exact = (pair for part in parts for pair in load_network(model.source, part, torch.float32).named_parameters(part))
+    masters = Masters(working, dict(exact), torch.device("cpu") if plan.offload else model.runtime.device)
+    return Trainable(masters.weights, masters.refresh)

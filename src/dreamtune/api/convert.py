@@ -83,8 +83,6 @@ def _convert_lora(
     advice = "on a LoRA. To merge one, run: dreamtune convert BASE TARGET --lora FILE"
     _refuse(settings, ["lora", "merge", "ema", *vars(ModelChoice())], advice)
     lora, suffix = lora_files.read_lora(path, base, reporter), target.suffix.casefold()
-    if (companion := path.with_suffix(".text_encoder.pt")).is_file() and path.suffix == ".pt":
-        lora |= lora_files.read_lora(companion, base)
     lora = {place: replace(layer, alpha=layer.alpha * settings.strength) for place, layer in lora.items()}
     lora = lora_files.cast(lora, DTYPES[settings.dtype] if settings.dtype else None)
     if suffix not in FILE_SUFFIXES:

@@ -1,9 +1,11 @@
 """Checks that a run can write all it must, and that none of that touches its inputs."""
 
 import math
+import re
 import shutil
 from itertools import product
 from pathlib import Path
+from string import Formatter
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.source import Source
@@ -21,22 +23,31 @@ def check_inputs_are_safe(settings: Settings, layout: Layout | None) -> None:
     classes = [("the class folder", concept.class_dir) for concept in concepts if concept.class_dir]
     inputs = [(name, path) for name, path in data + models if path.exists()]
     written = [("the output", layout.root if layout else output), ("the cache", cache_root())]
+    written += [("the logs", settings.log_dir)] if settings.log_dir else []
     for (name, path), (role, folder) in [*product(inputs + classes, written), *product(inputs, classes)]:
         refuse_inside(folder, role, path, name)
     for (_, path), (_, folder) in product(data, classes):
         if _inside(path, folder):
             raise DreamtuneError(f"The data is inside {folder}. Give the class images a folder of their own.")
-    replaced = [output / name for name in CONTENTS]
-    replaced += (
-        [layout.root / name.format(name=settings.name, step=0) for name in layout.result if name != "."]
-        if layout
-        else []
-    )
-    for (name, path), place in product(
-        inputs + classes + [("the starting LoRA", path) for path in settings.start_from], replaced
-    ):
-        if _inside(path, place):
+    for name, path in inputs + classes + [("the starting LoRA", path) for path in settings.start_from]:
+        if any(_inside(path, output / own) for own in CONTENTS) or (layout and _published(path, layout, settings)):
             raise DreamtuneError(f"{path} is {name}, but this run would replace it. Give another output.")
+
+
+def _published(path: Path, layout: Layout, settings: Settings) -> bool:
+    """Whether the path lies where the layout may write at any step, or where an earlier run here did."""
+    templates = [*layout.result, *layout.on_checkpoint, *(name for series in layout.series for name in series.files)]
+    name = re.escape(settings.name or "")
+    patterns = [
+        "".join(
+            re.escape(text) + ("" if field is None else name if field == "name" else r"\d+")
+            for text, field, *_ in parts
+        )
+        for parts in map(Formatter().parse, templates)
+    ]
+    patterns += map(re.escape, RunFolder(output_folder(settings)).published())
+    inside = _inside(path, layout.root) and path.resolve().relative_to(layout.root.resolve()).as_posix()
+    return bool(inside and re.match(f"({'|'.join(patterns)})(/|$)", inside))
 
 
 def refuse_inside(folder: Path, role: str, path: Path, name: str) -> None:

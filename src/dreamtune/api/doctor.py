@@ -31,7 +31,7 @@ def doctor(*, reporter: Reporter | None = None) -> list[str]:
         if runtime.device.type == "cuda":
             free, total = torch.cuda.mem_get_info(runtime.device)
             memory = f"{free / GB:.1f} of {total / GB:.1f} GB free on the card, {memory}"
-        libraries = ("dreamtune", "torch", "diffusers", "transformers", "peft")
+        libraries = ("dreamtune", "torch", "diffusers", "transformers", "bitsandbytes")
         reporter.plan(
             {
                 "System": f"{platform.platform()}, Python {platform.python_version()}",

@@ -63,14 +63,17 @@ class Plan:
         for number, group in enumerate(self.groups, 1):
             rows |= {f"{label} {number}" if self.groups[1:] else label: text for label, text in group.rows().items()}
         method = f"LoRA of rank {settings.rank} on {settings.layers} layers" if settings.rank else "all weights"
+        method += f" (alpha {settings.alpha:g})" if settings.alpha != settings.rank else ""
+        text_lr = settings.text_encoder_lr
+        rates = f"{settings.lr:g}" + (f" ({text_lr:g} for text)" if text_lr not in (None, settings.lr) else "")
         parts = ["UNet"] * (not settings.freeze_unet) + ["text encoder"] * settings.train_text_encoder
         images = sum(epoch_length(len(group.dataset.examples), group.concept) for group in self.groups)
         epochs = round(settings.steps / math.ceil(images / settings.total_batch), 1)
         return rows | {
             "Training": f"{method} of the {' and '.join(parts)}",
             "Steps": f"{settings.steps:,} ({epochs:g} epochs) of {counted(settings.total_batch, 'image')}, "
-            f"learning rate {settings.lr:g}",
-            "Device": self.runtime.describe() + ", CUDA graphs" * (self.runtime.has_graphs and not settings.eager),
+            f"learning rate {rates}",
+            "Device": self.runtime.describe(),
             "Precision": settings.precision,
             "Output": str(self.layout.root),
         }

@@ -10,7 +10,7 @@ from dreamtune.api.selection import Selected, select
 from dreamtune.console import reporting
 from dreamtune.errors import counted
 from dreamtune.events import Reporter
-from dreamtune.files import check_writable, user_path
+from dreamtune.files import check_writable
 from dreamtune.runs import SAMPLES
 from dreamtune.settings import SampleSettings
 
@@ -25,7 +25,7 @@ def sample(source: str | Path = "", *, reporter: Reporter | None = None, **optio
         if selected.run and not settings.resolution:
             trained = selected.run.settings()
             settings = replace(settings, resolution=trained.resolution, height=settings.height or trained.height)
-        folder = settings.output or (user_path(settings.source) if selected.run else Path()) / SAMPLES
+        folder = settings.output or (selected.run.visible_folder if selected.run else Path()) / SAMPLES
         paths = list(_draw(selected, settings, folder, reporter))
         reporter.say(f"Wrote {paths[0]}" if len(paths) == 1 else f"Wrote {counted(len(paths), 'picture')} to {folder}")
         return paths
@@ -35,7 +35,8 @@ def _draw(selected: Selected, settings: SampleSettings, folder: Path, reporter: 
     from dreamtune.adapters.lora import apply_lora
     from dreamtune.families.registry import open_model
     from dreamtune.formats.lora import read_lora
-    from dreamtune.runtime.device import Runtime, memory_advice
+    from dreamtune.runtime.device import Runtime
+    from dreamtune.runtime.memory import memory_advice
     from dreamtune.sampling import Prompt, Sampler
     from dreamtune.training.checkpoints import trained_weights
 

@@ -1,5 +1,6 @@
 """What `sample` and `convert` are pointed at."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.families.locate import locate
 from dreamtune.families.source import INDEX, Source
 from dreamtune.files import user_path
-from dreamtune.runs import LORA_FILE, MODEL_FOLDER, RunFolder
+from dreamtune.runs import CHECKPOINTS, LORA_FILE, MODEL_FOLDER, RunFolder
 from dreamtune.settings import ModelChoice
 from dreamtune.settings.commands import Selection
 
@@ -24,6 +25,10 @@ class Selected:
 
 def select(wanted: Selection) -> Selected:
     path = user_path(wanted.source)
+    # What training printed or saved stands for its run.
+    path = path.parent if path.name == LORA_FILE and path.is_file() else path
+    if path.parent.name == CHECKPOINTS and (match := re.fullmatch(r"step-(\d+)", path.name)):
+        path, wanted = path.parents[1], replace(wanted, checkpoint=int(match[1]))
     run = RunFolder.within(path)
     if run and (wanted.checkpoint or not (path / INDEX).exists()):
         selected = _from_run(run, wanted)
@@ -56,6 +61,8 @@ def _from_run(run: RunFolder, wanted: Selection) -> Selected:
     if not step and not (folder / LORA_FILE).exists():
         raise DreamtuneError(f"{run.path} has not finished. {saved}")
     base = locate(trained.model, trained.part(ModelChoice, **changes))
+    if not changes and base.identity() != run.identity().get("model"):
+        base = replace(base, notes=(*base.notes, f"{base.name} has changed since this run was trained on it."))
     return (
         Selected(base, checkpoint=folder, run=run)
         if trained.method == "full"

@@ -68,7 +68,7 @@ class Dataset:
         if self.concept.prompt is not None:
             return None
         if not self.captioned:
-            return f'{self.concept.data} has no captions. Say what it shows: --prompt "a photo of sks dog"'
+            return f'{self.concept.data} has no captions. Add some, or say what it shows: --prompt "a photo of sks dog"'
         bare = [example.entry.name for example in self.examples if not example.entry.captions]
         return (
             f"Give --prompt, or a caption for {counted(len(bare), 'image')} with none:{listed(bare)}" if bare else None

@@ -74,7 +74,7 @@ class Folder:
         unused = [path for path in self.files if path not in self._uses and path not in self._skipped]
         side_cars = [path for path in unused if path.suffix.casefold() in SIDE_CARS]
         tables = [path for path in unused if _is_table(path) and re.match("(?i)metadata|caption", path.name)]
-        return tables + side_cars * (len(side_cars) >= max(2, len(self.images) / 2))
+        return tables + side_cars * (len(side_cars) >= max(3, len(self.images) / 2))
 
     def _walk(self, folder: Path, above: frozenset[Path]) -> Iterator[Path]:
         """Follows links, but never round in a circle."""

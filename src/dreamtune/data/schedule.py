@@ -87,7 +87,6 @@ class Schedule:
             own = _Cycle(subject.images, framing, concept.weight, seed, Stream.IMAGES, number)
             prior = _Cycle(subject.class_images, framing, concept.prior_weight, seed, Stream.CLASS_IMAGES, number)
             self._cycles.append((epoch_length(len(own), concept), [own, prior] if prior else [own]))
-        self.paired = any(subject.class_images for subject in subjects)
         self.image_count = sum(length for length, _ in self._cycles)
         self.steps_per_epoch = math.ceil(self.image_count / total_batch)
         self._epoch = lru_cache(1)(self._plan_epoch)

@@ -10,7 +10,7 @@ from dreamtune.dropin.shared import PRECISIONS, Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
 from dreamtune.layout import Files, Layout, Series
-from dreamtune.runs import NESTED
+from dreamtune.runs import NESTED, RunFolder
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
 FILTERS = {name: name for name in ("lanczos", "bicubic", "bilinear", "hamming", "box", "nearest")}
@@ -44,7 +44,9 @@ def translate_training(job: Job, log_name: str) -> Layout:
         job.set_resume(
             "resume_from_checkpoint", foreign=wanted != "latest" or any(root.glob("checkpoint-*/optimizer.bin"))
         )
-        given.notes += [f"The run continues from its newest checkpoint, which {wanted} led to."] * (wanted != "latest")
+        newest = f"checkpoint-{max(RunFolder(options['output']).checkpoint_steps(), default=0)}"
+        if user_path(wanted).name not in ("latest", newest):
+            raise DreamtuneError(f"--resume_from_checkpoint must be latest or {newest}: a run goes on from its newest.")
     loss = "loss" if "instance_prompt" in given.flags else "train_loss"
     token = given["hub_token"] if pushed else None
     return Layout(root, steps_per_epoch=epoch, loss_name=loss, project=log_name, hub_token=token)

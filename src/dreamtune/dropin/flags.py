@@ -14,6 +14,7 @@ ATTENTION = "PyTorch's own attention is used"
 CACHED = "images and frozen text are always encoded once, and exactly"
 SAMPLER = "pictures are drawn with DPM-Solver++"
 AUTOMATIC = "that is chosen automatically"
+MEMORY = "only as much is recomputed as the memory requires"
 LAUNCHER = "no launcher is needed"
 
 

@@ -59,8 +59,7 @@ def _translate(job: Job) -> Layout:
     options["min_snr"] = given["min_snr_gamma"] or None
     epoch = math.ceil(sum(map(job.count, options["concepts"])) / job.total_batch)
     options["steps"] = given["max_train_epochs"] * epoch if given["max_train_epochs"] else given["max_train_steps"]
-    warmup = given["lr_warmup_steps"]
-    job.set_schedule(int(warmup * options["steps"] if warmup < 1 else warmup))
+    job.set_schedule(given["lr_warmup_steps"])
     for step in (_prediction, _network, _optimizer):
         step(job)
     if given["logging_dir"] or given["log_with"]:

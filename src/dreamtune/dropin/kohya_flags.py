@@ -1,6 +1,17 @@
 """The flags of kohya's train_network.py and sdxl_train_network.py."""
 
-from dreamtune.dropin.flags import ATTENTION, AUTOMATIC, CACHED, LAUNCHER, SAMPLER, WORKERS, Flag, needless, refused
+from dreamtune.dropin.flags import (
+    ATTENTION,
+    AUTOMATIC,
+    CACHED,
+    LAUNCHER,
+    MEMORY,
+    SAMPLER,
+    WORKERS,
+    Flag,
+    needless,
+    refused,
+)
 
 METADATA = ("title", "author", "description", "license", "tags", "usage_hint", "trigger_phrase")
 
@@ -67,7 +78,7 @@ FLAGS = DATA | {
     "max_train_epochs": Flag(int),
     "train_batch_size": Flag(int, 1, to="batch_size"),
     "gradient_accumulation_steps": Flag(int, 1, to="accumulate"),
-    "gradient_checkpointing": Flag(to="gradient_checkpointing"),
+    **needless(MEMORY, None, "gradient_checkpointing"),
     "seed": Flag(int, to="seed"),
     "mixed_precision": Flag(str, "no"),
     "noise_offset": Flag(float, to="noise_offset"),

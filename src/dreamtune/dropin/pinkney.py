@@ -167,7 +167,6 @@ def _model(job: Job, config: Config) -> None:
     if config.get(f"{MODEL}.use_ema", True):
         job.options |= {"ema": True, "ema_style": "ldm"}
     job.options["train_text_encoder"] = config.get(f"{MODEL}.cond_stage_trainable", False)
-    job.options["gradient_checkpointing"] = config.get(f"{MODEL}.unet_config.params.use_checkpoint", False)
 
 
 def _hardware(job: Job, config: Config) -> None:

@@ -26,6 +26,7 @@ LAUNCH = {
     "tool": Flag(str),
     "prediction_type": Flag(str, to="prediction_type"),
     "device": Flag(str, to="device"),
+    "memory_gb": Flag(float, to="memory_gb"),
     "mixed_precision": Flag(str),
     "num_processes": Flag(int, aliases=("--nproc_per_node",)),
     "gpu_ids": Flag(str),
@@ -38,7 +39,10 @@ LAUNCH = {
 }
 # dreamtune's own flags, which may also follow the script. They are never abbreviated, so they shadow nothing there.
 OWN = Parser(
-    "", {"tool": Flag(str), "prediction-type": Flag(str), "device": Flag(str)}, add_help=False, allow_abbrev=False
+    "",
+    {"tool": Flag(str), "prediction-type": Flag(str), "device": Flag(str), "memory-gb": Flag(float)},
+    add_help=False,
+    allow_abbrev=False,
 )
 
 
@@ -79,7 +83,11 @@ def translate(words: Sequence[str]) -> Translation:
     options = {name: value for name, value in job.options.items() if value is not None}
     # What a concept's table switches on counts as switched on.
     idle = list(Settings.idle(next(iter(options.get("concepts", [])), {}) | options))
-    settings = Settings.from_mapping({name: value for name, value in options.items() if name not in idle})
+    try:
+        settings = Settings.from_mapping({name: value for name, value in options.items() if name not in idle})
+    except DreamtuneError as error:
+        theirs = {flag(known.to): f"--{name}" for name, known in tool.flags.items() if known.to}
+        raise DreamtuneError(re.sub(r"--[a-z-]+", lambda word: theirs.get(word[0], word[0]), str(error))) from error
     return Translation(tool, settings, layout, [choice, *launch.unused([]), *given.unused(idle), *given.notes])
 
 

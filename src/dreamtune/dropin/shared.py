@@ -37,10 +37,10 @@ class Job:
 
     @property
     def total_batch(self) -> int:
-        batch: int = self.options.get("batch_size", 1) * self.options.get("accumulate", 1) * self.processes
-        if batch < 1:
-            raise DreamtuneError("The batch size and the accumulation must be at least 1.")
-        return batch
+        factors = [self.options.get("batch_size", 1), self.options.get("accumulate", 1), self.processes]
+        if not all(isinstance(factor, int) and factor >= 1 for factor in factors):
+            raise DreamtuneError("The batch size and the accumulation must be whole numbers, and at least 1.")
+        return int(math.prod(factors))
 
     def count(self, table: Mapping[str, Any]) -> int:
         """How many images an epoch takes from one concept."""
@@ -54,11 +54,13 @@ class Job:
         classes = sum(self.options["class_images"] for t in tables if (self.options | t).get("class_prompt"))
         return math.ceil(max(sum(map(self.count, tables)), classes) / self.total_batch)
 
-    def set_schedule(self, warmup: int) -> None:
+    def set_schedule(self, warmup: float) -> None:
         name = self.one_of("lr_scheduler", {name: name for name in SCHEDULES})
         if name == "constant" and warmup and "lr_warmup_steps" in self.given.typed:
             self.given.notes.append("--lr_warmup_steps does nothing under constant. Use constant_with_warmup for that.")
-        self.options |= {"schedule": name.removesuffix("_with_warmup"), "warmup_steps": warmup * (name != "constant")}
+        self.options["schedule"] = name.removesuffix("_with_warmup")
+        if name != "constant":
+            self.options |= {"warmup_share": warmup} if 0 < warmup < 1 else {"warmup_steps": int(warmup)}
 
     def set_trackers(self, names: str, folder: Path) -> None:
         wanted = [name.strip().casefold() for name in names.split(",")]

@@ -1,21 +1,25 @@
 """Stable Diffusion 1.x and 2.x. Its methods are all that the rest of dreamtune knows of any family."""
 
-from collections.abc import Collection, Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 
 from dreamtune.data.images import Size
-from dreamtune.families import clip
+from dreamtune.families import clip, unet
+from dreamtune.families.footprint import TOKENS
 from dreamtune.families.loading import load_network
 from dreamtune.families.source import Source
+from dreamtune.runtime.attention import attend_in_chunks
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.libraries import import_quietly, quiet
+from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.runtime.tensors import Tensors
 
-TOKENS = 77
+ROOMY = MemoryPlan()
 
 
 class StableDiffusion:
@@ -23,35 +27,50 @@ class StableDiffusion:
 
     guidance = 7.5
 
-    def __init__(self, source: Source, runtime: Runtime, full_precision: Collection[str] = ()) -> None:
+    def __init__(self, source: Source, runtime: Runtime, plan: MemoryPlan = ROOMY) -> None:
         import_quietly("bitsandbytes")
-        self.source, self.runtime = source, runtime
+        self.source, self.runtime, self.plan = source, runtime, plan
         self.loaded: dict[str, Any] = {}
-        self._full_precision = full_precision
-        self._recompute = False
+        self.before_pass: dict[str, Callable[[], None]] = {}  # lets an adapter get its weights ready
+        self._recompute_text = False
 
     def network(self, part: str) -> Any:
         if part not in self.loaded:
             network = load_network(self.source, part, self.dtype(part))
             self.loaded[part] = network.to(self.runtime.device, memory_format=self.runtime.layout)
+            if part == "unet":
+                chunked = partial(attend_in_chunks, keep=self.plan.keep_attention)
+                in_chunks = self.source.attends_in_chunks(self.runtime.device.type, self.runtime.precision)
+                unet.streamline(network, chunked if in_chunks else scaled_dot_product_attention)
         return self.loaded[part]
 
     def dtype(self, part: str) -> torch.dtype:
-        if part in self._full_precision:
-            return torch.float32
         return self.runtime.wide_dtype if part == "vae" else self.runtime.dtype
 
     def release(self, *parts: str) -> None:
-        if [self.loaded.pop(part) for part in parts if part in self.loaded]:
+        for part in parts:
+            self.before_pass.pop(part, None)
+        if [part for part in parts if self.loaded.pop(part, None) is not None]:
             self.runtime.reclaim()
 
-    def enable_gradient_checkpointing(self) -> None:
-        self._recompute = True
-        self.network("unet").enable_gradient_checkpointing(clip.recomputed)
+    def recompute(self, blocks: Sequence[str], *, text: bool) -> None:
+        """Gradient checkpointing, for these blocks of the UNet and perhaps the text encoders."""
+        network, self._recompute_text = self.network("unet"), text
+        chosen = set(map(network.get_submodule, blocks))
 
-    def unused(self, part: str) -> list[nn.Module]:
-        """The layers of a network that no prediction depends on."""
-        return []
+        def run(block: nn.Module, *inputs: Any) -> Any:
+            return clip.recomputed(block, *inputs) if block in chosen else block(*inputs)
+
+        network.enable_gradient_checkpointing(run)
+
+    def unused(self) -> tuple[str, ...]:
+        """How the names of the weights that no prediction depends on begin."""
+        return ()
+
+    def _ready(self, part: str) -> Any:
+        if part in self.before_pass:
+            self.before_pass[part]()
+        return self.network(part)
 
     @cached_property
     def tokenizers(self) -> list[Any]:
@@ -75,10 +94,9 @@ class StableDiffusion:
         return [text for text, row in zip(texts, rows, strict=True) if len(row) > TOKENS]
 
     def encode_text(self, tokenized: Tensors) -> dict[str, Tensor]:
-        encoder = self.network("text_encoder")
-        with self.runtime.autocast():
-            last = clip.hidden_states(encoder, tokenized["tokens"][:, 0], recompute=self._recompute)[-1]
-            return {"text": clip.text_model(encoder).final_layer_norm(last)}
+        encoder = self._ready("text_encoder")
+        last = clip.hidden_states(encoder, tokenized["tokens"][:, 0], recompute=self._recompute_text)[-1]
+        return {"text": clip.text_model(encoder).final_layer_norm(last)}
 
     def encode_prompts(self, prompts: Sequence[str]) -> dict[str, Tensor]:
         with torch.no_grad():
@@ -103,7 +121,10 @@ class StableDiffusion:
     def decode(self, latents: Tensor) -> Tensor:
         vae = self.network("vae")
         unscaled = (latents / vae.config.scaling_factor).to(vae.dtype, memory_format=self.runtime.layout)
-        pixels: Tensor = vae.decode(unscaled).sample
+        tile = self.plan.decoding_tile
+        vae.tile_sample_min_size, vae.tile_latent_min_size = tile, tile and tile // self.source.stride
+        tiled = tile and max(latents.shape[2:]) * self.source.stride > tile
+        pixels: Tensor = (vae.tiled_decode if tiled else vae.decode)(unscaled).sample
         return pixels.float()
 
     def latent_shape(self, size: Size) -> tuple[int, int, int]:
@@ -111,11 +132,8 @@ class StableDiffusion:
 
     def predict(self, noisy: Tensor, timesteps: Tensor, conditioning: Tensors) -> Tensor:
         noisy = noisy.to(self.runtime.dtype, memory_format=self.runtime.layout)
-        with self.runtime.autocast():
-            # Cast once here, or every cross-attention layer would cast the text again.
-            text = conditioning["text"].to(self.runtime.dtype)
-            added = self._added_conditioning(conditioning)
-            prediction: Tensor = self.network("unet")(noisy, timesteps, text, added_cond_kwargs=added).sample
+        added = self._added_conditioning(conditioning)
+        prediction: Tensor = self._ready("unet")(noisy, timesteps, conditioning["text"], added_cond_kwargs=added).sample
         return prediction.float()
 
     def _added_conditioning(self, conditioning: Tensors) -> Tensors | None:

@@ -1,7 +1,7 @@
 """SDXL: two text encoders, and a UNet that is told how each picture was sized and cropped."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dreamtune.data.images import Size
 from dreamtune.families import clip
@@ -12,19 +12,16 @@ from dreamtune.runtime.tensors import Tensors
 class StableDiffusionXL(StableDiffusion):
     guidance = 5.0
 
-    def unused(self, part: str) -> list[nn.Module]:
-        if part != "text_encoder":
-            return []
-        model = clip.text_model(self.network(part))
-        return [model.encoder.layers[-1], model.final_layer_norm]
+    def unused(self) -> tuple[str, ...]:
+        last = self.source.config("text_encoder")["num_hidden_layers"] - 1
+        return f"text_encoder.encoder.layers.{last}.", "text_encoder.final_layer_norm."
 
     def encode_text(self, tokenized: Tensors) -> dict[str, Tensor]:
-        first, second = (self.network(part) for part in self.source.text_encoders)
+        first, second = map(self._ready, self.source.text_encoders)
         first_tokens, second_tokens = tokenized["tokens"].unbind(dim=1)
-        with self.runtime.autocast():
-            narrow = clip.hidden_states(first, first_tokens, skip=1, recompute=self._recompute)[-1]
-            *_, wide, last = clip.hidden_states(second, second_tokens, recompute=self._recompute)
-            pooled = clip.pooled(second, last, second_tokens, self.tokenizers[1].eos_token_id)
+        narrow = clip.hidden_states(first, first_tokens, skip=1, recompute=self._recompute_text)[-1]
+        *_, wide, last = clip.hidden_states(second, second_tokens, recompute=self._recompute_text)
+        pooled = clip.pooled(second, last, second_tokens, self.tokenizers[1].eos_token_id)
         return {"text": torch.cat([narrow, wide], dim=-1), "text_embeds": pooled}
 
     def encode_negative(self, prompt: str) -> dict[str, Tensor]:

@@ -110,7 +110,11 @@ def _family(file: WeightFile) -> str:
 
     if not has(UNET + "input_blocks."):
         lora = any("lora" in name or name.startswith("unet:") for name in file.shapes)
-        kind = "a LoRA, not a base model" if lora else "not an SD 1.x, SD 2.x or SDXL model"
+        kind = (
+            "a LoRA, not a base model. Name its base, and give it with --lora or --start-from"
+            if lora
+            else "not an SD 1.x, SD 2.x or SDXL model"
+        )
         raise DreamtuneError(f"{file.path} is {kind}.")
     width, channels = file.shapes.get(UNET + "input_blocks.0.0.weight", (0, 0))[:2]
     if channels != 4:

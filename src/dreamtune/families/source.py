@@ -74,6 +74,10 @@ class Source:
         misstated = str(unet.get("_diffusers_version")).startswith(tuple(f"0.{minor}." for minor in range(9)))
         return self.stride * int(max(unet["sample_size"], 64 * misstated))
 
+    def attends_in_chunks(self, device: str, precision: str) -> bool:
+        """That rounds the scores to bf16, which a model that asks for them in fp32 is known not to bear."""
+        return (device, precision) == ("cpu", "bf16") and not self.config("unet").get("upcast_attention")
+
     def size(self, width: int | None, height: int | None = None) -> tuple[int, int]:
         """The nearest that the model can take, downwards."""
         width = width or self.native_resolution

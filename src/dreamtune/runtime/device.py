@@ -3,7 +3,7 @@
 import gc
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -34,7 +34,7 @@ class Runtime:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of arithmetic and of frozen weights. Trained weights are always fp32."""
+        """Of arithmetic, and of the weights that it uses."""
         return DTYPES[self.precision]
 
     @property
@@ -61,12 +61,6 @@ class Runtime:
             return f"{self.device} ({card.name}, {card.total_memory / 2**30:.0f} GB)"
         return f"cpu ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else str(self.device)
 
-    def autocast(self) -> AbstractContextManager[object]:
-        if self.precision == "fp32":
-            return nullcontext()
-        # A cached cast would be frozen into a captured graph, and outlive the weight it came from.
-        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
-
     def stage(self, tensor: Tensor) -> Tensor:
         """Readies a host tensor for a copy that does not wait for the device."""
         return tensor.pin_memory() if self.device.type == "cuda" and tensor.is_cpu else tensor
@@ -80,14 +74,6 @@ class Runtime:
         if self.device.type != "cpu":
             gc.collect()
             torch.get_device_module(self.device).empty_cache()
-
-
-@contextmanager
-def memory_advice(advice: str) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise DreamtuneError(f"The device ran out of memory. {advice}") from error
 
 
 @contextmanager

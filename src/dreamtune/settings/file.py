@@ -14,7 +14,13 @@ FORMAT = 1
 def read_settings(path: Path) -> dict[str, Any]:
     values = read_toml(path)
     check_format(path, values.pop("format", FORMAT), FORMAT)
-    return {name.replace("-", "_"): value for name, value in values.items()}
+    return dict(_with_underscores(values))
+
+
+def _with_underscores(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name.replace("-", "_"): _with_underscores(item) for name, item in value.items()}
+    return [_with_underscores(item) for item in value] if isinstance(value, list) else value
 
 
 def write_settings(path: Path, settings: Settings) -> None:
@@ -28,4 +34,10 @@ def gather_settings(config: str | Path | None, given: dict[str, Any]) -> Setting
     for pair in ({"steps", "epochs"}, {"name", "output"}, {"data", "concepts"}):
         if pair & given.keys():
             stored = {name: value for name, value in stored.items() if name not in pair}
-    return Settings.from_mapping(stored | given)
+    for leader, follower in (("rank", "alpha"), ("lr", "text_encoder_lr")):
+        if leader in given and stored.get(leader) == stored.get(follower):
+            stored.pop(follower, None)  # it had only followed the value that is now overridden
+    if isinstance(tables := stored.get("concepts"), list) and all(isinstance(table, dict) for table in tables):
+        stored["concepts"] = [{name: value for name, value in table.items() if name not in given} for table in tables]
+    switched_off = Settings.idle(stored | given).keys() - Settings.idle(stored).keys()
+    return Settings.from_mapping({name: value for name, value in stored.items() if name not in switched_off} | given)

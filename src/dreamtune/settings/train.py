@@ -48,7 +48,7 @@ class Settings(HardwareSettings, Concept, ModelChoice):
 
     steps: int | None = option(None, LENGTH, "Optimizer updates. Default: from the recipe.", least=1, free=True)
     epochs: int | None = option(None, LENGTH, "Passes over the images, in place of steps.", least=1, free=True)
-    batch_size: int = option(1, LENGTH, "Images in one pass through the model.", least=1, free=True)
+    batch_size: int = option(1, LENGTH, "Images in a batch. It is split if it does not fit.", least=1, free=True)
     accumulate: int | None = option(None, LENGTH, "Batches in one step. Default: from the recipe.", least=1, free=True)
     seed: int = option(0, LENGTH, "Decides every random draw.", least=0, below=2**63)
 
@@ -56,6 +56,7 @@ class Settings(HardwareSettings, Concept, ModelChoice):
     text_encoder_lr: float | None = option(None, OPTIMIZER, "Default: the learning rate.", above=0, needs=TEXT)
     schedule: Schedule = option("constant", OPTIMIZER, "How the rate moves after the warm-up.")
     warmup_steps: int = option(0, OPTIMIZER, "Steps over which the rate rises from zero.", least=0)
+    warmup_share: float = option(0.0, OPTIMIZER, "The same as a share of all steps.", least=0, below=1)
     schedule_cycles: int = option(1, OPTIMIZER, "Number of cycles.", least=1, needs="schedule=cosine_with_restarts")
     schedule_power: float = option(1.0, OPTIMIZER, "The exponent.", above=0, needs="schedule=polynomial")
     schedule_points: str = option(
@@ -97,7 +98,10 @@ class Settings(HardwareSettings, Concept, ModelChoice):
     sample_first: bool = option(False, PREVIEWS, "Draw them before training too.", free=True)
     previews: tuple[Table, ...] = option((), PREVIEWS, "Prompts, each with the picture options of sample.", free=True)
 
-    gradient_checkpointing: bool = option(False, HARDWARE, "Use less memory, and more time.", free=True)
+    memory_gb: float | None = option(
+        None, HARDWARE, "Use at most this many GiB. Default: what is free.", above=0, free=True
+    )
+    gradient_checkpointing: bool = option(False, HARDWARE, "Recompute every block, even with room to spare.", free=True)
     tf32: bool = option(False, HARDWARE, "Let an NVIDIA card round fp32 products to TF32.", free=True)
     eager: bool = option(False, HARDWARE, "Do not capture the step in a CUDA graph.", free=True)
     cache_gb: float = option(20.0, HARDWARE, "Trim the cache of encoded data to this size.", least=0, free=True)

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+
 from dreamtune.events import Reporter
 from dreamtune.files import check_format, remove_files, replacing
 from dreamtune.runs import LORA_FILE, STATE_FILE, RunFolder
@@ -40,6 +42,13 @@ def trained_weights(folder: Path | None) -> dict[str, Tensors]:
     state = read_state(folder, verify=True) if folder else {}
     weights = under("ema/", state) or under("weights/", state)
     return {part: under(f"{part}.", weights) for part in {name.partition(".")[0] for name in weights}}
+
+
+def numerics(run: RunFolder, step: int) -> tuple[bool, bool]:
+    """Whether the checkpoint has 8-bit moments, and whether its weights are bf16."""
+    state = read_state(run.checkpoint(step))
+    rounded = any(weight.dtype == torch.bfloat16 for weight in under("weights/", state).values())
+    return any(name.endswith("/state1") for name in state), rounded
 
 
 def newest_good(run: RunFolder, reporter: Reporter) -> int:

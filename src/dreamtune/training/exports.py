@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from dreamtune.adapters.lora import lora_of
+from dreamtune.adapters.methods import Trainable
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.loading import file_weights, load_network, updated
-from dreamtune.families.registry import Model
+from dreamtune.families.source import Source
 from dreamtune.formats import lora as lora_files
 from dreamtune.formats.metadata import lora_metadata, model_metadata
 from dreamtune.formats.pipeline import write_network, write_pipeline
@@ -22,9 +22,10 @@ from dreamtune.settings import Resolved
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Valid while the model holds the result. With a moving average, `unaveraged` has the weights that train."""
+    """Valid while `trainable` holds the result. With a moving average, `unaveraged` has the weights that train."""
 
-    model: Model
+    source: Source
+    trainable: Trainable
     settings: Resolved
     step: int
     images: int
@@ -32,7 +33,7 @@ class Snapshot:
     averaged_updates: int
 
     def write(self, path: Path, kind: Format, dtype: str | None = None, extra: Mapping[str, str] | None = None) -> None:
-        source = self.model.source
+        source = self.source
         if kind == "pipeline":
             write_pipeline(path, source, self._weights)
         elif kind == "networks":
@@ -51,7 +52,7 @@ class Snapshot:
             )
         else:
             layout, _, detail = kind.partition("-")
-            lora = lora_files.cast(lora_of(self.model), DTYPES[dtype or "fp32"])
+            lora = lora_files.cast(self.trainable.lora or {}, DTYPES[dtype or "fp32"])
             if not all(layer.down.isfinite().all() and layer.up.isfinite().all() for layer in lora.values()):
                 raise DreamtuneError(f"The LoRA's weights are too large for {dtype}. Try a lower learning rate.")
             if detail == "folder":
@@ -66,7 +67,5 @@ class Snapshot:
         return updated(self._weights(part), under(f"{part}.", self.unaveraged))
 
     def _weights(self, part: str) -> Tensors:
-        trained = part in self.model.source.trained_parts(self.settings)
-        return file_weights(
-            part, self.model.network(part) if trained else load_network(self.model.source, part, torch.float32)
-        )
+        trained = {name: weight.float() for name, weight in under(f"{part}.", self.trainable.weights).items()}
+        return updated(file_weights(part, load_network(self.source, part, torch.float32)), trained)

@@ -1,5 +1,6 @@
 """Fills the cache with what the schedule will use, and makes each step's batches from it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -22,7 +23,7 @@ from dreamtune.training.objective import Objective, normal
 
 T = TypeVar("T")
 
-MOST_GRAPHS = 16
+MOST_GRAPHS, LOOK_AHEAD = 16, 2000
 FEWEST_USES_TO_CAPTURE = 4  # capturing and checking a shape costs about this many eager steps
 
 
@@ -30,10 +31,7 @@ class Feed:
     def __init__(self, schedule: Schedule, objective: Objective, model: Model, cache: Cache, settings: Resolved):
         self.schedule, self._objective, self._model, self._cache = schedule, objective, model, cache
         self._trains_text = settings.train_text_encoder
-        self._most_rows = settings.batch_size * (2 if schedule.paired else 1)
-        # Padding keeps the number of shapes, and so of graphs, small. Without graphs it would only be waste.
-        captured = model.runtime.has_graphs and not settings.eager
-        self.pad_to = min(settings.batch_size, schedule.image_count) if captured else 1
+        self._most_rows = model.plan.rows
         source, device = model.source, model.runtime.device.type
         self._image_encoder = digest(source.digest("vae"), model.dtype("vae"), device)
         self._text_encoder = digest(source.digest(*source.tokenizers))
@@ -63,20 +61,23 @@ class Feed:
     def common_pairs(self, steps: range) -> list[tuple[Tensors, Tensors]]:
         """Two batches of each shape that is worth a graph, largest first so that the others fit in its memory."""
         uses = defaultdict(list)
-        for step in steps[:2000]:
+        for step in steps[:LOOK_AHEAD]:
             for rows in self._split(step):
-                uses[len(rows) + -len(rows) % self.pad_to, *rows[0].view.size].append((step, rows))
+                uses[len(rows), *rows[0].view.size].append((step, rows))
         common = [shape for shape in uses if len(uses[shape]) >= FEWEST_USES_TO_CAPTURE]
         commonest = sorted(common, key=lambda shape: -len(uses[shape]))[:MOST_GRAPHS]
         largest = sorted(commonest, key=lambda shape: -shape[0] * shape[1] * shape[2])
         return [(self._batch(*uses[shape][0]), self._batch(*uses[shape][-1])) for shape in largest]
 
+    def largest(self, steps: range) -> Tensors:
+        every = ((step, rows) for step in steps[:LOOK_AHEAD] for rows in self._split(step))
+        return self._batch(*max(every, key=lambda pair: len(pair[1]) * math.prod(pair[1][0].view.size)))
+
     def _split(self, step: int) -> list[list[Row]]:
         return split(self.schedule.rows(step), self._most_rows)
 
     def _batch(self, step: int, rows: list[Row]) -> Tensors:
-        made = [self._row(step, row) for row in rows]
-        return stack(made + [{**made[0], "weight": torch.zeros(())}] * (-len(rows) % self.pad_to))
+        return stack([self._row(step, row) for row in rows])
 
     def _row(self, step: int, row: Row) -> Tensors:
         rng, view = generator(self.schedule.seed, Stream.NOISE, step, row.position), row.view

@@ -23,7 +23,11 @@ class Health:
     def check_usable(self, step: int, batches: Iterable[Tensors]) -> None:
         """Weights can be finite and still so large that the model's output is not, so it is tried out."""
         results = (self._loss(self._step.runtime.send(batch)).isfinite() for batch in batches)
-        if not all(weight.isfinite().all() for weight in self._step.weights.values()) or not any(results):
+        try:
+            works = any(results)
+        except torch.OutOfMemoryError:
+            works = True  # not being able to look is no reason to lose them
+        if not works or not all(weight.isfinite().all() for weight in self._step.weights.values()):
             raise DreamtuneError(f"Training broke down by step {step:,}: the model no longer gives numbers. {ADVICE}")
 
     def check_learnt(self) -> None:

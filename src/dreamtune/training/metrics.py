@@ -33,7 +33,7 @@ class MetricsLog:
         self._readback: Readback[tuple[int, float]] = Readback()
         self._clock = time.perf_counter()
         self._recent_loss = math.nan
-        self.skipped_in_a_row = 0
+        self.skipped = self._skipped_in_a_row = 0
         if steps:
             reporter.progress("Training", steps.start, steps.stop)
 
@@ -41,14 +41,22 @@ class MetricsLog:
     def recording(self, step: int, lr: float, metrics: Tensor, *, pause: bool) -> Iterator[None]:
         """A pause first brings the file up to date, and what is done in it counts towards no step's time."""
         self._readback.put((step, lr), metrics)
-        for (number, rate), (loss, norm, skipped) in self._readback.take(everything=pause):
-            self._write(number, rate, loss, norm, bool(skipped))
-        if pause:
-            with self._path.open("ab") as file:
-                os.fsync(file.fileno())
+        self.flush(everything=pause)
         yield
         if pause:
             self._clock = time.perf_counter()
+
+    @property
+    def stalled(self) -> bool:
+        """Updates have stopped, though not yet for long enough to give up."""
+        return self._skipped_in_a_row >= 3
+
+    def flush(self, *, everything: bool = True) -> None:
+        for (number, rate), (loss, norm, skipped) in self._readback.take(everything=everything):
+            self._write(number, rate, loss, norm, bool(skipped))
+        if everything:
+            with self._path.open("ab") as file:
+                os.fsync(file.fileno())
 
     def _write(self, step: int, lr: float, loss: float, norm: float, skipped: bool) -> None:
         began, self._clock = self._clock, time.perf_counter()
@@ -58,10 +66,11 @@ class MetricsLog:
             file.write(json.dumps(finite | {"skipped": skipped}) + "\n")
         for tracker in self._trackers:
             tracker.scalars(step, {self._loss_name: loss, "lr": lr})
-        self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
-        if self.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+        self.skipped += skipped
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0
+        if self._skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW or (step == self._total and self.stalled):
             raise DreamtuneError(
-                f"Training broke down at step {step - MOST_SKIPPED_IN_A_ROW + 1:,}: the loss or its gradient has not "
+                f"Training broke down at step {step - self._skipped_in_a_row + 1:,}: the loss or its gradient has not "
                 f"been a number since. {ADVICE}"
             )
         if math.isfinite(loss):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.runtime.tensors import Tensors, overwrite
 from dreamtune.settings import Resolved
 
@@ -126,7 +127,7 @@ class HostSteered:
         ]
 
 
-def make_optimizer(weights: Weights, settings: Resolved, device: torch.device) -> Optimizer:
+def make_optimizer(weights: Weights, settings: Resolved, device: torch.device, plan: MemoryPlan) -> Optimizer:
     text = {name: weight for name, weight in weights.items() if name.startswith("text_encoder")}
     unet = {name: weight for name, weight in weights.items() if name not in text}
     text_decay = settings.text_encoder_weight_decay
@@ -137,10 +138,10 @@ def make_optimizer(weights: Weights, settings: Resolved, device: torch.device) -
         ),
     )
     groups = [group for group in both if group.weights]
-    if settings.optimizer == "adamw8bit":
-        from bitsandbytes.optim import AdamW8bit
+    if plan.eight_bit:
+        from dreamtune.training.eight_bit import AdamW8bit, RoundingAdamW8bit
 
-        return HostSteered(AdamW8bit, groups, settings)
+        return HostSteered(RoundingAdamW8bit if plan.bf16_weights else AdamW8bit, groups, settings)
     if device.type in ("cpu", "cuda"):
         return FusedAdamW(groups, settings)
     return HostSteered(torch.optim.AdamW, groups, settings)

@@ -1,10 +1,13 @@
 """Class images for prior preservation (Ruiz et al. 2023): the base model's own idea of the subject's kind."""
 
+import re
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 
 from filelock import FileLock
+from PIL import Image
 
 from dreamtune.data.dataset import refuse_broken
 from dreamtune.data.examples import Example, inspect
@@ -43,7 +46,9 @@ def class_examples(base: Model, concept: Concept, reporter: Reporter) -> list[Ex
 
 def _present(folder: Path, prompt: str, wanted: int, reporter: Reporter) -> tuple[list[Example], int]:
     """Reads no more of a large folder than it must."""
-    entries = (replace(entry, captions=(prompt,)) for entry in Folder(folder).entries())
+    entries = (
+        replace(entry, captions=(prompt,)) for entry in Folder(folder).entries() if _shows(Path(entry.name), prompt)
+    )
     usable: list[Example] = []
     blank = 0
     while more := list(islice(entries, wanted - len(usable))):
@@ -52,6 +57,15 @@ def _present(folder: Path, prompt: str, wanted: int, reporter: Reporter) -> tupl
         usable += [example for example in examples if not example.blank]
         blank += sum(example.blank for example in examples)
     return usable, blank
+
+
+def _shows(path: Path, prompt: str) -> bool:
+    """False of a picture that dreamtune generated for another prompt."""
+    if not re.fullmatch(r"class-\d+\.png", path.name):
+        return True
+    with suppress(OSError), Image.open(path) as image:
+        return str(image.info.get("parameters", prompt + "\n")).startswith(prompt + "\n")
+    return True  # it is broken, and will be reported as that
 
 
 def _generate(base: Model, text: str, folder: Path, missing: int, reporter: Reporter) -> None:

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from dreamtune.events import Reporter
-from dreamtune.files import InUseError, read_json, remove_files, replacing, scratch
+from dreamtune.files import InUseError, remove_files, replacing, scratch
 from dreamtune.layout import Files, Layout, Series
-from dreamtune.runs import LORA_FILE, MODEL_FOLDER, PUBLISHED_FILE, fresh_aside
+from dreamtune.runs import LORA_FILE, MODEL_FOLDER, PUBLISHED_FILE, RunFolder, fresh_aside, move_into
 from dreamtune.sampling import Picture
 from dreamtune.settings import Resolved
 from dreamtune.training.exports import Snapshot
@@ -19,8 +19,7 @@ class Publisher:
         self.layout, self._settings, self._reporter = layout, settings, reporter
         self.results: list[Path] = []
         self._record = settings.output / PUBLISHED_FILE
-        # Each path that this run wrote, with the files that it wrote inside if it is a folder.
-        self._ours: dict[str, list[str]] = read_json(self._record, 10**9) if self._record.exists() else {}
+        self._ours = RunFolder(settings.output).published()
         self._aside: Path | None = None
         for template, text in layout.texts.items():
             self._write_text(template, 0, text)
@@ -106,8 +105,7 @@ class Publisher:
             if not self._aside:
                 self._aside = fresh_aside(self.layout.root)
                 self._reporter.say(f"Files from another run are in the way. They move to {self._aside}.")
-            (self._aside / self._name(path)).parent.mkdir(parents=True, exist_ok=True)
-            path.rename(self._aside / self._name(path))
+            move_into(self._aside, path, self.layout.root)
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self.layout.root).as_posix()

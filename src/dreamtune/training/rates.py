@@ -11,9 +11,10 @@ POLYNOMIAL_FLOOR = 1e-7
 
 def rate_factor(settings: Resolved, step: int) -> float:
     """The share of the full rate at a step counted from 0."""
-    if step < settings.warmup_steps:
-        return step / settings.warmup_steps
-    progress = (step - settings.warmup_steps) / (settings.steps - settings.warmup_steps)
+    warmup = settings.warmup_steps or int(settings.warmup_share * settings.steps)
+    if step < warmup:
+        return step / warmup
+    progress = (step - warmup) / (settings.steps - warmup)
     match settings.schedule:
         case "constant":
             return 1.0

@@ -29,11 +29,12 @@ class StepRunner:
         self._step, self._reporter = step, reporter
         self.graphs: dict[object, Recorded] = {}
         self._update: Callable[[], None] = step.update
+        self.updating = False  # a failure before this has left the weights and the optimizer as they were
 
     def __call__(self, batches: Sequence[Tensors], rate_factor: float) -> None:
-        if not self._fits(batches):
-            self._give_up("its memory is needed for batches of another shape")
-            self._accumulate(batches)
+        self.updating = False
+        self._accumulate(batches)
+        self.updating = True
         self._step.rate_factor.fill_(rate_factor)
         self._update()
 
@@ -80,16 +81,6 @@ class StepRunner:
         self._step.clear()
         if saved:
             self._step.restore(saved)
-
-    def _fits(self, batches: Sequence[Tensors]) -> bool:
-        """An eager batch cannot use the graphs' memory pool, so it may run out where the captured ones do not."""
-        try:
-            self._accumulate(batches)
-        except torch.OutOfMemoryError:
-            if not self.graphs:
-                raise
-            return False
-        return True
 
     def _accumulate(self, batches: Sequence[Tensors]) -> None:
         for batch in batches:

@@ -6,35 +6,46 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from dreamtune.adapters.methods import Trainable
 from dreamtune.runtime.device import Runtime
+from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.runtime.tensors import Tensors, overwrite, prefixed, under
 from dreamtune.settings import Resolved
-from dreamtune.training.optimizers import Weights, gradients, make_optimizer
+from dreamtune.training.optimizers import gradients, make_optimizer
 
 FIRST_LOSS_SCALE, CLEAN_STEPS_TO_DOUBLE = 2.0**16, 2000
 MOST_EMA_DECAY = 0.9999
 
 
 class Step:
-    def __init__(self, loss: Callable[[Tensors], Tensor], weights: Weights, settings: Resolved, runtime: Runtime):
-        self.weights, self.runtime = weights, runtime
+    def __init__(
+        self,
+        loss: Callable[[Tensors], Tensor],
+        trainable: Trainable,
+        settings: Resolved,
+        runtime: Runtime,
+        plan: MemoryPlan,
+    ) -> None:
+        self.weights, self.refresh, self.runtime = trainable.weights, trainable.refresh, runtime
         self._loss, self._max_norm = loss, settings.max_grad_norm or float("inf")
-        for weight in weights.values():
-            weight.grad = torch.zeros_like(weight)
-        self.optimizer = make_optimizer(weights, settings, runtime.device)
-        self.ema = {name: weight.detach().clone() for name, weight in weights.items()} if settings.ema else {}
+        for weight in self.weights.values():
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        device = next(iter(self.weights.values())).device  # the CPU, if the optimizer is offloaded
+        self.optimizer = make_optimizer(self.weights, settings, device, plan)
+        self.ema = {name: weight.detach().clone() for name, weight in self.weights.items()} if settings.ema else {}
         self.ema_age = 0
         self.loss_sum, self.rate_factor, self.updates, self.clean_steps, self.loss_scale = (
-            torch.zeros((), device=runtime.device) for _ in range(5)
+            torch.zeros((), device=device) for _ in range(5)
         )
         self.loss_scale.fill_(FIRST_LOSS_SCALE if runtime.precision == "fp16" else 1)
-        self.peak_norms = torch.zeros(len(weights), device=runtime.device)  # shows which weights ever had a gradient
-        self.metrics = torch.zeros(3, device=runtime.device)  # the last step's loss, gradient norm, and 1 if skipped
+        self.peak_norms = torch.zeros(len(self.weights), device=device)  # shows which weights ever had a gradient
+        self.metrics = torch.zeros(3, device=device)  # the last step's loss, gradient norm, and 1 if it was skipped
 
     def accumulate(self, batch: Tensors) -> None:
         loss = self._loss(batch)
         (loss * self.loss_scale).backward()
-        self.loss_sum += loss.detach()
+        self.loss_sum += loss.detach().to(self.loss_sum.device)
 
     @torch.no_grad()
     def update(self) -> None:
@@ -45,6 +56,7 @@ class Step:
         # One division undoes the loss scale and clips.
         divisor = self.loss_scale * ((norm + 1e-6) / self._max_norm).clamp(min=1)
         self.optimizer.step(self.rate_factor, divisor, skip)
+        self.refresh()
         self.updates += finite
         self.peak_norms.copy_(torch.where(finite, self.peak_norms.maximum(norms), self.peak_norms))
         if self.ema:
@@ -64,7 +76,7 @@ class Step:
         self.ema_age = updates + 1
 
     def gradient_norms(self) -> Tensor:
-        return torch.stack(torch._foreach_norm(gradients(self.weights)))
+        return torch.stack(torch._foreach_norm(gradients(self.weights), 2, torch.float32))
 
     def clear(self) -> None:
         """Zeroed, never set to None: a captured graph writes to these addresses."""
@@ -85,6 +97,7 @@ class Step:
         # A run that moves to an fp16 device starts its loss scale afresh.
         overwrite(self._own_state(), {**self._scaler_state(), **state})
         self.optimizer.restore(under("optimizer/", state))
+        self.refresh()
 
     def _own_state(self) -> dict[str, Tensor]:
         weights = prefixed("weights/", self.weights) | prefixed("ema/", self.ema)
@@ -109,3 +122,5 @@ class Step:
             held = self.weights[name].clone()
             self.weights[name].copy_(average)
             average.copy_(held)
+        if self.ema:
+            self.refresh()

@@ -5,9 +5,12 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from dreamtune.adapters.methods import make_trainable
 from dreamtune.data.cache import Cache
 from dreamtune.data.schedule import Schedule
+from dreamtune.errors import counted
 from dreamtune.families.loading import stored_average
 from dreamtune.families.registry import Model
 from dreamtune.layout import Layout
@@ -48,7 +51,8 @@ class Trainer:
         objective = Objective(model.source.noise_schedule, model.runtime.device, settings)
         self.feed, loss = Feed(schedule, objective, model, cache, settings), partial(objective.loss, model)
         self.feed.fill(self._steps, watch)
-        self.step = Step(loss, make_trainable(model, settings), settings, model.runtime)
+        self._trainable = make_trainable(model, settings, model.plan)
+        self.step = Step(loss, self._trainable, settings, model.runtime, model.plan)
         self._health = Health(self.step, loss)
         if settings.ema_style == "ldm":
             self.step.continue_average(*stored_average(model.source))
@@ -56,7 +60,13 @@ class Trainer:
             self.step.restore(read_state(self._run.checkpoint(start)))
         watch.say(f"{sum(weight.numel() for weight in self.step.weights.values()):,} trainable parameters")
         self.runner = StepRunner(self.step, watch)
-        if model.runtime.has_graphs and not settings.eager and (pairs := self.feed.common_pairs(self._steps)):
+
+    def warm_up(self) -> None:
+        """Tries the largest batch first, so that a run which starts also finishes. Then captures the step."""
+        if self._steps and self.model.runtime.device.type != "cpu":
+            self.step.accumulate(self.model.runtime.send(self.feed.largest(self._steps)))
+            self.step.clear()
+        if self.model.plan.graphs and (pairs := self.feed.common_pairs(self._steps)):
             self.runner.capture(pairs, CudaRecorder())
 
     def train(self) -> list[Path]:
@@ -69,17 +79,30 @@ class Trainer:
         log = MetricsLog(self._run.path / METRICS_FILE, steps, self._watch, self._trackers, loss_name)
         for index in steps:
             factor, done = rate_factor(settings, index), index + 1
-            self.runner(self.feed.batches(index), factor)
+            try:
+                self.runner(self.feed.batches(index), factor)
+            except torch.OutOfMemoryError:
+                self._rescue(index, log)
+                raise
             stop = done < settings.steps and self._watch.requested()
             checkpoint = stop or done % settings.checkpoint_every == 0 or done == settings.steps
             save = checkpoint or bool(self._publisher.due(done, checkpoint=False))
             with log.recording(done, settings.lr * factor, self.step.metrics, pause=save or self._previews.due(done)):
-                if save:
+                if save and not log.stalled:
                     self._save(done, checkpoint=checkpoint)
                 if stop:
-                    raise Stopped(f"Stopped and saved at step {done:,}. The same command continues from there.")
+                    saved = max(self._run.checkpoint_steps(), default=0)
+                    raise Stopped(f"Stopped and saved at step {saved:,}. The same command continues from there.")
                 self._preview(done)
+        if log.skipped:
+            self._watch.say(f"{counted(log.skipped, 'step')} overflowed and changed nothing. A few are usual in fp16.")
         return self._publisher.results
+
+    def _rescue(self, step: int, log: MetricsLog) -> None:
+        """Saves what has been done, for a leaner plan to go on from."""
+        if step > self._steps.start and not self.runner.updating:
+            log.flush()
+            self._checkpoint(step)
 
     def _save(self, step: int, *, checkpoint: bool) -> None:
         """The result goes first: if the disk has room for only one of the two, that is the one to have."""
@@ -115,4 +138,4 @@ class Trainer:
     def _snapshot(self, step: int) -> Iterator[Snapshot]:
         images, averaged = self.feed.schedule.image_count, int(self.step.updates) + max(0, self.step.ema_age - 1)
         with self.step.result_in_place():
-            yield Snapshot(self.model, self.settings, step, images, self.step.ema, averaged)
+            yield Snapshot(self.model.source, self._trainable, self.settings, step, images, self.step.ema, averaged)

@@ -24,6 +24,7 @@ __all__ = [
     "is_lora",
     "peft",
     "read_lora",
+    "read_lora_file",
     "write_lora",
 ]
 
@@ -33,6 +34,13 @@ def is_lora(file: WeightFile) -> bool:
 
 
 def read_lora(path: Path, base: Source | None = None, reporter: Reporter | None = None) -> Lora:
+    """With the file in which cloneofsimo keeps the text encoder's half, if there is one."""
+    companion = path.with_suffix(".text_encoder.pt")
+    both = path.suffix == ".pt" and companion.is_file()
+    return read_lora_file(path, base, reporter) | (read_lora_file(companion, base, reporter) if both else {})
+
+
+def read_lora_file(path: Path, base: Source | None, reporter: Reporter | None) -> Lora:
     """`base` is needed only to place the nameless layers of an unusual model."""
     if not path.is_file():
         raise DreamtuneError(f"There is no LoRA file {path}.")

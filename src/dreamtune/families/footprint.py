@@ -1,0 +1,128 @@
+"""How many values a model holds at once, for each image. Counted from its configuration alone."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from dreamtune.data.images import Size
+from dreamtune.families.source import Source
+from dreamtune.runtime.attention import FEWEST_KEYS
+
+TOKENS = 77
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str  # empty if it cannot be recomputed
+    kept: int  # from the forward pass until the backward pass
+    entry: int  # what is kept of that when it is recomputed
+    working: int  # on top of that, while its backward pass runs
+    lora_width: int = 0  # a LoRA's weights in it, for each unit of rank
+    scores: int = 0  # of its self-attention, if that is long enough to be computed in chunks
+
+
+@dataclass(frozen=True)
+class Footprint:
+    source: Source
+    size: Size
+    all_layers: bool  # whether the feed-forward layers learn too, and so must keep their inputs
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        """Of the UNet, in the order in which they run."""
+        return list(self._walk())
+
+    def by_size(self) -> list[str]:
+        """Recomputing costs about the same for every block, and saves most in these first."""
+        return [block.name for block in sorted(self.blocks, key=lambda block: block.entry - block.kept) if block.name]
+
+    def training_peaks(self) -> list[int]:
+        """For 0, 1, 2... recomputed blocks."""
+        blocks, order, peaks = self.blocks, self.by_size(), []
+        for count in range(len(order) + 1):
+            recomputed = set(order[:count])
+            before = accumulate((x.entry if x.name in recomputed else x.kept for x in blocks), initial=0)
+            peaks.append(max(held + block.kept + block.working for held, block in zip(before, blocks, strict=False)))
+        return peaks
+
+    @cached_property
+    def text_training(self) -> int:
+        configs = [self.source.config(part) for part in self.source.text_encoders]
+        return sum(
+            TOKENS * c["num_hidden_layers"] * (8 * c["hidden_size"] + 3 * c["intermediate_size"]) for c in configs
+        )
+
+    @cached_property
+    def scores(self) -> int:
+        return sum(block.scores for block in self.blocks)
+
+    def lora_width(self, *, text: bool) -> int:
+        configs = [self.source.config(part) for part in self.source.text_encoders * text]
+        in_text = sum(c["num_hidden_layers"] * c["hidden_size"] * (8 + 10 * self.all_layers) for c in configs)
+        return in_text + sum(block.lora_width for block in self.blocks)
+
+    @cached_property
+    def denoising(self) -> int:
+        """One pass without gradients: the skip connections, and the widest feed-forward layer."""
+        return 5 * self.blocks[0].entry + max(block.working for block in self.blocks)
+
+    def decoding(self, tile: int | None) -> int:
+        width, height = (min(side, tile or side) for side in self.size)
+        return int(4 * max(self.source.config("vae")["block_out_channels"][:2]) * width * height)
+
+    def encoding(self) -> int:
+        return int(5 * self.source.config("vae")["block_out_channels"][0] * math.prod(self.size))
+
+    def _walk(self) -> Iterator[Block]:
+        config = self.source.config("unet")
+        widths, layers = config["block_out_channels"], config.get("layers_per_block", 2)
+        last = len(widths) - 1
+        downs = config.get("down_block_types", ["CrossAttn"] * last + [""])
+        depths, heads = (
+            value if isinstance(value, list) else [value] * len(widths)
+            for value in (config.get("transformer_layers_per_block", 1), config.get("attention_head_dim", 8))
+        )
+        tokens = [
+            math.prod(-(-side // (self.source.stride << level)) for side in self.size) for level in range(last + 1)
+        ]
+
+        def stage(name: str, index: int, inputs: int, level: int, attends: bool) -> Iterator[Block]:
+            width, count = widths[level], tokens[level]
+            yield Block(f"{name}.resnets.{index}", 3 * (inputs + width) * count, inputs * count, 3 * inputs * count)
+            if attends:
+                yield from self._transformers(f"{name}.attentions.{index}", width, count, depths[level], heads[level])
+
+        skips = [widths[0]]
+        for level, width in enumerate(widths):
+            for index in range(layers):
+                yield from stage(f"down_blocks.{level}", index, skips[-1], level, "CrossAttn" in downs[level])
+                skips.append(width)
+            if level < last:
+                yield Block("", width * tokens[level], 0, 0)
+                skips.append(width)
+        yield from stage("mid_block", 0, widths[last], last, True)
+        yield from stage("mid_block", 1, widths[last], last, False)
+        current = widths[last]
+        for level in range(last, -1, -1):
+            for index in range(layers + 1):
+                name = f"up_blocks.{last - level}"
+                yield from stage(name, index, current + skips.pop(), level, "CrossAttn" in downs[level])
+                current = widths[level]
+            yield Block("", current * (tokens[level - 1] if level else 3 * tokens[0]), 0, 0)
+
+    def _transformers(self, name: str, width: int, tokens: int, depth: int, heads: int) -> Iterator[Block]:
+        values, text = width * tokens, self.source.config("unet")["cross_attention_dim"]
+        yield Block("", (1 + 2 * self.all_layers) * values, 0, 0, 4 * width * self.all_layers)
+        for index in range(depth):
+            kept = (23 + 5 * self.all_layers) * values + 2 * TOKENS * width
+            lora_width = (14 + 14 * self.all_layers) * width + 2 * text
+            yield Block(
+                f"{name}.transformer_blocks.{index}",
+                kept,
+                values,
+                14 * values,
+                lora_width,
+                heads * tokens**2 * (tokens >= FEWEST_KEYS),
+            )

@@ -1,0 +1,59 @@
+"""diffusers' UNet with fewer operations a step. It keeps every weight and its name, and computes the same."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Attention:
+    """Takes the joined projection that a LoRA may have put in place of the separate ones."""
+
+    def __init__(self, attend: Attend) -> None:
+        self._attend = attend
+
+    def __call__(self, layer: Any, states: Tensor, encoder_hidden_states: Tensor | None, attention_mask: None) -> Any:
+        context = states if encoder_hidden_states is None else encoder_hidden_states
+        if hasattr(layer, "to_qkv"):
+            parts = layer.to_qkv(states).chunk(3, dim=-1)
+        elif hasattr(layer, "to_kv"):
+            parts = layer.to_q(states), *layer.to_kv(context).chunk(2, dim=-1)
+        else:
+            parts = layer.to_q(states), layer.to_k(context), layer.to_v(context)
+        heads = (part.unflatten(-1, (layer.heads, -1)).transpose(1, 2) for part in parts)
+        return layer.to_out[0](self._attend(*heads).transpose(1, 2).flatten(2))
+
+
+def streamline(unet: Any, attend: Attend) -> None:
+    unet.set_attn_processor(Attention(attend))
+    for module in unet.modules():
+        kind = type(module).__name__
+        if kind == "Transformer2DModel":
+            module.forward = MethodType(_transformer, module)
+        elif kind == "ResnetBlock2D" and (module.time_embedding_norm, module.output_scale_factor) == ("default", 1):
+            module.forward = MethodType(_resnet, module)
+
+
+def _transformer(self: Any, image: Tensor, encoder_hidden_states: Tensor, **_: object) -> tuple[Tensor]:
+    """In channels-last an image is already a list of tokens, so nothing here copies."""
+    pixels = _pointwise(self.proj_in, self.norm(image).permute(0, 2, 3, 1))
+    tokens = pixels.flatten(1, 2)
+    for block in self.transformer_blocks:
+        inputs = tokens, None, encoder_hidden_states
+        tokens = self._gradient_checkpointing_func(block, *inputs) if self.gradient_checkpointing else block(*inputs)
+    return (_pointwise(self.proj_out, tokens.view(pixels.shape)).permute(0, 3, 1, 2) + image,)
+
+
+def _pointwise(layer: Any, pixels: Tensor) -> Any:
+    return functional.linear(pixels, layer.weight.flatten(1), layer.bias) if type(layer) is nn.Conv2d else layer(pixels)
+
+
+def _resnet(self: Any, image: Tensor, time: Tensor) -> Any:
+    hidden = self.conv1(self.nonlinearity(self.norm1(image)))
+    hidden = hidden + self.time_emb_proj(self.nonlinearity(time))[:, :, None, None]
+    hidden = self.conv2(self.nonlinearity(self.norm2(hidden)))
+    return hidden + (image if self.conv_shortcut is None else self.conv_shortcut(image))

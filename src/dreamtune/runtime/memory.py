@@ -1,0 +1,74 @@
+"""How much memory a run may use, and how it means to use it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from dreamtune.errors import DreamtuneError, counted
+from dreamtune.runtime.device import Runtime
+
+GIB = 2**30
+DISPLAY_RESERVE = 0.25 * GIB  # for the driver, and for the windows that open while training runs
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    rows: int = 1  # images in one pass
+    recomputed: int = 0  # how many blocks are checkpointed, largest first
+    graphs: bool = False
+    keep_attention: bool = False  # on a CPU, the attention probabilities are kept for the backward pass
+    offload: bool = False  # fp32 weights, gradients and moments lie in system memory
+    eight_bit: bool = False
+    bf16_weights: bool = False
+    drawing_rows: int = 4  # pictures of 512 x 512 drawn at once
+    decoding_tile: int | None = None
+    peak: float = 0  # estimated bytes on the device
+    host: float = 0  # and in system memory, with offload
+
+    def describe(self) -> str:
+        measures = {
+            f"{counted(self.rows, 'image')} a pass": True,
+            "CUDA graphs": self.graphs,
+            f"{counted(self.recomputed, 'block')} recomputed": self.recomputed,
+            "tiled decoding": self.decoding_tile,
+            f"the optimizer in {self.host / GIB:.0f} GiB of system memory": self.offload,
+            "8-bit moments (changes the numerics)": self.eight_bit,
+            "bf16 weights, rounded at random (changes the numerics)": self.bf16_weights,
+        }
+        return ", ".join(words for words, taken in measures.items() if taken)
+
+
+def free_host_bytes() -> float:
+    return psutil.virtual_memory().available
+
+
+def free_bytes(runtime: Runtime) -> float:
+    if runtime.device.type != "cuda":
+        return free_host_bytes()
+    return torch.cuda.mem_get_info(runtime.device)[0] + torch.cuda.memory_reserved(runtime.device) - DISPLAY_RESERVE
+
+
+@contextmanager
+def capped(runtime: Runtime, budget: float) -> Iterator[None]:
+    """Past the card's memory, Windows spills into system memory without a word and runs many times slower."""
+    if runtime.device.type != "cuda":
+        yield
+        return
+    before = torch.cuda.get_per_process_memory_fraction(runtime.device)
+    total = torch.cuda.get_device_properties(runtime.device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(before, max(budget, 0) / total), runtime.device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, runtime.device)
+
+
+@contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise DreamtuneError(f"The device ran out of memory. {advice}") from error
