@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -173,7 +174,7 @@ def count_stock(source: Source, settings: Resolved, rows: int) -> Counter:
     import diffusers
 
     scheduler = diffusers.DDPMScheduler(**source.noise_schedule)
-    job = contenders.Job(None, settings.method, settings.resolution, rows, 1, "cpu", "bf16")
+    job = contenders.Job(Path(), settings.method, settings.resolution, rows)
     unet = source.parts["unet"].build().bfloat16()
     contenders.make_stock_trainable(unet, job)
     with FakeTensorMode(allow_non_fake_inputs=True):

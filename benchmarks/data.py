@@ -18,13 +18,14 @@ from benchmarks.processes import in_fresh_process, peak_memory
 SIZES = ((1024, 768), (768, 1024), (900, 900))
 
 
-def write_photos(folder: Path, count: int) -> None:
+def write_photos(folder: Path, count: int, *, captions: bool = False) -> None:
     folder.mkdir()
     rng = np.random.default_rng(0)
     for number in range(count):
         coarse = Image.fromarray(rng.integers(256, size=(24, 24, 3), dtype=np.uint8))
         coarse.resize(SIZES[number % len(SIZES)], Image.Resampling.BILINEAR).save(folder / f"{number}.jpg")
-        (folder / f"{number}.txt").write_text(f"picture number {number}")
+        if captions:
+            (folder / f"{number}.txt").write_text(f"picture number {number}")
 
 
 def check(folder: Path) -> tuple[float, float]:
@@ -55,7 +56,7 @@ def main() -> None:
     for count in map(int, sys.argv[1:] or (1000, 10_000)):
         with TemporaryDirectory() as scratch:
             os.environ["DREAMTUNE_CACHE"] = str(Path(scratch, "cache"))
-            write_photos(Path(scratch, "photos"), count)
+            write_photos(Path(scratch, "photos"), count, captions=True)
             for work in (check, cache):
                 seconds, peak = in_fresh_process(work, Path(scratch, "photos"))
                 print(f"| {count:,} | {work.__name__} | {seconds:.1f} | {peak:.2f} |", flush=True)

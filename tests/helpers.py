@@ -95,15 +95,6 @@ def stock_prediction(pipeline, noisy, timesteps, captions, time_ids=None):
 
 
 def scalars(folder):
-    """Reads TensorBoard's files: each record is a length, a checksum, an event and another checksum."""
-    from tensorboardX.proto.event_pb2 import Event
+    from benchmarks.events import read_scalars
 
-    found = {}
-    for file in sorted(folder.glob("events.*")):
-        content = file.read_bytes()
-        while content:
-            length = int.from_bytes(content[:8], "little")
-            for value in Event.FromString(content[12 : 12 + length]).summary.value:
-                found.setdefault(value.tag, []).append(value.simple_value)
-            content = content[16 + length :]
-    return found
+    return {name: [value for _, value in entries] for name, entries in read_scalars(folder).items()}

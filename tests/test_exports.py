@@ -7,6 +7,8 @@ import shutil
 import pytest
 import torch
 from diffusers import DPMSolverMultistepScheduler
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -16,10 +18,12 @@ from benchmarks import standins
 from dreamtune.adapters.lora import PATTERNS
 from dreamtune.families.locate import locate
 from dreamtune.formats.lora.kohya import layer_name
+from dreamtune.runtime.tensors import TYPE_NAMES, save_tensors
 from tests.helpers import (
     KINDS,
     PROMPT,
     distance,
+    identical,
     randomise_up_weights,
     relative_error,
     result,
@@ -167,3 +171,16 @@ def test_a_checkpoint_draws_what_its_preview_showed(train, listener, method):
         )
         assert distance(Image.open(file), preview) < 0.05
     assert len(list((run / "samples").iterdir())) == 4
+
+
+@given(
+    st.dictionaries(
+        st.text(min_size=1),
+        st.tuples(st.sampled_from(list(TYPE_NAMES)), st.lists(st.integers(0, 3), max_size=4)),
+        max_size=5,
+    )
+)
+def test_the_library_reads_whatever_we_stream(tmp_path_factory, layout):
+    made = {name: (9 * torch.rand(shape)).to(dtype).transpose(0, -1) for name, (dtype, shape) in layout.items()}
+    save_tensors(made, path := tmp_path_factory.mktemp("stream") / "a.safetensors", {"title": "猫"})
+    assert identical(load_file(path), made)

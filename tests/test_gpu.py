@@ -1,9 +1,12 @@
 """Real CUDA graphs, against the eager step on the same card and against the CPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import dreamtune
+from dreamtune.training.planner import Planner
 from tests.helpers import distance, losses, metrics, relative_error, result
 
 pytestmark = pytest.mark.gpu
@@ -72,3 +75,19 @@ def test_the_card_draws_what_the_cpu_draws():
     options = {"prompt": "a red circle on blue", "precision": "fp32", "reporter": dreamtune.Reporter()}
     cpu, card = (Image.open(dreamtune.sample("miniature", device=name, **options)[0]) for name in ("cpu", "cuda"))
     assert distance(cpu, card) < 1
+
+
+def test_offloading_the_optimizer_trains_the_same(train, monkeypatch):
+    options = {"device": "cuda", "method": "full", "precision": "bf16", "steps": 8, "lr": 1e-4, "ema": True}
+    on_card, choose = train(output="on-card", **options), Planner.choose
+    monkeypatch.setattr(Planner, "choose", lambda *a, **k: replace(choose(*a, **k), offload=True, graphs=False))
+    assert losses(train(sample_prompt="a star", **options)) == pytest.approx(losses(on_card), rel=2e-2)
+
+
+def test_the_allocator_is_capped_and_the_run_fits_under_it(train):
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    run = train(device="cuda", resolution=512, crop="center", batch_size=5, memory_gb=0.5, sample_prompt="a star")
+    assert len(metrics(run)) == 3
+    assert torch.cuda.max_memory_reserved() <= 0.5 * 2**30
+    assert torch.cuda.get_per_process_memory_fraction() == 1

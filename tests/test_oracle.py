@@ -1,5 +1,7 @@
 """The trainer's inputs, loss and gradients against stock diffusers and peft."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,9 @@ from safetensors.torch import load_file
 
 from benchmarks import standins
 from dreamtune import Settings
+from dreamtune.adapters.lora import apply_lora
+from dreamtune.formats.lora import LoraLayer
+from dreamtune.runtime import attention
 from dreamtune.training.objective import Objective
 from tests.helpers import (
     KINDS,
@@ -179,3 +184,36 @@ def test_stand_ins_have_the_published_sizes(kind, counts):
     with torch.device("meta"):
         networks = {part: standins.network(part, standins.configs(kind)[part]) for part in counts}
     assert {part: sum(map(torch.numel, network.parameters())) for part, network in networks.items()} == counts
+
+
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("keys", [77, 600])
+def test_attention_in_chunks_is_attention(monkeypatch, keys, keep):
+    monkeypatch.setattr(attention, "SCORES_AT_ONCE", 100 * keys)
+    generator, gradients = torch.Generator().manual_seed(0), []
+    *inputs, upstream = (torch.randn(2, 3, length, 8, generator=generator) for length in (250, keys, keys, 250))
+    for attend in (partial(attention.attend_in_chunks, keep=keep), torch.nn.functional.scaled_dot_product_attention):
+        for dtype in (torch.float32, torch.bfloat16):
+            leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
+            outputs = attend(*leaves)
+            gradients.append([outputs, *torch.autograd.grad(outputs, leaves, upstream.to(dtype))])
+    ours, ours_in_bf16, exact, _ = gradients
+    for index in range(4):
+        assert relative_error(ours[index], exact[index]) < 1e-5
+        assert relative_error(ours_in_bf16[index], exact[index]) < 1e-2
+
+
+def test_a_lora_of_mixed_ranks_and_on_convolutions_acts_as_if_merged(trainer, tiny):
+    model, generator = trainer(model=tiny(), method="full").model, torch.Generator().manual_seed(0)
+    stock, lora = stock_pipeline(tiny()).unet, {}
+    for number, (path, module) in enumerate(stock.named_modules()):
+        if isinstance(module, torch.nn.Linear | torch.nn.Conv2d):
+            rank, (outputs, *inputs) = 1 + number // 7 % 3, module.weight.shape
+            down, up = (0.05 * torch.randn(shape, generator=generator) for shape in ((rank, *inputs), (outputs, rank)))
+            lora["unet", path] = LoraLayer(down, up, 1.5)
+            module.weight.data += 1.5 / rank * (up @ down.flatten(1)).view(module.weight.shape)
+    apply_lora(model, lora)
+    noisy, text = torch.randn(2, 4, 9, 8, generator=generator), torch.randn(2, 77, 16, generator=generator)
+    with torch.no_grad():
+        found = model.predict(noisy, torch.tensor([5, 700]), {"text": text})
+        assert relative_error(found, stock(noisy, torch.tensor([5, 700]), text).sample) < 1e-4

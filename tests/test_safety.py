@@ -251,12 +251,14 @@ def test_updates_far_below_bf16s_resolution_add_up(train):
 
 
 def test_an_export_that_reads_back_wrong_is_not_reported(train, monkeypatch):
-    save = tensors.save_file
+    read_back = tensors._read_back
 
-    def faulty(content, path, metadata):
-        save({name: value + (path.name == "lora.safetensors") for name, value in content.items()}, path, metadata)
+    def after_a_fault(path, expected):
+        if path.name == "lora.safetensors":
+            path.write_bytes(path.read_bytes()[:-4] + b"oops")
+        read_back(path, expected)
 
-    monkeypatch.setattr(tensors, "save_file", faulty)
+    monkeypatch.setattr(tensors, "_read_back", after_a_fault)
     with pytest.raises(DreamtuneError, match="reads back differently"):
         train()
     assert not Path("run/lora.safetensors").exists()

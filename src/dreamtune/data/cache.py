@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from dreamtune.files import cache_root, remove_drafts, replacing
-from dreamtune.runtime.tensors import checksum, save_tensors
+from dreamtune.runtime.tensors import CHECKSUM, checksum, save_tensors
 
 FORMAT = 1
 
@@ -50,7 +50,7 @@ class Cache:
     def put(self, key: str, tensors: Mapping[str, Tensor]) -> None:
         # Not synced: an entry that a power cut damages is noticed by `claim` and encoded again.
         with replacing(self._path(key), self.root, durable=False, shared=True) as draft:
-            save_tensors(tensors, draft, {"checksum": checksum(tensors)}, verify=False)
+            save_tensors(tensors, draft, verify=False)
 
     def get(self, key: str) -> dict[str, Tensor]:
         return load_file(self._path(key))
@@ -83,7 +83,7 @@ class Cache:
     def _touch(self, key: str) -> bool:
         try:
             with safe_open(self._path(key), "pt") as file:
-                stored = (file.metadata() or {}).get("checksum")
+                stored = (file.metadata() or {}).get(CHECKSUM)
         except (FileNotFoundError, SafetensorError):
             return False
         with suppress(PermissionError):

@@ -30,11 +30,16 @@ class Attention:
 
 def streamline(unet: Any, attend: Attend) -> None:
     unet.set_attn_processor(Attention(attend))
-    for module in unet.modules():
-        kind = type(module).__name__
-        if kind == "Transformer2DModel":
-            module.forward = MethodType(_transformer, module)
-        elif kind == "ResnetBlock2D" and (module.time_embedding_norm, module.output_scale_factor) == ("default", 1):
+    transformers, resnets = (
+        [module for module in unet.modules() if type(module).__name__ == kind]
+        for kind in ("Transformer2DModel", "ResnetBlock2D")
+    )
+    for module in transformers:
+        module.forward = MethodType(_transformer, module)
+    usual = all((module.time_embedding_norm, module.output_scale_factor) == ("default", 1) for module in resnets)
+    if usual and unet.time_embed_act is None:
+        unet.time_embed_act = resnets[0].nonlinearity  # once, instead of in each of them
+        for module in resnets:
             module.forward = MethodType(_resnet, module)
 
 
@@ -54,6 +59,6 @@ def _pointwise(layer: Any, pixels: Tensor) -> Any:
 
 def _resnet(self: Any, image: Tensor, time: Tensor) -> Any:
     hidden = self.conv1(self.nonlinearity(self.norm1(image)))
-    hidden = hidden + self.time_emb_proj(self.nonlinearity(time))[:, :, None, None]
+    hidden = hidden + self.time_emb_proj(time)[:, :, None, None]
     hidden = self.conv2(self.nonlinearity(self.norm2(hidden)))
     return hidden + (image if self.conv_shortcut is None else self.conv_shortcut(image))

@@ -1,14 +1,13 @@
 """Named tensors, and how they reach a file."""
 
 import errno
+import json
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -17,20 +16,46 @@ from dreamtune.runtime.weight_files import WeightFile
 
 Tensors = Mapping[str, Tensor]
 
+CHECKSUM = "dreamtune.checksum"
+TYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.uint8: "U8",
+}
+
 
 def save_tensors(
     tensors: Tensors, path: Path, metadata: Mapping[str, str] | None = None, *, verify: bool = True
 ) -> None:
-    path.touch()
-    usual_mode = path.stat().st_mode  # safetensors makes its files private, so a ComfyUI service could not read them
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    try:
-        save_file(plain, path, {"format": "pt", **(metadata or {})})
-    except SafetensorError as error:
-        raise OSError(errno.EIO, f"{error}; the disk may be full", path.name) from error
-    path.chmod(usual_mode)
+    """Writes safetensors one tensor at a time. The library would first gather a copy of them all in system memory.
+
+    The header also gets their `checksum`.
+    """
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {}), CHECKSUM: "0" * 8}}
+    order, end = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)), 0  # widest first, to stay aligned
+    for name in order:
+        tensor, start, end = tensors[name], end, end + tensors[name].nbytes
+        header[name] = {"dtype": TYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+
+    def encoded() -> bytes:
+        text = json.dumps(header, separators=(",", ":")).encode()
+        return (len(text) + -len(text) % 8).to_bytes(8, "little") + text + b" " * (-len(text) % 8)
+
+    total = 0
+    with path.open("wb") as file:
+        file.write(encoded())
+        for name in order:
+            file.write(content := _bytes(tensors[name]))
+            total += _crc(name, content)
+        header["__metadata__"][CHECKSUM] = f"{total % 2**32:08x}"
+        file.seek(0)
+        file.write(encoded())
     if verify:
-        _read_back(path, plain)
+        _read_back(path, header["__metadata__"][CHECKSUM])
 
 
 def save_pickle(content: list[Tensor] | dict[str, Any], path: Path) -> None:
@@ -43,20 +68,26 @@ def save_pickle(content: list[Tensor] | dict[str, Any], path: Path) -> None:
         except RuntimeError as error:
             raise OSError(errno.EIO, "Not written whole; the disk may be full", path.name) from error
     listed = isinstance(compact, list)
-    _read_back(path, {str(i): t for i, t in enumerate(compact)} if listed else compact.get("state_dict", compact))
+    _read_back(
+        path, checksum({str(i): t for i, t in enumerate(compact)} if listed else compact.get("state_dict", compact))
+    )
 
 
 def checksum(tensors: Tensors) -> str:
-    value = 0
-    for name in sorted(tensors):
-        content = tensors[name].detach().cpu().reshape(-1).contiguous().view(torch.uint8)
-        value = zlib.crc32(content.numpy().data, zlib.crc32(name.encode(), value))
-    return f"{value:08x}"
+    return f"{sum(_crc(name, _bytes(tensor)) for name, tensor in tensors.items()) % 2**32:08x}"
 
 
-def _read_back(path: Path, tensors: Tensors) -> None:
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().contiguous().cpu().view(-1).view(torch.uint8).numpy().data
+
+
+def _crc(name: str, content: memoryview) -> int:
+    return zlib.crc32(content, zlib.crc32(name.encode()))
+
+
+def _read_back(path: Path, expected: str) -> None:
     try:
-        same = checksum(WeightFile(path).tensors()) == checksum(tensors)
+        same = checksum(WeightFile(path).tensors()) == expected
     except DreamtuneError:
         same = False
     if not same:

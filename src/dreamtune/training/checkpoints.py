@@ -9,7 +9,7 @@ import torch
 from dreamtune.events import Reporter
 from dreamtune.files import check_format, remove_files, replacing
 from dreamtune.runs import LORA_FILE, STATE_FILE, RunFolder
-from dreamtune.runtime.tensors import Tensors, checksum, save_tensors, under
+from dreamtune.runtime.tensors import CHECKSUM, Tensors, checksum, save_tensors, under
 from dreamtune.runtime.weight_files import DamagedError, WeightFile
 
 FORMAT = 1
@@ -20,7 +20,7 @@ def save_checkpoint(run: RunFolder, step: int, state: Tensors, keep: int | None)
     """Yields the path for an adapter's loadable file. Older checkpoints go only once this one is whole."""
     with replacing(run.checkpoint(step), run.path) as draft:
         draft.mkdir()
-        save_tensors(state, draft / STATE_FILE, {"dreamtune_format": str(FORMAT), "checksum": checksum(state)})
+        save_tensors(state, draft / STATE_FILE, {"dreamtune_format": str(FORMAT)})
         yield draft / LORA_FILE
     for old in [saved for saved in run.checkpoint_steps() if saved <= step][:-keep] if keep else []:
         remove_files(run.checkpoint(old), (LORA_FILE, STATE_FILE))
@@ -32,7 +32,7 @@ def read_state(folder: Path, *, verify: bool = False) -> Tensors:
     if version.isdigit():
         check_format(file.path, int(version), FORMAT)
     state = file.tensors()
-    if verify and (not version.isdigit() or checksum(state) != file.metadata.get("checksum")):
+    if verify and (not version.isdigit() or checksum(state) != file.metadata.get(CHECKSUM)):
         raise DamagedError(f"{file.path} is damaged: its content does not match its checksum.")
     return state
 
