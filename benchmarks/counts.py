@@ -130,6 +130,7 @@ def faking() -> Iterator[None]:
     with (
         patch("dreamtune.families.sd.load_network", load),
         patch("dreamtune.adapters.methods.load_network", load),
+        patch("dreamtune.families.sd.choose_kernels"),
         patch.object(Source, "attends_in_chunks", return_value=False),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):

@@ -57,7 +57,7 @@ def build(kind: str, folder: Path, *, tiny: bool = False) -> Path:
                 network(part, config).save_pretrained(folder / part, max_shard_size="20GB")
         else:
             shutil.copytree(TOKENIZER, folder / part, dirs_exist_ok=True)
-            (folder / part / "tokenizer_config.json").write_text(json.dumps(config | {"model_max_length": 77}))
+            (folder / part / "tokenizer_config.json").write_text(json.dumps(config))
     diffusers.DDIMScheduler(**SCHEDULER, prediction_type=KINDS[kind][1]).save_pretrained(folder / "scheduler")
     (folder / "model_index.json").write_text(json.dumps(pipeline_index(KINDS[kind][0])))
     return folder

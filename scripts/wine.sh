@@ -15,7 +15,7 @@ export KMP_AFFINITY=disabled LC_ALL=C.UTF-8 PYTHONPATH="Z:$checkout/src"
 wine=/usr/lib/wine/wine64
 
 add_packages() {
-    python3 -m pip install --quiet --no-compile --upgrade --only-binary :all: --platform win_amd64 \
+    python3 -m pip install --quiet --upgrade --only-binary :all: --platform win_amd64 \
         --python-version 3.11 --target "$home/python/Lib/site-packages" --constraint "$checkout/tested.txt" "$@"
 }
 
@@ -29,10 +29,10 @@ set_up() {
     rm -rf "$home/python/lib" # Wine would mistake it for Lib
 
     # pip judges requirements as if for Linux, so following torch's would bring in NVIDIA's Linux libraries.
-    local needs_torch='^(torch|accelerate|peft|bitsandbytes)\b' wanted
+    local needs_torch='^(torch|accelerate|bitsandbytes)\b' wanted
     wanted=$(python3 -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
         <"$checkout/pyproject.toml")
-    add_packages --no-deps --requirement <(grep -E "$needs_torch" <<<"$wanted")
+    add_packages --no-deps --requirement <(grep -E "$needs_torch" <<<"$wanted") peft
     add_packages --requirement <(grep -vE "$needs_torch" <<<"$wanted") \
         sympy networkx jinja2 setuptools psutil colorama tzdata pytest hypothesis
 

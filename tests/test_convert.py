@@ -12,6 +12,7 @@ import torch
 from diffusers import StableDiffusionPipeline, StableDiffusionXLPipeline
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 import dreamtune
 from benchmarks import standins
@@ -146,6 +147,7 @@ def test_a_lightning_checkpoint_loads_without_running_its_code(foreign, tiny, mo
     torch.save(content, "lightning.ckpt")
     assert exactly(weights(convert("lightning.ckpt", "folder")), weights(tiny()))
     assert module.ran == []
+    assert AutoTokenizer.from_pretrained("folder/tokenizer")("a dog").input_ids == [49406, 320, 1929, 49407]
 
 
 def test_the_moving_average_is_taken_only_when_asked_for(foreign, tiny, listener):

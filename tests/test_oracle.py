@@ -15,7 +15,7 @@ from benchmarks import standins
 from dreamtune import Settings
 from dreamtune.adapters.lora import apply_lora
 from dreamtune.formats.lora import LoraLayer
-from dreamtune.runtime import attention
+from dreamtune.runtime import attention, cpu_layers
 from dreamtune.training.objective import Objective
 from tests.helpers import (
     KINDS,
@@ -217,3 +217,20 @@ def test_a_lora_of_mixed_ranks_and_on_convolutions_acts_as_if_merged(trainer, ti
     with torch.no_grad():
         found = model.predict(noisy, torch.tensor([5, 700]), {"text": text})
         assert relative_error(found, stock(noisy, torch.tensor([5, 700]), text).sample) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kernel", "layer", "shape"),
+    [
+        (cpu_layers.convolve_by_product, torch.nn.Conv2d(5, 7, 3, padding=1), (2, 5, 4, 6)),
+        (cpu_layers.multiply_by_convolution, torch.nn.Linear(400, 500), (2, 3, 400)),
+    ],
+)
+def test_a_layer_on_another_kernel_is_the_same_layer(kernel, layer, shape):
+    inputs = torch.randn(shape, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    ours, stock = (
+        [outputs, *torch.autograd.grad(outputs.sin().sum(), [inputs, *layer.parameters()])]
+        for outputs in (kernel(layer, inputs), layer(inputs))
+    )
+    assert ours[0].grad_fn.name() != stock[0].grad_fn.name()
+    assert max(map(relative_error, ours, stock)) < 1e-5

@@ -42,6 +42,10 @@ def _clip(width: int, layers: int, activation: str, projection: int) -> Config:
     }
 
 
+def _tokenizer(padding: str) -> Config:
+    return {"tokenizer_class": "CLIPTokenizer", "model_max_length": 77, "pad_token": padding}
+
+
 CLIP_L = _clip(768, 12, "quick_gelu", 768)
 CONFIGS: dict[str, dict[str, Config]] = {
     "sd1": {
@@ -53,7 +57,7 @@ CONFIGS: dict[str, dict[str, Config]] = {
         },
         "vae": VAE,
         "text_encoder": CLIP_L,
-        "tokenizer": {"pad_token": "<|endoftext|>"},
+        "tokenizer": _tokenizer("<|endoftext|>"),
     },
     "sd2": {
         "unet": {
@@ -65,7 +69,7 @@ CONFIGS: dict[str, dict[str, Config]] = {
         },
         "vae": VAE | {"sample_size": 768},
         "text_encoder": _clip(1024, 23, "gelu", 512),
-        "tokenizer": {"pad_token": "!"},
+        "tokenizer": _tokenizer("!"),
     },
     "sdxl": {
         "unet": {
@@ -84,8 +88,8 @@ CONFIGS: dict[str, dict[str, Config]] = {
         "vae": VAE | {"scaling_factor": 0.13025, "sample_size": 1024},
         "text_encoder": CLIP_L,
         "text_encoder_2": _clip(1280, 32, "gelu", 1280),
-        "tokenizer": {"pad_token": "<|endoftext|>"},
-        "tokenizer_2": {"pad_token": "!"},
+        "tokenizer": _tokenizer("<|endoftext|>"),
+        "tokenizer_2": _tokenizer("!"),
     },
 }
 V_PREDICTION_UNET: Config = {"sample_size": 96, "upcast_attention": True}  # where SD 2 at 768 px differs

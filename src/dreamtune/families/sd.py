@@ -14,6 +14,7 @@ from dreamtune.families.footprint import TOKENS
 from dreamtune.families.loading import load_network
 from dreamtune.families.source import Source
 from dreamtune.runtime.attention import attend_in_chunks
+from dreamtune.runtime.cpu_layers import choose_kernels
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.libraries import import_quietly, quiet
 from dreamtune.runtime.memory import MemoryPlan
@@ -42,6 +43,8 @@ class StableDiffusion:
                 chunked = partial(attend_in_chunks, keep=self.plan.keep_attention)
                 in_chunks = self.source.attends_in_chunks(self.runtime.device.type, self.runtime.precision)
                 unet.streamline(network, chunked if in_chunks else scaled_dot_product_attention)
+                if self.runtime.device.type == "cpu":
+                    choose_kernels(network)
         return self.loaded[part]
 
     def dtype(self, part: str) -> torch.dtype:

@@ -41,7 +41,7 @@ def identify(path: Path, prediction_type: str | None) -> Source:
     family = _family(file)
     configs = CONFIGS[family]
     tokenizers = {
-        part: {"tokenizer_config.json": json.dumps(config | {"model_max_length": 77})}
+        part: {"tokenizer_config.json": json.dumps(config)}
         for part, config in configs.items()
         if part.startswith("tokenizer")
     }

@@ -17,7 +17,6 @@ from dreamtune.settings import Resolved
 Numerics = tuple[bool, bool]  # 8-bit moments, bf16 weights
 
 SQUARE = 512 * 512
-MOST_PIXELS_A_PASS = 16 * SQUARE  # a card gains nothing from more
 # The kernels' workspaces, and blocks that the allocator holds but cannot use. These are allowances, not counts.
 WORKSPACE, SLACK = 0.125 * GIB, 1.1
 DRAWING = ((8, None), (4, None), (1, None), (1, 512), (1, 256))  # pictures at once and decoding tile, fastest first
@@ -68,8 +67,8 @@ class Planner:
 
     def _plans(self, fixed: Numerics | None) -> Iterator[MemoryPlan]:
         settings, runtime, on_cpu = self._settings, self._runtime, self._runtime.device.type == "cpu"
-        # A card runs accumulated batches faster together. A CPU does not.
-        useful = 1 if on_cpu else max(1, MOST_PIXELS_A_PASS // math.prod(self._footprint.size))
+        # Accumulated batches run faster together, up to a point.
+        useful = max(1, (2 if on_cpu else 16) * SQUARE // math.prod(self._footprint.size))
         most = max(settings.batch_size, min(settings.total_batch, useful)) * (1 + self._paired)
         rows = sorted({math.ceil(most / 2**halvings) for halvings in range(most.bit_length() + 1)})
         asked = settings.optimizer == "adamw8bit"
@@ -88,7 +87,7 @@ class Planner:
                 yield self._estimated(replace(plain, graphs=True))
             if in_chunks and not blocks:
                 yield self._estimated(replace(plain, keep_attention=True))
-            if self._full and not on_cpu and not rounded:
+            if self._full and runtime.device.type == "cuda" and not rounded:
                 yield self._estimated(replace(plain, offload=True))
 
     def _cost(self, plan: MemoryPlan) -> tuple[bool, bool, float]:

@@ -1,0 +1,60 @@
+"""Checks the memory planner's estimate against real runs on the CPU, at full size. Linux only.
+
+python -m benchmarks.estimates
+"""
+
+import re
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import dreamtune
+from benchmarks import contenders, standins
+from benchmarks.compare import MODELS
+from benchmarks.processes import in_fresh_process
+
+PREVIEW = {"previews": [{"prompt": "a dog", "steps": 2}]}
+CASES: dict[str, dict[str, Any]] = {
+    "SD 1.5 LoRA": PREVIEW,
+    "SD 1.5 LoRA in 2.5 GiB": PREVIEW | {"memory_gb": 2.5},
+    "SD 1.5 full, 256 px": {"method": "full", "resolution": 256},
+}
+
+
+def private_gib() -> float:
+    """Leaves out mapped files, whose pages the system takes back when it needs them."""
+    return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) / 2**20
+
+
+def measure(options: dict[str, Any]) -> tuple[str, float]:
+    """The plan, and how far the process grew beyond its imports."""
+    from diffusers import UNet2DConditionModel  # noqa: F401
+    from transformers import CLIPTextModel  # noqa: F401
+
+    said, sizes = [], [private_gib()]
+
+    class Listener(dreamtune.Reporter):
+        def say(self, message: str) -> None:
+            said.append(message)
+
+    def watch() -> None:
+        while True:
+            sizes.append(private_gib())
+            time.sleep(0.01)
+
+    threading.Thread(target=watch, daemon=True).start()
+    contenders.ours(contenders.Job(MODELS / "sd15", steps=2), Listener(), **options)
+    return next(line for line in said if line.startswith("Memory")), max(sizes) - sizes[0]
+
+
+def main() -> None:
+    in_fresh_process(standins.build, "sd15", MODELS / "sd15")
+    print("| Case | Estimated GiB | Measured GiB |\n" + "|---" * 3 + "|")
+    for case, options in CASES.items():
+        plan, grown = in_fresh_process(measure, options)
+        print(f"| {case} | {re.findall(r'[0-9.]+', plan)[0]} | {grown:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Sends each layer to the CPU kernel that runs it fastest. The arithmetic is the same."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+# A convolution first copies its weights into a layout of its own. From this size, that outweighs the arithmetic.
+LARGE_BYTES, FEW_PIXELS = 2**25, 1024
+
+
+def choose_kernels(network: Any) -> None:
+    # fp32 products go through Intel's MKL, which runs at half the speed of the convolution kernel on AMD's processors.
+    slow_products = torch.backends.mkl.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    for layer in network.modules():
+        window = (layer.kernel_size, layer.stride, layer.padding) if isinstance(layer, nn.Conv2d) else None
+        if window == ((3, 3), (1, 1), (1, 1)) and layer.weight.nbytes >= LARGE_BYTES:
+            layer.forward = MethodType(convolve_by_product, layer)
+        elif isinstance(layer, nn.Linear) and slow_products and layer.weight.dtype == torch.float32:
+            layer.forward = MethodType(multiply_by_convolution, layer)  # type: ignore[method-assign]
+
+
+def convolve_by_product(layer: nn.Conv2d, images: Tensor) -> Tensor:
+    rows, _, height, width = images.shape
+    if rows * height * width > FEW_PIXELS:
+        return nn.Conv2d.forward(layer, images)
+    padded = functional.pad(images.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
+    patches = torch.cat([padded[:, y : y + height, x : x + width] for y in range(3) for x in range(3)], dim=-1)
+    # Channels-last weights already lie in the order of the patches.
+    return functional.linear(patches, layer.weight.permute(0, 2, 3, 1).flatten(1), layer.bias).permute(0, 3, 1, 2)
+
+
+def multiply_by_convolution(layer: nn.Linear, tokens: Tensor) -> Tensor:
+    if tokens.ndim != 3 or not LARGE_BYTES // 64 <= layer.weight.nbytes < LARGE_BYTES:
+        return nn.Linear.forward(layer, tokens)
+    outputs = functional.conv2d(tokens[:, None].permute(0, 3, 1, 2), layer.weight[:, :, None, None], layer.bias)
+    return outputs.permute(0, 2, 3, 1)[:, 0]
