@@ -165,7 +165,9 @@ def count_ours(source: Source, settings: Resolved, planner: Planner, plan: Memor
         training = counted(lambda: (step.accumulate(batch), plan.offload or step.update()))
         drawn, vae = conditioning(2), sum(weight.nbytes for weight in model.network("vae").parameters())
         with torch.no_grad():
-            preview = counted(lambda: model.decode(model.predict(drawn["latents"], drawn["timesteps"], drawn)[:1]))
+            preview = counted(
+                lambda: model.decode(model.predict(drawn["latents"], drawn["timesteps"], drawn)[:1], plan.decoding_tile)
+            )
     between = vae + preview.peak
     return training, resident + (training.peak + between if plan.graphs else max(training.peak, between))
 

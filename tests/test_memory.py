@@ -53,6 +53,14 @@ def test_tiled_previews_show_the_same_picture(train, force):
     assert 0 < distance(Image.open(train(**options) / "samples/step-000001-1.png"), whole) < 25
 
 
+def test_class_images_are_never_tiled(train, force):
+    options = {"class_prompt": "a star", "class_images": 2, "steps": 1}
+    train(class_dir="roomy", **options)
+    force(decoding_tile=32)
+    train(class_dir="lean", **options)
+    assert distance(*(Image.open(f"{folder}/class-00001.png") for folder in ("roomy", "lean"))) == 0
+
+
 def test_8_bit_moments_and_bf16_weights_converge_like_fp32(train, force):
     options = {"method": "full", "lr": 5e-5, "steps": 60, "batch_size": 5, "crop": "center"}
     untrained, exact = (losses(train(output=str(lr), **options | {"lr": lr}))[30:].mean() for lr in (1e-8, 5e-5))

@@ -53,6 +53,7 @@ class Sampler:
 
     model: Model
     wanted: Drawing
+    for_training: bool = False  # tiles shift colours, so these are decoded whole, with the UNet put away if need be
 
     @property
     def size(self) -> tuple[int, int]:
@@ -93,7 +94,10 @@ class Sampler:
         return latents
 
     def _decode(self, latents: Tensor) -> Image.Image:
-        pixels = self.model.decode(latents[None])[0]
+        tile = self.model.plan.decoding_tile
+        if tile and self.for_training:
+            self.model.release("unet")
+        pixels = self.model.decode(latents[None], None if self.for_training else tile)[0]
         if not pixels.isfinite().all():
             raise DreamtuneError("The model drew values that are not numbers. Try --precision fp32.")
         return Image.fromarray(((pixels + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy())

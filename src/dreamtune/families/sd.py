@@ -121,10 +121,9 @@ class StableDiffusion:
         return {"mean": posterior.mean.float() * scale, "deviation": (posterior.logvar.float() / 2).exp() * scale}
 
     @torch.no_grad()
-    def decode(self, latents: Tensor) -> Tensor:
+    def decode(self, latents: Tensor, tile: int | None = None) -> Tensor:
         vae = self.network("vae")
         unscaled = (latents / vae.config.scaling_factor).to(vae.dtype, memory_format=self.runtime.layout)
-        tile = self.plan.decoding_tile
         vae.tile_sample_min_size, vae.tile_latent_min_size = tile, tile and tile // self.source.stride
         tiled = tile and max(latents.shape[2:]) * self.source.stride > tile
         pixels: Tensor = (vae.tiled_decode if tiled else vae.decode)(unscaled).sample

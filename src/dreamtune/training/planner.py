@@ -119,6 +119,7 @@ class Planner:
         ]
         if self._paired:
             peaks.append(self._counts["unet"] * half + SLACK * self._drawing(plan, self._class_images))
+            peaks.append(self._wide * (self._counts["vae"] + SLACK * self._class_images.decoding(None)))
         return replace(plan, peak=WORKSPACE + max(peaks), host=state * plan.offload)
 
     def _drawing(self, plan: MemoryPlan, drawn: Footprint) -> float:

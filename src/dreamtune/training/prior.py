@@ -75,6 +75,8 @@ def _generate(base: Model, text: str, folder: Path, missing: int, reporter: Repo
     base.release(*base.source.text_encoders)
     # One by one on the CPU, where a picture must not depend on its neighbours down to the last bit.
     batches = [[seed] for seed in free] if base.runtime.device.type == "cpu" else [list(free)]
-    pictures = (picture for seeds in batches for picture in Sampler(base, Preview()).draw(prompt, seeds))
+    pictures = (
+        picture for seeds in batches for picture in Sampler(base, Preview(), for_training=True).draw(prompt, seeds)
+    )
     for picture, path in zip(reporter.track("Making class images", pictures, missing), free.values(), strict=True):
         picture.save(path)
