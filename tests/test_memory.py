@@ -1,5 +1,6 @@
 """Memory plans: each computes the same, the estimate holds, and running out costs nothing."""
 
+import shutil
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -9,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from benchmarks import counts
+import dreamtune
+from benchmarks import counts, standins
 from dreamtune import DreamtuneError
 from dreamtune.api import execution
+from dreamtune.families.sd import StableDiffusion
 from dreamtune.runtime.memory import GIB
 from dreamtune.training import planner as planner_module
 from dreamtune.training.eight_bit import round_at_random
@@ -152,3 +155,21 @@ def test_the_free_memory_is_the_budget(train, listener, monkeypatch):
     monkeypatch.setattr(execution, "free_bytes", lambda _: 3 * GIB)
     train(steps=1, memory_gb=5)
     assert "of 3.0 GiB" in listener.said
+
+
+def test_sample_falls_back_on_tiles_when_decoding_runs_out(listener, monkeypatch):
+    options, decode = {"prompt": "a star", "steps": 2, "reporter": listener}, StableDiffusion.decode
+    (roomy,) = dreamtune.sample("miniature", **options)
+    cramped = Mock(side_effect=torch.OutOfMemoryError)
+    monkeypatch.setattr(StableDiffusion, "decode", lambda *args: (decode if args[2] else cramped)(*args))
+    assert dreamtune.sample("miniature", **options)[0].read_bytes() == roomy.read_bytes()
+    assert cramped.call_count == 1
+
+
+def test_a_distilled_unet_with_uneven_depths_and_no_middle_trains(train, tiny, tmp_path):
+    base = shutil.copytree(tiny("sdxl"), tmp_path / "distilled")
+    depths = {"transformer_layers_per_block": [1, [1, 2], [2, 1]], "reverse_transformer_layers_per_block": [1, 1, 1]}
+    config = standins.configs("sdxl", tiny=True)["unet"] | depths | {"mid_block_type": None}
+    standins.network("unet", config).save_pretrained(base / "unet")
+    plain, recomputed = (train(model=base, output=str(on), gradient_checkpointing=on) for on in (False, True))
+    assert identical(result(plain), result(recomputed))

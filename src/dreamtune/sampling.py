@@ -97,7 +97,15 @@ class Sampler:
         tile = self.model.plan.decoding_tile
         if tile and self.for_training:
             self.model.release("unet")
-        pixels = self.model.decode(latents[None], None if self.for_training else tile)[0]
+        pixels = self._pixels(latents[None], None if self.for_training else tile)[0]
         if not pixels.isfinite().all():
             raise DreamtuneError("The model drew values that are not numbers. Try --precision fp32.")
         return Image.fromarray(((pixels + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy())
+
+    def _pixels(self, latents: Tensor, tile: int | None) -> Tensor:
+        try:
+            return self.model.decode(latents, tile)
+        except torch.OutOfMemoryError:
+            if tile or self.for_training:
+                raise
+        return self.model.decode(latents, 512)

@@ -36,7 +36,7 @@ def _draw(selected: Selected, settings: SampleSettings, folder: Path, reporter: 
     from dreamtune.families.registry import open_model
     from dreamtune.formats.lora import read_lora
     from dreamtune.runtime.device import Runtime
-    from dreamtune.runtime.memory import memory_advice
+    from dreamtune.runtime.memory import capped, free_bytes, memory_advice
     from dreamtune.sampling import Prompt, Sampler
     from dreamtune.training.checkpoints import trained_weights
 
@@ -44,7 +44,7 @@ def _draw(selected: Selected, settings: SampleSettings, folder: Path, reporter: 
     lora = read_lora(selected.lora, source, reporter) if selected.lora else {}
     check_writable(folder)
     source.download()
-    with memory_advice("Try a smaller --resolution."):
+    with capped(runtime, free_bytes(runtime)), memory_advice("Try a smaller --resolution."):
         model = open_model(source, runtime)
         for part, weights in trained_weights(selected.checkpoint).items():
             model.network(part).load_state_dict(weights, strict=False)

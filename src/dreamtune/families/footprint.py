@@ -112,10 +112,11 @@ class Footprint:
                 current = widths[level]
             yield Block("", current * (tokens[level - 1] if level else 3 * tokens[0]), 0, 0)
 
-    def _transformers(self, name: str, width: int, tokens: int, depth: int, heads: int) -> Iterator[Block]:
+    def _transformers(self, name: str, width: int, tokens: int, depth: int | list[int], heads: int) -> Iterator[Block]:
         values, text = width * tokens, self.source.config("unet")["cross_attention_dim"]
         yield Block("", (1 + 2 * self.all_layers) * values, 0, 0, 4 * width * self.all_layers)
-        for index in range(depth):
+        # Distilled models list a depth for each layer. The greatest errs on the safe side.
+        for index in range(max(depth) if isinstance(depth, list) else depth):
             kept = (23 + 5 * self.all_layers) * values + 2 * TOKENS * width
             lora_width = (14 + 14 * self.all_layers) * width + 2 * text
             yield Block(

@@ -17,12 +17,13 @@ NETWORKS = {
     "text_encoder_2": "CLIPTextModelWithProjection",
 }
 VOCABULARY = ("vocab.json", "merges.txt")
+# In the order of download. The vocabulary comes last, so that a copy which has it has the padding token too.
 TOKENIZER_FILES = (
-    *VOCABULARY,
-    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "tokenizer.json",
+    *VOCABULARY,
 )
 
 

@@ -59,7 +59,7 @@ class StableDiffusion:
     def recompute(self, blocks: Sequence[str], *, text: bool) -> None:
         """Gradient checkpointing, for these blocks of the UNet and perhaps the text encoders."""
         network, self._recompute_text = self.network("unet"), text
-        chosen = set(map(network.get_submodule, blocks))
+        chosen = {block for name, block in network.named_modules() if name in blocks}
 
         def run(block: nn.Module, *inputs: Any) -> Any:
             return clip.recomputed(block, *inputs) if block in chosen else block(*inputs)
