@@ -9,13 +9,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.counts import HOST_READS
 from dreamtune.runtime.device import Runtime
 from dreamtune.training import runner
 from dreamtune.training import trainer as trainer_module
 from dreamtune.training.step import Step
 from tests.helpers import identical, losses, result
-
-HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class NoHostOperations(TorchDispatchMode):

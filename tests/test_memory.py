@@ -173,3 +173,9 @@ def test_a_distilled_unet_with_uneven_depths_and_no_middle_trains(train, tiny, t
     standins.network("unet", config).save_pretrained(base / "unet")
     plain, recomputed = (train(model=base, output=str(on), gradient_checkpointing=on) for on in (False, True))
     assert identical(result(plain), result(recomputed))
+
+
+def test_the_batch_that_is_tried_first_is_the_largest(trainer):
+    feed = trainer(batch_size=5, steps=4).feed
+    sizes = [batch["latents"].numel() for step in range(4) for batch in feed.batches(step)]
+    assert feed.largest(range(4))["latents"].numel() == max(sizes) > min(sizes)

@@ -64,7 +64,7 @@ class Sampler:
         wanted, (width, height) = self.wanted, self.size
         seeds = seeds or range(wanted.seed, wanted.seed + wanted.count)
         guidance = self.model.guidance if wanted.guidance is None else wanted.guidance
-        at_once = max(1, min(MOST_IN_BATCH, self.model.plan.drawing_rows * 512 * 512 // (width * height)))
+        at_once = min(MOST_IN_BATCH, self.model.plan.pictures_at_once(self.size))
         for start in range(0, len(seeds), at_once):
             batch = seeds[start : start + at_once]
             for seed, latents in zip(batch, self._denoise(prompt, batch, guidance), strict=True):

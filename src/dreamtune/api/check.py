@@ -15,7 +15,7 @@ from dreamtune.api.plan import Group
 from dreamtune.console import reporting
 from dreamtune.data.dataset import read_dataset, refuse_broken
 from dreamtune.data.examples import Skipped, in_threads
-from dreamtune.data.views import Framing, View
+from dreamtune.data.views import Framing, View, on_grid
 from dreamtune.errors import DreamtuneError, counted, listed
 from dreamtune.events import Reporter
 from dreamtune.files import cache_root, check_writable, digest, replacing, user_path
@@ -78,9 +78,8 @@ def _concepts(settings: CheckSettings, config: str | Path | None, given: dict[st
 
 
 def _group(concept: Concept, seed: int, reporter: Reporter) -> Group:
-    width = concept.resolution or RESOLUTION
-    size = width // STRIDE * STRIDE, (concept.height or width) // STRIDE * STRIDE
-    return Group(concept, read_dataset(concept, seed, reporter), Framing(size, STRIDE, concept))
+    size = on_grid(concept.resolution or RESOLUTION, concept.height, STRIDE)
+    return Group(read_dataset(concept, seed, reporter), Framing(size, STRIDE, concept))
 
 
 def _typical_views(group: Group) -> list[View]:

@@ -51,7 +51,7 @@ def convert(
         _check_target(target)
         if (path / lora_files.peft.FILE).is_file() and not (settings.merge or settings.checkpoint):
             path /= lora_files.peft.FILE
-        if path.is_file() and lora_files.is_lora(WeightFile(path)):
+        if path.is_file() and WeightFile(path).is_lora:
             written = _convert_lora(
                 path, locate(settings.model) if settings.model else None, target, settings, reporter
             )

@@ -29,9 +29,12 @@ PATHS_OR_IDS = ("data", "vae", "tokenizer")
 class Group:
     """A concept with its images."""
 
-    concept: Concept
     dataset: Dataset
     framing: Framing
+
+    @property
+    def concept(self) -> Concept:
+        return self.framing.concept
 
     def rows(self, most_shapes: int = 6) -> dict[str, str]:
         concept, examples = self.concept, self.dataset.examples
@@ -104,7 +107,7 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter) -> Pla
         captioned=any(dataset.captioned for dataset in datasets),
     )
     groups = [
-        Group(concept, dataset, Framing(source.size(concept.resolution, concept.height), source.stride, concept))
+        Group(dataset, Framing(source.size(concept.resolution, concept.height), source.stride, concept))
         for concept, dataset in zip(settings.each_concept(), datasets, strict=True)
     ]
     for folder in filter(None, (*(group.concept.class_dir for group in groups), settings.output, cache_root())):

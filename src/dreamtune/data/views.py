@@ -48,6 +48,11 @@ class View:
         return image.crop((self.left, self.top, self.left + self.size[0], self.top + self.size[1]))
 
 
+def on_grid(width: int, height: int | None, stride: int) -> Size:
+    """The nearest size that a model can take, downwards. Without a height it is a square."""
+    return width // stride * stride, (height or width) // stride * stride
+
+
 def covering(image: Size, frame: Size) -> Size:
     scale = max(frame[0] / image[0], frame[1] / image[1])
     return round(image[0] * scale), round(image[1] * scale)

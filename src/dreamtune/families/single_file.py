@@ -109,10 +109,9 @@ def _family(file: WeightFile) -> str:
         return any(name.startswith(prefix) for name in file.shapes)
 
     if not has(UNET + "input_blocks."):
-        lora = any("lora" in name or name.startswith("unet:") for name in file.shapes)
         kind = (
             "a LoRA, not a base model. Name its base, and give it with --lora or --start-from"
-            if lora
+            if file.is_lora
             else "not an SD 1.x, SD 2.x or SDXL model"
         )
         raise DreamtuneError(f"{file.path} is {kind}.")

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from dreamtune.data.views import on_grid
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.parts import Part
 from dreamtune.files import digest, file_digest
@@ -79,9 +80,7 @@ class Source:
         return (device, precision) == ("cpu", "bf16") and not self.config("unet").get("upcast_attention")
 
     def size(self, width: int | None, height: int | None = None) -> tuple[int, int]:
-        """The nearest that the model can take, downwards."""
-        width = width or self.native_resolution
-        return width // self.stride * self.stride, (height or width) // self.stride * self.stride
+        return on_grid(width or self.native_resolution, height, self.stride)
 
     @property
     def title(self) -> str:

@@ -28,6 +28,9 @@ class MemoryPlan:
     peak: float = 0  # estimated bytes on the device
     host: float = 0  # and in system memory, with offload
 
+    def pictures_at_once(self, size: tuple[int, int]) -> int:
+        return max(1, self.drawing_rows * 512 * 512 // (size[0] * size[1]))
+
     def describe(self) -> str:
         measures = {
             f"{counted(self.rows, 'image')} a pass": True,

@@ -33,6 +33,11 @@ class WeightFile:
     def pickled(self) -> bool:
         return self.path.suffix.casefold() in PICKLE_SUFFIXES
 
+    @property
+    def is_lora(self) -> bool:
+        """By the names of kohya and diffusers, of cloneofsimo's list, or of its safetensors."""
+        return any("lora" in name or name == "0" or name.endswith(":up") for name in self.shapes)
+
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         if self.pickled:

@@ -60,18 +60,23 @@ class Feed:
 
     def common_pairs(self, steps: range) -> list[tuple[Tensors, Tensors]]:
         """Two batches of each shape that is worth a graph, largest first so that the others fit in its memory."""
+        uses = self._coming(steps)
+        common = [shape for shape in uses if len(uses[shape]) >= FEWEST_USES_TO_CAPTURE]
+        commonest = sorted(common, key=lambda shape: -len(uses[shape]))[:MOST_GRAPHS]
+        largest = sorted(commonest, key=math.prod, reverse=True)
+        return [(self._batch(*uses[shape][0]), self._batch(*uses[shape][-1])) for shape in largest]
+
+    def largest(self, steps: range) -> Tensors:
+        uses = self._coming(steps)
+        return self._batch(*uses[max(uses, key=math.prod)][0])
+
+    def _coming(self, steps: range) -> dict[tuple[int, int, int], list[tuple[int, list[Row]]]]:
+        """The step and rows of each of the next batches, by their number of rows, width and height."""
         uses = defaultdict(list)
         for step in steps[:LOOK_AHEAD]:
             for rows in self._split(step):
                 uses[len(rows), *rows[0].view.size].append((step, rows))
-        common = [shape for shape in uses if len(uses[shape]) >= FEWEST_USES_TO_CAPTURE]
-        commonest = sorted(common, key=lambda shape: -len(uses[shape]))[:MOST_GRAPHS]
-        largest = sorted(commonest, key=lambda shape: -shape[0] * shape[1] * shape[2])
-        return [(self._batch(*uses[shape][0]), self._batch(*uses[shape][-1])) for shape in largest]
-
-    def largest(self, steps: range) -> Tensors:
-        every = ((step, rows) for step in steps[:LOOK_AHEAD] for rows in self._split(step))
-        return self._batch(*max(every, key=lambda pair: len(pair[1]) * math.prod(pair[1][0].view.size)))
+        return uses
 
     def _split(self, step: int) -> list[list[Row]]:
         return split(self.schedule.rows(step), self._most_rows)

@@ -123,6 +123,6 @@ class Planner:
         return replace(plan, peak=WORKSPACE + max(peaks), host=state * plan.offload)
 
     def _drawing(self, plan: MemoryPlan, drawn: Footprint) -> float:
-        rows = 2 * max(1, plan.drawing_rows * SQUARE // math.prod(drawn.size))  # guidance doubles them
+        rows = 2 * plan.pictures_at_once(drawn.size)  # guidance doubles them
         working = max(rows * self._half * drawn.denoising, self._wide * drawn.decoding(plan.decoding_tile))
         return self._counts["vae"] * self._wide + working

@@ -21,16 +21,11 @@ __all__ = [
     "cast",
     "cloneofsimo",
     "family_of_lora",
-    "is_lora",
     "peft",
     "read_lora",
     "read_lora_file",
     "write_lora",
 ]
-
-
-def is_lora(file: WeightFile) -> bool:
-    return any("lora" in name or name == "0" or name.endswith(":up") for name in file.shapes)
 
 
 def read_lora(path: Path, base: Source | None = None, reporter: Reporter | None = None) -> Lora:
@@ -44,7 +39,7 @@ def read_lora_file(path: Path, base: Source | None, reporter: Reporter | None) -
     """`base` is needed only to place the nameless layers of an unusual model."""
     if not path.is_file():
         raise DreamtuneError(f"There is no LoRA file {path}.")
-    if not is_lora(file := WeightFile(path)):
+    if not (file := WeightFile(path)).is_lora:
         raise DreamtuneError(f"{path} is not a LoRA.")
     tensors = {name: tensor for name, tensor in file.tensors().items() if file.metadata.get(name) != "<embed>"}
     if reporter and (tokens := sorted(file.shapes.keys() - tensors.keys())):
