@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Everything that needs an NVIDIA card, from a checkout and offline, in parts that are each sized for a few minutes.
+# Everything that needs an NVIDIA card, from a checkout and offline, in parts.
 #
 #     scripts/check_gpu.sh [tests|step|profile|sdxl|breadth|compiled]...     default: tests step profile
 #     DIFFUSERS_EXAMPLES=path scripts/check_gpu.sh job
