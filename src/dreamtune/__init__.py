@@ -9,13 +9,16 @@ from dreamtune.settings import CheckSettings, ConvertSettings, SampleSettings, S
 from dreamtune.stopping import Stopped
 
 if TYPE_CHECKING:
+    from dreamtune.api.caption import caption
     from dreamtune.api.check import check
     from dreamtune.api.convert import convert
     from dreamtune.api.demo import demo
     from dreamtune.api.doctor import doctor
+    from dreamtune.api.evaluate import evaluate
     from dreamtune.api.sample import sample
     from dreamtune.api.train import train
     from dreamtune.dropin.run import run_script
+    from dreamtune.web.server import ui
 
 __all__ = [
     "CheckSettings",
@@ -25,18 +28,22 @@ __all__ = [
     "SampleSettings",
     "Settings",
     "Stopped",
+    "caption",
     "check",
     "convert",
     "demo",
     "doctor",
+    "evaluate",
     "run_script",
     "sample",
     "train",
+    "ui",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # Commands are imported on first use, which keeps `dreamtune --help` quick.
     if name in __all__:
-        return getattr(import_module("dreamtune.dropin.run" if name == "run_script" else f"dreamtune.api.{name}"), name)
+        module = {"run_script": "dropin.run", "ui": "web.server"}.get(name, f"api.{name}")
+        return getattr(import_module(f"dreamtune.{module}"), name)
     raise AttributeError(f"module 'dreamtune' has no attribute {name!r}")

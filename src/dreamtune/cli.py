@@ -15,9 +15,12 @@ from cyclopts import App, CycloptsError, Group, Parameter
 import dreamtune
 from dreamtune.errors import DreamtuneError
 from dreamtune.settings import CheckSettings, ConvertSettings, SampleSettings, Settings
+from dreamtune.settings.caption import CaptionSettings
+from dreamtune.settings.evaluate import EvaluateSettings
 from dreamtune.settings.options import Options
 from dreamtune.settings.shared import GROUPS
 from dreamtune.settings.train import TABLES
+from dreamtune.settings.ui import UiSettings
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -81,6 +84,27 @@ def check(*data: str, **given: Any) -> None:
     from dreamtune.api.check import check_command
 
     check_command(*data, **given)
+
+
+@app.command
+@with_flags(EvaluateSettings, "run")
+def evaluate(*run: str, **given: Any) -> None:
+    """Score a run's checkpoints, and recommend one."""
+    dreamtune.evaluate(*run, **given)
+
+
+@app.command
+@with_flags(CaptionSettings, "data")
+def caption(*data: str, **given: Any) -> None:
+    """Write a caption beside each image that has none."""
+    dreamtune.caption(*data, **given)
+
+
+@app.command
+@with_flags(UiSettings)
+def ui(**given: Any) -> None:
+    """Do all of this in a web page."""
+    dreamtune.ui(**given)
 
 
 @app.command

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dreamtune.adapters.full import Masters
 from dreamtune.adapters.lora import apply_lora, fresh_lora
@@ -20,6 +20,9 @@ from dreamtune.settings import Resolved, Settings
 @dataclass(frozen=True)
 class Trainable:
     weights: dict[str, nn.Parameter]  # each named by its network and its path there
+    leaves: dict[
+        str, Tensor
+    ]  # what autograd fills: the weights, their half-precision copies, or buffers that hold them
     refresh: Callable[[], None] = lambda: None  # lets the model see that they have changed
     lora: Lora | None = None  # views of the same weights
 
@@ -42,11 +45,12 @@ def make_trainable(model: Model, settings: Resolved, plan: MemoryPlan) -> Traina
         packs = apply_lora(model, fresh_lora(model, settings, settings.rank, settings.alpha) | given, trainable=True)
         named = {f"{part}.{name}": weight for part, pack in packs.items() for name, weight in pack.weights.items()}
         lora = {(part, path.removeprefix(TEXT_MODEL)): x for part in packs for path, x in packs[part].layers.items()}
-        return Trainable({name: weight for name, weight in named.items() if used(name)}, lora=lora)
+        buffers = {part: pack.buffer for part, pack in packs.items()}
+        return Trainable({name: weight for name, weight in named.items() if used(name)}, buffers, lora=lora)
     pairs = (pair for part in parts for pair in model.network(part).named_parameters(prefix=part))
     working = {name: weight.requires_grad_() for name, weight in pairs if used(name)}
     if plan.bf16_weights or (model.runtime.precision == "fp32" and not plan.offload):
-        return Trainable(working)
+        return Trainable(working, dict(working))
     exact = (pair for part in parts for pair in load_network(model.source, part, torch.float32).named_parameters(part))
     masters = Masters(working, dict(exact), torch.device("cpu") if plan.offload else model.runtime.device)
-    return Trainable(masters.weights, masters.refresh)
+    return Trainable(masters.weights, dict(working), masters.refresh)

@@ -60,16 +60,16 @@ class Pack:
         self._sizes = [sum(len(values[key]) for key in run) for run in runs]
         like = self._modules[0].weight
         self._diagonals = {count: torch.eye(count).to(like)[:, None, :, None] for count, *_ in self._kinds}
-        self._buffer = torch.cat(list(values.values())).to(like.device).requires_grad_(trainable)
-        self._buffer.grad = torch.zeros_like(self._buffer) if trainable else None
+        self.buffer = torch.cat(list(values.values())).to(like.device).requires_grad_(trainable)
+        self.buffer.grad = torch.zeros_like(self.buffer) if trainable else None
         self.weights: dict[str, nn.Parameter] = {}
         start = 0
         for (path, role), piece in values.items():
             outputs, inputs, *kernel = shapes[path]
             shape = (-1, inputs, *kernel) if role == "down" else (outputs, -1, *[1] * len(kernel))
             span, start = slice(start, start + len(piece)), start + len(piece)
-            self.weights[f"{path}.{role}"] = weight = nn.Parameter(self._buffer.detach()[span].view(shape))
-            weight.grad = None if self._buffer.grad is None else self._buffer.grad[span].view(shape)
+            self.weights[f"{path}.{role}"] = weight = nn.Parameter(self.buffer.detach()[span].view(shape))
+            weight.grad = None if self.buffer.grad is None else self.buffer.grad[span].view(shape)
         self.layers = {
             path: LoraLayer(self.weights[f"{path}.down"].detach(), self.weights[f"{path}.up"].detach(), layer.alpha)
             for path, layer in layers.items()
@@ -80,7 +80,7 @@ class Pack:
         # The last pass's views go first. They keep its autograd node alive, and with it the stream it ran on.
         for module in self._modules:
             module.matrices = ()
-        pieces = self._buffer.to(self._modules[0].weight.dtype).split(self._sizes)
+        pieces = self.buffer.to(self._modules[0].weight.dtype).split(self._sizes)
         ups: list[Tensor] = []
         for (count, width, rank), piece in zip(self._kinds, pieces[len(self._modules) :], strict=True):
             blocks = piece.view(-1, count, width, 1, rank)

@@ -32,23 +32,15 @@ def sample(source: str | Path = "", *, reporter: Reporter | None = None, **optio
 
 
 def _draw(selected: Selected, settings: SampleSettings, folder: Path, reporter: Reporter) -> Iterator[Path]:
-    from dreamtune.adapters.lora import apply_lora
-    from dreamtune.families.registry import open_model
-    from dreamtune.formats.lora import read_lora
+    from dreamtune.api.loading import load_selected
     from dreamtune.runtime.device import Runtime
     from dreamtune.runtime.memory import capped, free_bytes, memory_advice
     from dreamtune.sampling import Prompt, Sampler
-    from dreamtune.training.checkpoints import trained_weights
 
     runtime, source = Runtime.choose(settings), selected.source
-    lora = read_lora(selected.lora, source, reporter) if selected.lora else {}
     check_writable(folder)
-    source.download()
     with capped(runtime, free_bytes(runtime)), memory_advice("Try a smaller --resolution."):
-        model = open_model(source, runtime)
-        for part, weights in trained_weights(selected.checkpoint).items():
-            model.network(part).load_state_dict(weights, strict=False)
-        apply_lora(model, lora, settings.strength)
+        model = load_selected(selected, runtime, reporter, settings.strength)
         if model.too_long([*settings.prompt, settings.negative_prompt]):
             reporter.say("The model reads only the first 75 tokens of a prompt.")
         prompts = [Prompt.encode(model, text, settings.negative_prompt) for text in settings.prompt]

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from dreamtune.api.conclusion import concluding
 from dreamtune.api.destination import check_disk_space
 from dreamtune.api.plan import make_plan
 from dreamtune.console import reporting
@@ -43,7 +44,8 @@ def run_training(given: Settings, layout: Layout | None, reporter: Reporter) -> 
         check_disk_space(settings, plan.source, plan.layout)
         from dreamtune.api.execution import carry_out
 
-        results = carry_out(plan, watch)
+        with concluding(plan, watch):
+            results = carry_out(plan, watch)
     watch.say(f"Done: {', '.join(map(str, results))}")
     if upload:
         watch.say(f"Uploaded to {upload.send(results)} on the Hub.")

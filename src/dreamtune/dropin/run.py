@@ -27,6 +27,7 @@ LAUNCH = {
     "prediction_type": Flag(str, to="prediction_type"),
     "device": Flag(str, to="device"),
     "memory_gb": Flag(float, to="memory_gb"),
+    "engine": Flag(str, to="engine"),
     "mixed_precision": Flag(str),
     "num_processes": Flag(int, aliases=("--nproc_per_node",)),
     "gpu_ids": Flag(str),
@@ -40,7 +41,13 @@ LAUNCH = {
 # dreamtune's own flags, which may also follow the script. They are never abbreviated, so they shadow nothing there.
 OWN = Parser(
     "",
-    {"tool": Flag(str), "prediction-type": Flag(str), "device": Flag(str), "memory-gb": Flag(float)},
+    {
+        "tool": Flag(str),
+        "prediction-type": Flag(str),
+        "device": Flag(str),
+        "memory-gb": Flag(float),
+        "engine": Flag(str),
+    },
     add_help=False,
     allow_abbrev=False,
 )

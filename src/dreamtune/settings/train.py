@@ -87,6 +87,9 @@ class Settings(HardwareSettings, Concept, ModelChoice):
     keep_checkpoints: int | None = option(
         None, OUTPUT, "Keep only the newest. Default: all of a LoRA's, 2 of a full model's.", least=1, free=True
     )
+    keep: Literal["last", "best"] = option(
+        "last", OUTPUT, "best scores the checkpoints, and makes the recommended one the result.", free=True
+    )
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = option((), OUTPUT, "Log there too.", free=True)
     log_dir: Path | None = option(None, OUTPUT, "Default: the run's logs folder.", free=True, needs="report_to")
     push_to_hub: str | None = option(None, OUTPUT, "Upload the result to this Hub repository.", free=True)
@@ -98,6 +101,7 @@ class Settings(HardwareSettings, Concept, ModelChoice):
     sample_first: bool = option(False, PREVIEWS, "Draw them before training too.", free=True)
     previews: tuple[Table, ...] = option((), PREVIEWS, "Prompts, each with the picture options of sample.", free=True)
 
+    engine: Literal["torch", "mindspore"] = option("torch", HARDWARE, "What runs the training step.", free=True)
     memory_gb: float | None = option(
         None, HARDWARE, "Use at most this many GiB. Default: what is free.", above=0, free=True
     )
