@@ -18,9 +18,11 @@ from dreamtune.settings import Resolved
 from dreamtune.settings.file import read_settings, write_settings
 
 FORMAT = 1
+SCORES_FORMAT = 1
 LORA_FILE, MODEL_FOLDER, STATE_FILE = "lora.safetensors", "model", "state.safetensors"
 SETTINGS_FILE, IDENTITY_FILE, METRICS_FILE = "settings.toml", "run.json", "metrics.jsonl"
 CHECKPOINTS, SAMPLES, LOGS, PUBLISHED_FILE = "checkpoints", "samples", "logs", "published.json"
+EVALUATION, SCORES_FILE, REPORT_FILE = "evaluation", "scores.json", "report.html"
 NESTED = ".dreamtune"  # the run folder inside a replaced tool's output folder
 # The identity comes last, so that a move which was cut short is finished by the next attempt.
 CONTENTS = (
@@ -29,6 +31,9 @@ CONTENTS = (
     CHECKPOINTS,
     SAMPLES,
     LOGS,
+    EVALUATION,
+    SCORES_FILE,
+    REPORT_FILE,
     PUBLISHED_FILE,
     METRICS_FILE,
     SETTINGS_FILE,
@@ -71,6 +76,24 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         names = (state.parent.name for state in self.path.glob(f"{CHECKPOINTS}/step-*/{STATE_FILE}"))
         return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step-(\d{6,})", name)))
+
+    def previews(self) -> dict[int, list[Path]]:
+        """By step, each step's in the order in which they were drawn."""
+        matches = (re.fullmatch(r"step-(\d+)-(\d+)\.png", path.name) for path in self.path.glob(f"{SAMPLES}/step-*"))
+        found: dict[int, list[Path]] = {}
+        for step, _, name in sorted((int(match[1]), int(match[2]), match[0]) for match in matches if match):
+            found.setdefault(step, []).append(self.path / SAMPLES / name)
+        return found
+
+    def scores(self) -> dict[str, Any] | None:
+        """What `evaluate` last found, if it has run."""
+        file = self.path / SCORES_FILE
+        try:
+            stored = dict(json.loads(read_text(file)))
+        except (FileNotFoundError, ValueError, TypeError):
+            return None
+        check_format(file, stored.get("format"), SCORES_FORMAT)
+        return stored
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -145,7 +168,7 @@ class RunFolder:
 
     def _move_aside(self, root: Path) -> Path | None:
         # In a folder that never was a run, the user's own checkpoints/, samples/ and logs/ are in nobody's way.
-        spared = () if self.identity() or self.checkpoint_steps() else (CHECKPOINTS, SAMPLES, LOGS)
+        spared = () if self.identity() or self.checkpoint_steps() else (CHECKPOINTS, SAMPLES, LOGS, EVALUATION)
         own = [self.path / name for name in CONTENTS if name not in spared]
         present = [path for path in [*(root / name for name in self.published()), *own] if path.exists()]
         if not present:
