@@ -32,7 +32,11 @@ def make(precision="fp32", **options):
     twin = copy.deepcopy(model)
     weights, plan = dict(model.named_parameters()), MemoryPlan(eight_bit=settings.optimizer == "adamw8bit")
     step = Step(
-        lambda batch: loss(model, batch), Trainable(weights), settings, Runtime(torch.device("cpu"), precision), plan
+        lambda batch: loss(model, batch),
+        Trainable(weights, weights),
+        settings,
+        Runtime(torch.device("cpu"), precision),
+        plan,
     )
     return step, StepRunner(step, dreamtune.Reporter()), twin, settings
 

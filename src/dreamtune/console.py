@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
+from dreamtune.ranks import Place
 
 LOG_EVERY_SECONDS = 15
 PAGING_FILE_TOO_SMALL = 1455
@@ -71,7 +72,7 @@ class ConsoleReporter(Reporter):
 @contextmanager
 def reporting(reporter: Reporter | None) -> Iterator[Reporter]:
     """Frames a command: the console unless another reporter is given, and file trouble as a plain message."""
-    with closing(reporter or ConsoleReporter()) as chosen:
+    with closing(reporter or (ConsoleReporter() if Place.launched().leads else Reporter())) as chosen:
         try:
             yield chosen
         except OSError as error:

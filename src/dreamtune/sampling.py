@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 
 import torch
@@ -41,10 +42,14 @@ class Picture:
         with replacing(path) as draft:
             self.write(draft)
 
-    def write(self, path: Path) -> None:
+    def png(self) -> bytes:
+        self.write(content := BytesIO(), "PNG")
+        return content.getvalue()
+
+    def write(self, path: Path | BytesIO, kind: str | None = None) -> None:
         info = PngInfo()
         info.add_text("parameters", self.parameters)  # the key and layout that A1111 and most viewers read
-        self.image.save(path, pnginfo=info, quality=95)
+        self.image.save(path, kind, pnginfo=info, quality=95)
 
 
 @dataclass(frozen=True)

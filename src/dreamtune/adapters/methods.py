@@ -1,7 +1,8 @@
 """A method is a choice of the weights that learn."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from dreamtune.families.registry import Model
 from dreamtune.families.source import Source
 from dreamtune.formats.lora import Lora, read_lora_file
 from dreamtune.runtime.memory import MemoryPlan
+from dreamtune.runtime.tensors import Tensors, under
 from dreamtune.settings import Resolved, Settings
 
 
@@ -24,7 +26,15 @@ class Trainable:
         str, Tensor
     ]  # what autograd fills: the weights, their half-precision copies, or buffers that hold them
     refresh: Callable[[], None] = lambda: None  # lets the model see that they have changed
-    lora: Lora | None = None  # views of the same weights
+    lora: Lora = field(default_factory=dict)  # views of the same weights
+
+    def lora_with(self, weights: Tensors) -> Lora:
+        """The adapter as it would be with these values of `weights`."""
+        plain: dict[str, Any] = {name.replace(TEXT_MODEL, ""): weight.detach() for name, weight in weights.items()}
+        return {
+            place: replace(layer, **dict[str, Any](under(".".join(place) + ".", plain)))
+            for place, layer in self.lora.items()
+        }
 
 
 def starting_lora(source: Source, settings: Settings, reporter: Reporter | None = None) -> Lora:
@@ -47,6 +57,11 @@ def make_trainable(model: Model, settings: Resolved, plan: MemoryPlan) -> Traina
         lora = {(part, path.removeprefix(TEXT_MODEL)): x for part in packs for path, x in packs[part].layers.items()}
         buffers = {part: pack.buffer for part, pack in packs.items()}
         return Trainable({name: weight for name, weight in named.items() if used(name)}, buffers, lora=lora)
+    if plan.sharded:
+        from dreamtune.adapters.sharded import own_slice, shard
+
+        sharded = shard(model, parts, used)
+        return Trainable({name: own_slice(weight) for name, weight in sharded.items()}, sharded)
     pairs = (pair for part in parts for pair in model.network(part).named_parameters(prefix=part))
     working = {name: weight.requires_grad_() for name, weight in pairs if used(name)}
     if plan.bf16_weights or (model.runtime.precision == "fp32" and not plan.offload):

@@ -6,7 +6,6 @@ from importlib.metadata import version
 from importlib.util import find_spec
 
 import psutil
-import torch
 
 from dreamtune.console import reporting
 from dreamtune.errors import DreamtuneError
@@ -25,11 +24,12 @@ def doctor(*, reporter: Reporter | None = None) -> list[str]:
     with reporting(reporter) as reporter:
         card = idle_card_problem()
         runtime = Runtime.choose(HardwareSettings(device="cpu" if card else "auto"))
-        eight_bit, (cache, cache_problem) = eight_bit_problem(runtime.device), _cache()
+        eight_bit = eight_bit_problem(runtime.device) if runtime.can.eight_bit else None
+        cache, cache_problem = _cache()
         system = psutil.virtual_memory()
         memory = f"{system.available / GB:.1f} of {system.total / GB:.1f} GB free in the system"
-        if runtime.device.type == "cuda":
-            free, total = torch.cuda.mem_get_info(runtime.device)
+        if runtime.can.own_memory:
+            free, total = runtime.module.mem_get_info(runtime.device)
             memory = f"{free / GB:.1f} of {total / GB:.1f} GB free on the card, {memory}"
         libraries = ("dreamtune", "torch", "diffusers", "transformers", "bitsandbytes")
         reporter.plan(
@@ -39,7 +39,7 @@ def doctor(*, reporter: Reporter | None = None) -> list[str]:
                 "Device": runtime.describe() + ", CUDA graphs" * runtime.has_graphs,
                 "Memory": memory,
                 "Precisions": f"{', '.join(filter(runtime.runs_well_in, DTYPES))}; auto takes {runtime.precision}",
-                "8-bit Adam": "does not work" if eight_bit else "works",
+                "8-bit Adam": "works" if runtime.can.eight_bit and not eight_bit else "does not work",
                 "wandb": "installed"
                 if find_spec("wandb")
                 else "not installed; for --report-to wandb: pip install wandb",

@@ -2,24 +2,27 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from dreamtune.api.destination import check_inputs_are_safe
 from dreamtune.data.dataset import Dataset, read_dataset, refuse_broken
+from dreamtune.data.examples import Example
 from dreamtune.data.schedule import epoch_length
 from dreamtune.data.views import Framing
 from dreamtune.errors import DreamtuneError, counted, listed
 from dreamtune.events import Reporter
 from dreamtune.families.locate import locate
 from dreamtune.families.source import Source
-from dreamtune.files import cache_root, check_writable, user_path
+from dreamtune.files import cache_root, check_writable, digest, file_digest, user_path
 from dreamtune.layout import Layout
 from dreamtune.settings import Concept, Resolved, Settings
 from dreamtune.settings.recipes import resolve
 
 if TYPE_CHECKING:
     from dreamtune.runtime.device import Runtime
+    from dreamtune.runtime.team import Team
 
 PATHS = ("class_dir", "metadata", "dataset_cache", "log_dir")
 PATHS_OR_IDS = ("data", "vae", "tokenizer")
@@ -61,6 +64,24 @@ class Plan:
     layout: Layout
     auto_precision: bool
 
+    def identity(self, classes: Sequence[Sequence[Example]] = ()) -> dict[str, Any]:
+        """A run that differs in any of this is another run."""
+        settings, groups = self.settings, self.groups
+        # Class images in the cache follow from the model and the prompt, and may be made again with other rounding.
+        own = [[x.digest for x in images] for g, images in zip(groups, classes, strict=False) if g.concept.class_dir]
+        optional = {
+            "concepts": [group.concept.shaping() for group in groups] if settings.concepts else None,
+            "class_dir": own and digest(own),
+            "start_from": [file_digest(path) for path in settings.start_from],
+        }
+        return {
+            "data": digest([group.dataset.digest() for group in groups]),
+            "model": self.source.identity(),
+            "total_batch": settings.total_batch,
+            **settings.shaping(),
+            **{name: value for name, value in optional.items() if value},
+        }
+
     def rows(self) -> dict[str, str]:
         settings, rows = self.settings, {"Model": self.source.describe()}
         for number, group in enumerate(self.groups, 1):
@@ -76,13 +97,13 @@ class Plan:
             "Training": f"{method} of the {' and '.join(parts)}",
             "Steps": f"{settings.steps:,} ({epochs:g} epochs) of {counted(settings.total_batch, 'image')}, "
             f"learning rate {rates}",
-            "Device": self.runtime.describe(),
+            "Device": self.runtime.describe() + f", and {settings.processes - 1} more" * (settings.processes > 1),
             "Precision": settings.precision,
             "Output": str(self.layout.root),
         }
 
 
-def make_plan(given: Settings, layout: Layout | None, reporter: Reporter) -> Plan:
+def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, team: "Team | None" = None) -> Plan:
     given = replace(given, **_anchored(vars(given)), concepts=tuple(t | _anchored(t) for t in given.concepts))
     check_inputs_are_safe(given, layout)
     datasets = [read_dataset(concept, given.seed, reporter) for concept in given.each_concept()]
@@ -96,7 +117,7 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter) -> Pla
 
     if given.device == "auto" and (problem := idle_card_problem()):
         raise DreamtuneError(f"{problem}\nOr add --device cpu to train without the card, which is far slower.")
-    runtime = Runtime.choose(given)
+    runtime = Runtime.choose(given, team) if team else Runtime.choose(given)
     if given.optimizer == "adamw8bit" and (problem := eight_bit_problem(runtime.device)):
         raise DreamtuneError(problem)
     settings = resolve(

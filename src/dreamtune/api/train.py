@@ -1,18 +1,27 @@
 """`dreamtune train`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
 from dreamtune.api.conclusion import concluding
 from dreamtune.api.destination import check_disk_space
-from dreamtune.api.plan import make_plan
+from dreamtune.api.plan import Plan, make_plan
 from dreamtune.console import reporting
+from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.layout import Layout
-from dreamtune.runs import RunFolder
+from dreamtune.ranks import Place
+from dreamtune.runs import SETTINGS_FILE, RunFolder
 from dreamtune.settings import Settings
-from dreamtune.settings.file import gather_settings
+from dreamtune.settings.file import gather_settings, write_settings
 from dreamtune.stopping import Watch
+
+if TYPE_CHECKING:
+    from dreamtune.runtime.team import Team
 
 
 def train(
@@ -31,8 +40,38 @@ def train(
 
 
 def run_training(given: Settings, layout: Layout | None, reporter: Reporter) -> Path:
-    plan = make_plan(given, layout, reporter)
-    reporter.plan(plan.rows())
+    if (size := Place.launched().size) > 1:
+        if given.processes not in (1, size):
+            raise DreamtuneError(f"The launcher started {size} processes, and --processes asks for {given.processes}.")
+        given = replace(given, processes=size)
+    if given.shard and (given.processes == 1 or given.optimizer != "adamw"):
+        raise DreamtuneError("--shard needs several --processes, and --optimizer adamw.")
+    with _team(given) as team:
+        plan = make_plan(given, layout, reporter, team)
+        reporter.plan(plan.rows())
+        (_lead if plan.runtime.team.leads else _follow)(plan, reporter)
+    return plan.layout.root
+
+
+@contextmanager
+def _team(given: Settings) -> Iterator["Team | None"]:
+    if given.processes == 1:
+        yield None  # and torch is not imported before the likelier mistakes are reported
+        return
+    from dreamtune.runtime.launch import joined, started
+    from dreamtune.runtime.team import Team
+
+    if (launched := Team.launched()).size > 1:
+        with joined(launched) as team:
+            yield team
+        return
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        write_settings(config := Path(folder, SETTINGS_FILE), given)
+        with started(given.processes, ["-P", "-m", "dreamtune", "train", f"--config={config}"], Path(folder)) as team:
+            yield team
+
+
+def _lead(plan: Plan, reporter: Reporter) -> None:
     settings, upload = plan.settings, None
     watch = Watch([settings.output, plan.layout.root], reporter)
     with RunFolder(settings.output).locked(), watch.listening():
@@ -49,4 +88,12 @@ def run_training(given: Settings, layout: Layout | None, reporter: Reporter) -> 
     watch.say(f"Done: {', '.join(map(str, results))}")
     if upload:
         watch.say(f"Uploaded to {upload.send(results)} on the Hub.")
-    return plan.layout.root
+
+
+def _follow(plan: Plan, reporter: Reporter) -> None:
+    from dreamtune.api.execution import carry_out
+
+    watch = Watch([], reporter)
+    with watch.listening():
+        plan.source.download()
+        carry_out(plan, watch)

@@ -10,6 +10,7 @@ from dreamtune.dropin.shared import PRECISIONS, Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
 from dreamtune.layout import Files, Layout, Series
+from dreamtune.ranks import Place
 from dreamtune.runs import NESTED, RunFolder
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
@@ -45,7 +46,7 @@ def translate_training(job: Job, log_name: str) -> Layout:
             "resume_from_checkpoint", foreign=wanted != "latest" or any(root.glob("checkpoint-*/optimizer.bin"))
         )
         newest = f"checkpoint-{max(RunFolder(options['output']).checkpoint_steps(), default=0)}"
-        if user_path(wanted).name not in ("latest", newest):
+        if user_path(wanted).name not in ("latest", newest) and Place.launched().leads:
             raise DreamtuneError(f"--resume_from_checkpoint must be latest or {newest}: a run goes on from its newest.")
     loss = "loss" if "instance_prompt" in given.flags else "train_loss"
     token = given["hub_token"] if pushed else None

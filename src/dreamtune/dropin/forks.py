@@ -12,7 +12,6 @@ from dreamtune.dropin import diffusers, diffusers_flags
 from dreamtune.dropin.flags import (
     ATTENTION,
     CACHED,
-    LAUNCHER,
     Flag,
     Given,
     needless,
@@ -77,7 +76,7 @@ CONCEPT_KEYS = {
     "class_prompt": "class_prompt",
 }
 MINDONE = {
-    **needless(LAUNCHER, None, "distributed"),
+    "distributed": Flag(),
     **needless("the step reads from a cache already", None, "enable_mindspore_data_sink"),
 }
 NOT_IN_MINDONE = ("rank", "image_interpolation_mode", "tracker_project_name", "local_rank")

@@ -171,13 +171,12 @@ def _model(job: Job, config: Config) -> None:
 
 def _hardware(job: Job, config: Config) -> None:
     """A list of cards has a comma. A bare number is a count."""
-    gpus = str(config.get(f"{TRAINER}.gpus", "1")).strip("[]")
+    gpus = str(config.get(f"{TRAINER}.gpus", job.processes)).strip("[]")
     cards = [card.strip() for card in gpus.split(",") if card.strip()]
     if not cards or not all(card.lstrip("-").isdigit() for card in cards):
         raise DreamtuneError(f"--gpus must be a count, or a list such as 0,1, not {gpus!r}.")
     job.processes = len(cards) if "," in gpus else max(1, int(gpus))
-    if "," in gpus and cards[0] != "0":
-        job.options["device"] = f"cuda:{cards[0]}"
+    job.cards = gpus if "," in gpus else ""
     precisions = {"32": "fp32", "16": "fp16", "bf16": "bf16"}
     job.options["precision"] = precisions[str(config.expect(f"{TRAINER}.precision", 32, 16, *precisions))]
     job.options["batch_size"] = config.get("data.params.batch_size", 1, int)

@@ -12,12 +12,13 @@ from dreamtune.api.train import run_training
 from dreamtune.console import reporting
 from dreamtune.dropin import diffusers, forks, kohya, pinkney
 from dreamtune.dropin.flags import LAUNCHER, Flag, Given, Parser, needless, refused
+from dreamtune.dropin.hardware import asked_processes, fit_to_devices
 from dreamtune.dropin.shared import Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.layout import Layout
 from dreamtune.runs import SETTINGS_FILE
-from dreamtune.settings import HardwareSettings, Settings
+from dreamtune.settings import Settings
 from dreamtune.settings.options import flag
 
 # Of two tools with one script name, the earlier is meant unless a flag of the later appears.
@@ -29,14 +30,16 @@ LAUNCH = {
     "memory_gb": Flag(float, to="memory_gb"),
     "engine": Flag(str, to="engine"),
     "mixed_precision": Flag(str),
-    "num_processes": Flag(int, aliases=("--nproc_per_node",)),
+    "num_processes": Flag(int, aliases=("--nproc_per_node", "--processes")),
     "gpu_ids": Flag(str),
     "cpu": Flag(),
-    **needless(LAUNCHER, None, "multi_gpu", "standalone", "quiet", "u", "dynamo_use_fullgraph", "dynamo_use_dynamic"),
+    "multi_gpu": Flag(),
+    **needless(LAUNCHER, None, "standalone", "quiet", "u", "dynamo_use_fullgraph", "dynamo_use_dynamic"),
     **needless(LAUNCHER, str, "num_cpu_threads_per_process", "main_process_port", "master_port", "config_file"),
     **needless(LAUNCHER, str, "dynamo_backend", "dynamo_mode", "machine_rank"),
-    **refused(int, "num_machines", "nnodes", default=1),
-    **refused(None, "use_deepspeed", "use_fsdp"),
+    "num_machines": Flag(int, 1, aliases=("--nnodes",)),
+    "use_fsdp": Flag(),
+    **refused(None, "use_deepspeed"),
 }
 # dreamtune's own flags, which may also follow the script. They are never abbreviated, so they shadow nothing there.
 OWN = Parser(
@@ -47,6 +50,7 @@ OWN = Parser(
         "device": Flag(str),
         "memory-gb": Flag(float),
         "engine": Flag(str),
+        "num_processes": Flag(int, aliases=("--processes",)),
     },
     add_help=False,
     allow_abbrev=False,
@@ -84,9 +88,9 @@ def translate(words: Sequence[str]) -> Translation:
     if precision and "mixed_precision" in tool.flags:
         given.typed.setdefault("mixed_precision", precision)
     given.check()
-    job = Job(given, tool.fixed | given.direct_options() | launch.direct_options(), launch["num_processes"] or 1)
+    job = Job(given, tool.fixed | given.direct_options() | launch.direct_options(), asked_processes(launch, given))
     layout = tool.translate(job)
-    _fit_to_device(job, launch)
+    fit_to_devices(job, launch)
     options = {name: value for name, value in job.options.items() if value is not None}
     # What a concept's table switches on counts as switched on.
     idle = list(Settings.idle(next(iter(options.get("concepts", [])), {}) | options))
@@ -156,20 +160,3 @@ def _parse(tool: Tool, words: Sequence[str]) -> Given:
     if tool.expand:
         tool.expand(given)
     return given
-
-
-def _fit_to_device(job: Job, launch: Given) -> None:
-    from dreamtune.runtime.device import Runtime
-
-    options, notes = job.options, job.given.notes
-    if launch["cpu"]:
-        options["device"] = "cpu"
-    elif (card := (launch["gpu_ids"] or "0").split(",")[0]) not in ("0", "all"):
-        options["device"] = f"cuda:{card}"
-    if job.processes > 1:
-        options["accumulate"] *= job.processes
-        notes.append(f"One device does the work of {job.processes} processes, with the same total batch.")
-    runtime = Runtime.choose(HardwareSettings(device=options.get("device", "auto")))
-    if not runtime.runs_well_in(options["precision"]):
-        notes.append(f"{runtime.describe()} has no usable {options['precision']}. Training in {runtime.precision}.")
-        options["precision"] = "auto"

@@ -12,6 +12,7 @@ from dreamtune.data.schedule import epoch_length
 from dreamtune.dropin.flags import Flags, Given, refuse
 from dreamtune.errors import DreamtuneError
 from dreamtune.layout import Layout
+from dreamtune.ranks import Place
 from dreamtune.runs import RunFolder
 from dreamtune.settings import Concept
 
@@ -28,6 +29,7 @@ class Job:
     given: Given
     options: Options
     processes: int = 1
+    cards: str = ""  # their numbers, if the tool names them
 
     def one_of(self, name: str, choices: Mapping[Any, Any]) -> Any:
         value = self.given[name]
@@ -73,7 +75,7 @@ class Job:
 
     def set_resume(self, flag: str, *, foreign: bool) -> None:
         """`foreign`: the flag points at something that the old tool saved."""
-        if foreign and not RunFolder(self.options["output"]).checkpoint_steps():
+        if foreign and Place.launched().leads and not RunFolder(self.options["output"]).checkpoint_steps():
             raise DreamtuneError(
                 f"--{flag} has no dreamtune checkpoint to continue from, and the old tool's optimizer state cannot be "
                 "read. Leave it out to start again; what the old tool saved is kept."

@@ -6,13 +6,18 @@ transformers' own forward pass inspects tensors on the host to build its mask, a
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 
 def text_model(encoder: Any) -> Any:
     """transformers 5 has this level only in the encoder that has a projection."""
     return getattr(encoder, "text_model", encoder)
+
+
+def blocks(encoder: Any) -> list[nn.Module]:
+    model, projection = text_model(encoder), getattr(encoder, "text_projection", None)
+    return [model.embeddings, *model.encoder.layers, model.final_layer_norm, *filter(None, [projection])]
 
 
 def hidden_states(encoder: Any, tokens: Tensor, *, skip: int = 0, recompute: bool = False) -> list[Tensor]:

@@ -37,15 +37,28 @@ class StableDiffusion:
 
     def network(self, part: str) -> Any:
         if part not in self.loaded:
-            network = load_network(self.source, part, self.dtype(part))
+            network = self._load(part, self.dtype(part))
             self.loaded[part] = network.to(self.runtime.device, memory_format=self.runtime.layout)
-            if part == "unet":
-                chunked = partial(attend_in_chunks, keep=self.plan.keep_attention)
-                in_chunks = self.source.attends_in_chunks(self.runtime.device.type, self.runtime.precision)
-                unet.streamline(network, chunked if in_chunks else scaled_dot_product_attention)
-                if self.runtime.device.type == "cpu":
-                    choose_kernels(network)
+            if part == "unet" and self.runtime.device.type == "cpu":
+                choose_kernels(network)
         return self.loaded[part]
+
+    def load_exact(self, part: str) -> Any:
+        """In fp32 and still on the CPU, for a network that no one device could hold."""
+        self.loaded[part] = self._load(part, torch.float32)
+        return self.loaded[part]
+
+    def blocks(self, part: str) -> list[nn.Module]:
+        """Modules that are each called whole and together hold all of a network's weights, inner ones first."""
+        return unet.blocks(self.network(part)) if part == "unet" else clip.blocks(self.network(part))
+
+    def _load(self, part: str, dtype: torch.dtype) -> Any:
+        network = load_network(self.source, part, dtype)
+        if part == "unet":
+            chunked = partial(attend_in_chunks, keep=self.plan.keep_attention)
+            in_chunks = self.source.attends_in_chunks(self.runtime.device.type, self.runtime.precision)
+            unet.streamline(network, chunked if in_chunks else scaled_dot_product_attention)
+        return network
 
     def dtype(self, part: str) -> torch.dtype:
         return self.runtime.wide_dtype if part == "vae" else self.runtime.dtype

@@ -28,13 +28,18 @@ class Attention:
         return layer.to_out[0](self._attend(*heads).transpose(1, 2).flatten(2))
 
 
+def blocks(unet: Any) -> list[nn.Module]:
+    return [*_of_kind(unet, "ResnetBlock2D"), *_of_kind(unet, "BasicTransformerBlock"), unet]
+
+
+def _of_kind(unet: Any, kind: str) -> list[Any]:
+    return [module for module in unet.modules() if type(module).__name__ == kind]
+
+
 def streamline(unet: Any, attend: Attend) -> None:
     unet.set_attn_processor(Attention(attend))
-    transformers, resnets = (
-        [module for module in unet.modules() if type(module).__name__ == kind]
-        for kind in ("Transformer2DModel", "ResnetBlock2D")
-    )
-    for module in transformers:
+    resnets = _of_kind(unet, "ResnetBlock2D")
+    for module in _of_kind(unet, "Transformer2DModel"):
         module.forward = MethodType(_transformer, module)
     usual = all((module.time_embedding_norm, module.output_scale_factor) == ("default", 1) for module in resnets)
     if usual and unet.time_embed_act is None:

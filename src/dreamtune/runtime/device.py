@@ -5,11 +5,16 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dreamtune.errors import DreamtuneError
+from dreamtune.errors import DreamtuneError, counted, first_line
+from dreamtune.runtime.abilities import Abilities, abilities
+from dreamtune.runtime.team import ALONE, Team
 from dreamtune.runtime.tensors import Tensors
 from dreamtune.settings import HardwareSettings, Precision
 
@@ -22,15 +27,27 @@ FP16_UNSAFE_CARDS = re.compile(r"GTX 16\d\d|\bT(400|500|550|600|1000|1200|2000)\
 class Runtime:
     device: torch.device
     precision: Precision
+    team: Team = ALONE
 
     @classmethod
-    def choose(cls, settings: HardwareSettings) -> "Runtime":
-        device = _device(settings.device)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-            if settings.precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
-                raise DreamtuneError(f"The {torch.cuda.get_device_name()} has no bf16. Leave --precision at auto.")
-        return cls(device, _fastest_safe(device) if settings.precision == "auto" else settings.precision)
+    def choose(cls, settings: HardwareSettings, team: Team = ALONE) -> "Runtime":
+        device = _own_device(settings.device, team)
+        if abilities(device).own_memory:
+            torch.get_device_module(device).set_device(device)
+        fastest = _fastest_safe(device)
+        runtime = cls(device, fastest if settings.precision == "auto" else settings.precision, team)
+        if runtime.precision == "bf16" != fastest and runtime.can.own_memory:
+            raise DreamtuneError(f"{runtime.describe()} has no bf16. Leave --precision at auto.")
+        return runtime
+
+    @property
+    def can(self) -> Abilities:
+        return abilities(self.device)
+
+    @property
+    def module(self) -> Any:
+        """torch.cuda, torch.npu or the like."""
+        return torch.get_device_module(self.device)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -44,36 +61,47 @@ class Runtime:
 
     @property
     def layout(self) -> torch.memory_format:
-        return torch.channels_last if self.device.type in ("cpu", "cuda") else torch.contiguous_format
+        return torch.channels_last if self.can.channels_last else torch.contiguous_format
 
     @property
     def has_graphs(self) -> bool:
-        return self.device.type == "cuda" and not torch.version.hip
+        return self.can.graphs
+
+    @property
+    def saturates(self) -> bool:
+        """The first Ascend 910 gives the largest number in place of infinity, and raises a flag."""
+        return self.precision == "fp16" and self.device.type == "npu" and not self.module.utils.is_support_inf_nan()
+
+    def overflowed(self) -> bool:
+        """Reads and lowers that flag, with the calls of torch_npu's own GradScaler."""
+        raised = bool(self.module.utils.get_npu_overflow_flag())
+        self.module.utils.clear_npu_overflow_flag()
+        return raised
 
     def runs_well_in(self, precision: str) -> bool:
         """Safely, and in hardware. Ask a runtime whose own precision was chosen automatically."""
-        card_with_both = self.device.type == "cuda" and self.precision == "bf16"
+        card_with_both = self.can.own_memory and self.precision == "bf16"
         return precision in ("auto", "fp32", self.precision) or card_with_both
 
     def describe(self) -> str:
-        if self.device.type == "cuda":
-            card = torch.cuda.get_device_properties(self.device)
+        if self.can.own_memory:
+            card = self.module.get_device_properties(self.device)
             return f"{self.device} ({card.name}, {card.total_memory / 2**30:.0f} GB)"
-        return f"cpu ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else str(self.device)
+        return f"cpu ({counted(torch.get_num_threads(), 'thread')})" if self.device.type == "cpu" else str(self.device)
 
     def stage(self, tensor: Tensor) -> Tensor:
         """Readies a host tensor for a copy that does not wait for the device."""
-        return tensor.pin_memory() if self.device.type == "cuda" and tensor.is_cpu else tensor
+        return tensor.pin_memory() if self.can.queued_copies and tensor.is_cpu else tensor
 
     def send(self, tensors: Tensors) -> dict[str, Tensor]:
-        overlap = self.device.type == "cuda"
-        return {name: self.stage(tensor).to(self.device, non_blocking=overlap) for name, tensor in tensors.items()}
+        queued = self.can.queued_copies
+        return {name: self.stage(tensor).to(self.device, non_blocking=queued) for name, tensor in tensors.items()}
 
     def reclaim(self) -> None:
         """Hands back the memory of whatever was just let go."""
         if self.device.type != "cpu":
             gc.collect()
-            torch.get_device_module(self.device).empty_cache()
+            self.module.empty_cache()
 
 
 @contextmanager
@@ -86,24 +114,48 @@ def tf32_products(allowed: bool) -> Iterator[None]:
         torch.backends.cuda.matmul.allow_tf32 = before
 
 
-def _device(name: str) -> torch.device:
+def devices(name: str) -> list[torch.device]:
+    """Those that a setting allows, in order: all of a kind for auto or cuda, or the ones listed as in cuda:0,2."""
+    if name != "cpu" and find_spec("torch_npu"):
+        try:
+            import_module("torch_npu")  # it adds the device to PyTorch
+        except (ImportError, RuntimeError, OSError) as error:
+            raise DreamtuneError(
+                f"torch_npu does not load: {first_line(error)} Mend it, or add --device cpu."
+            ) from error
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    found = [torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())] if accelerator else []
-    found.append(torch.device("cpu"))
-    for device in found:
-        if name in ("auto", device.type, str(device)):
-            return device
-    raise DreamtuneError(f"There is no device {name!r}. This PyTorch can use: {', '.join(map(str, found))}.")
+    count = torch.get_device_module(accelerator).device_count() if accelerator else 0
+    found = [torch.device(accelerator.type, index) for index in range(count) if accelerator] + [torch.device("cpu")]
+    kind, _, numbers = (found[0].type if name == "auto" else name).partition(":")
+    by_name = {str(device): device for device in found if device.type == kind}
+    wanted = [f"{kind}:{number.strip()}" for number in numbers.split(",")] if numbers else list(by_name)
+    if not wanted or not by_name.keys() >= set(wanted):
+        raise DreamtuneError(f"There is no device {name!r}. This PyTorch can use: {', '.join(map(str, found))}.")
+    return [by_name[device] for device in dict.fromkeys(wanted)]
+
+
+def _own_device(name: str, team: Team) -> torch.device:
+    allowed = devices(name)
+    if allowed[0].type == "cpu":
+        return allowed[0]
+    if team.local_size > len(allowed) or ("," in name and team.local_size < len(allowed)):
+        raise DreamtuneError(
+            f"Each process takes one device, and --device {name} has {', '.join(map(str, allowed))} "
+            f"for {team.local_size} on this machine. Give --processes {len(allowed)}."
+        )
+    return allowed[team.local_rank]
 
 
 def _fastest_safe(device: torch.device) -> Precision:
-    if device.type == "cuda":
-        if torch.cuda.is_bf16_supported(including_emulation=False):
-            return "bf16"
-        card = torch.cuda.get_device_properties(device)
-        return "fp16" if card.major >= 7 and not FP16_UNSAFE_CARDS.search(card.name) else "fp32"
     if device.type == "cpu":
-        abilities = torch.cpu.get_capabilities()
+        instructions = torch.cpu.get_capabilities()
         # Other processors emulate bf16, more slowly than they run fp32.
-        return "bf16" if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else "fp32"
-    return "fp32"
+        return "bf16" if instructions.get("avx512_bf16") or instructions.get("amx_bf16") else "fp32"
+    if not abilities(device).own_memory:
+        return "fp32"
+    if torch.get_device_module(device).is_bf16_supported(including_emulation=False):
+        return "bf16"
+    if device.type != "cuda":
+        return "fp16"
+    card = torch.cuda.get_device_properties(device)
+    return "fp16" if card.major >= 7 and not FP16_UNSAFE_CARDS.search(card.name) else "fp32"

@@ -21,6 +21,7 @@ class MemoryPlan:
     graphs: bool = False
     keep_attention: bool = False  # on a CPU, the attention probabilities are kept for the backward pass
     offload: bool = False  # fp32 weights, gradients and moments lie in system memory
+    sharded: bool = False  # each process holds a part of them
     eight_bit: bool = False
     bf16_weights: bool = False
     drawing_rows: int = 4  # pictures of 512 x 512 drawn at once
@@ -36,6 +37,7 @@ class MemoryPlan:
             f"{counted(self.rows, 'image')} a pass": True,
             "CUDA graphs": self.graphs,
             f"{counted(self.recomputed, 'block')} recomputed": self.recomputed,
+            "weights and optimizer sharded": self.sharded,
             "tiled decoding": self.decoding_tile,
             f"the optimizer in {self.host / GIB:.0f} GiB of system memory": self.offload,
             "8-bit moments (changes the numerics)": self.eight_bit,
@@ -44,29 +46,31 @@ class MemoryPlan:
         return ", ".join(words for words, taken in measures.items() if taken)
 
 
-def free_host_bytes() -> float:
-    return psutil.virtual_memory().available
+def free_host_bytes(runtime: Runtime) -> float:
+    """This process's share."""
+    return psutil.virtual_memory().available / runtime.team.local_size
 
 
 def free_bytes(runtime: Runtime) -> float:
-    if runtime.device.type != "cuda":
-        return free_host_bytes()
-    return torch.cuda.mem_get_info(runtime.device)[0] + torch.cuda.memory_reserved(runtime.device) - DISPLAY_RESERVE
+    if not runtime.can.own_memory:
+        return free_host_bytes(runtime)
+    free = runtime.module.mem_get_info(runtime.device)[0] + runtime.module.memory_reserved(runtime.device)
+    return float(free - DISPLAY_RESERVE)
 
 
 @contextmanager
 def capped(runtime: Runtime, budget: float) -> Iterator[None]:
     """Past the card's memory, Windows spills into system memory without a word and runs many times slower."""
-    if runtime.device.type != "cuda":
+    if not runtime.can.own_memory:
         yield
         return
-    before = torch.cuda.get_per_process_memory_fraction(runtime.device)
-    total = torch.cuda.get_device_properties(runtime.device).total_memory
-    torch.cuda.set_per_process_memory_fraction(min(before, max(budget, 0) / total), runtime.device)
+    module, device = runtime.module, runtime.device
+    before, total = module.get_per_process_memory_fraction(device), module.get_device_properties(device).total_memory
+    module.set_per_process_memory_fraction(min(before, max(budget, 0) / total), device)
     try:
         yield
     finally:
-        torch.cuda.set_per_process_memory_fraction(before, runtime.device)
+        module.set_per_process_memory_fraction(before, device)
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from dreamtune.runtime.abilities import abilities
+
 Tag = TypeVar("Tag")
 
 LAG = 2  # results left in flight, so that the device always has the next step queued
@@ -17,8 +19,9 @@ class Readback(Generic[Tag]):
         self._pending: deque[tuple[Tag, Tensor, torch.Event | None]] = deque()
 
     def put(self, tag: Tag, values: Tensor) -> None:
-        copy, copied = values.to("cpu", non_blocking=values.is_cuda, copy=True), None
-        if values.is_cuda:
+        queued = abilities(values.device).queued_copies
+        copy, copied = values.to("cpu", non_blocking=queued, copy=True), None
+        if queued:
             copied = torch.Event(values.device)
             copied.record()
         self._pending.append((tag, copy, copied))

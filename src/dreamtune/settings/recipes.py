@@ -34,8 +34,9 @@ def resolve(settings: Settings, *, family: str, resolution: int, images: int, ca
     """Fills in whatever the user left open. `resolution` is final: the model decides which sizes it can take."""
     chosen = recipe(settings, family)
     # The recipe's accumulation is a total batch, which a larger --batch-size already supplies.
-    accumulate = settings.accumulate or max(1, chosen.accumulate // settings.batch_size)
-    epoch = math.ceil(images / (settings.batch_size * accumulate))
+    batch = settings.batch_size * settings.processes
+    accumulate = settings.accumulate or max(1, chosen.accumulate // batch)
+    epoch = math.ceil(images / (batch * accumulate))
     usual = max(chosen.steps, min(CAPTIONED_EPOCHS * epoch, CAPTIONED_MOST_STEPS)) if captioned else chosen.steps
     steps = settings.epochs * epoch if settings.epochs else settings.steps or usual
     adapter = settings.method == "lora"

@@ -29,7 +29,9 @@ GROUPS = (DATA, MODEL, PICTURE, LENGTH, PRIOR, OPTIMIZER, LOSS, OUTPUT, PREVIEWS
 
 @dataclass(frozen=True, kw_only=True)
 class HardwareSettings(Options):
-    device: str = option("auto", HARDWARE, "cpu, cuda, cuda:1, mps... auto takes a GPU if there is one.", free=True)
+    device: str = option(
+        "auto", HARDWARE, "cpu, cuda, cuda:1, cuda:0,2, mps, xpu, npu. auto takes a GPU if there is one.", free=True
+    )
     precision: Precision = option("auto", HARDWARE, "auto takes the fastest that is safe on the device.")
 
 

@@ -48,7 +48,9 @@ class Settings(HardwareSettings, Concept, ModelChoice):
 
     steps: int | None = option(None, LENGTH, "Optimizer updates. Default: from the recipe.", least=1, free=True)
     epochs: int | None = option(None, LENGTH, "Passes over the images, in place of steps.", least=1, free=True)
-    batch_size: int = option(1, LENGTH, "Images in a batch. It is split if it does not fit.", least=1, free=True)
+    batch_size: int = option(
+        1, LENGTH, "Images in each process's batch. It is split if it does not fit.", least=1, free=True
+    )
     accumulate: int | None = option(None, LENGTH, "Batches in one step. Default: from the recipe.", least=1, free=True)
     seed: int = option(0, LENGTH, "Decides every random draw.", least=0, below=2**63)
 
@@ -101,6 +103,10 @@ class Settings(HardwareSettings, Concept, ModelChoice):
     sample_first: bool = option(False, PREVIEWS, "Draw them before training too.", free=True)
     previews: tuple[Table, ...] = option((), PREVIEWS, "Prompts, each with the picture options of sample.", free=True)
 
+    processes: int = option(1, HARDWARE, "Train on this many devices of this machine.", least=1, below=65537, free=True)
+    shard: bool = option(
+        False, HARDWARE, "Spread the model over the processes, even if it fits each.", free=True, needs="method=full"
+    )
     engine: Literal["torch", "mindspore"] = option("torch", HARDWARE, "What runs the training step.", free=True)
     memory_gb: float | None = option(
         None, HARDWARE, "Use at most this many GiB. Default: what is free.", above=0, free=True
@@ -154,4 +160,4 @@ class Resolved(Settings):
 
     @property
     def total_batch(self) -> int:
-        return self.batch_size * self.accumulate
+        return self.batch_size * self.accumulate * self.processes

@@ -22,15 +22,23 @@ from dreamtune.settings import Resolved
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Valid while `trainable` holds the result. With a moving average, `unaveraged` has the weights that train."""
+    """Valid until the next step. With a moving average, that is the result."""
 
     source: Source
     trainable: Trainable
     settings: Resolved
     step: int
     images: int
-    unaveraged: Tensors
-    averaged_updates: int
+    state: Tensors
+    earlier_updates: int = 0  # behind the moving average that the run went on from
+
+    @property
+    def _averaged(self) -> bool:
+        return self.settings.ema
+
+    @property
+    def _result(self) -> Tensors:
+        return under("ema/" if self._averaged else "weights/", self.state)
 
     def write(self, path: Path, kind: Format, dtype: str | None = None, extra: Mapping[str, str] | None = None) -> None:
         source = self.source
@@ -39,20 +47,21 @@ class Snapshot:
         elif kind == "networks":
             for part in source.trained_parts(self.settings):
                 write_network(path / part, source, part, self._unaveraged(part))
-                if self.unaveraged:
+                if self._averaged:
                     write_network(path / f"{part}_ema", source, part, self._weights(part))
         elif kind == "single-file":
+            updates = int(self.state["updates"]) + self.earlier_updates
             write_single_file(
                 path,
                 source,
                 lambda part: self._unaveraged(part) if part == "unet" else self._weights(part),
                 model_metadata(source, self.settings.name),
                 step=self.step,
-                average=Average(self._weights("unet"), self.averaged_updates) if self.unaveraged else None,
+                average=Average(self._weights("unet"), updates) if self._averaged else None,
             )
         else:
             layout, _, detail = kind.partition("-")
-            lora = lora_files.cast(self.trainable.lora or {}, DTYPES[dtype or "fp32"])
+            lora = lora_files.cast(self.trainable.lora_with(self._result), DTYPES[dtype or "fp32"])
             if not all(layer.down.isfinite().all() and layer.up.isfinite().all() for layer in lora.values()):
                 raise DreamtuneError(f"The LoRA's weights are too large for {dtype}. Try a lower learning rate.")
             if detail == "folder":
@@ -64,8 +73,11 @@ class Snapshot:
             lora_files.write_lora(path, lora, layout, source.family, metadata)
 
     def _unaveraged(self, part: str) -> Tensors:
-        return updated(self._weights(part), under(f"{part}.", self.unaveraged))
+        return self._on_base(part, under("weights/", self.state))
 
     def _weights(self, part: str) -> Tensors:
-        trained = {name: weight.float() for name, weight in under(f"{part}.", self.trainable.weights).items()}
+        return self._on_base(part, self._result)
+
+    def _on_base(self, part: str, weights: Tensors) -> Tensors:
+        trained = {name: weight.float() for name, weight in under(f"{part}.", weights).items()}
         return updated(file_weights(part, load_network(self.source, part, torch.float32)), trained)

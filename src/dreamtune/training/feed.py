@@ -3,10 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import islice, product
 from typing import TypeVar
 
 import numpy as np
 import torch
+from safetensors.torch import load, save
 from torch import Tensor
 
 from dreamtune.data.cache import Cache
@@ -31,7 +34,7 @@ class Feed:
     def __init__(self, schedule: Schedule, objective: Objective, model: Model, cache: Cache, settings: Resolved):
         self.schedule, self._objective, self._model, self._cache = schedule, objective, model, cache
         self._trains_text = settings.train_text_encoder
-        self._most_rows = model.plan.rows
+        self._team = model.runtime.team
         source, device = model.source, model.runtime.device.type
         self._image_encoder = digest(source.digest("vae"), model.dtype("vae"), device)
         self._text_encoder = digest(source.digest(*source.tokenizers))
@@ -55,31 +58,39 @@ class Feed:
         self._model.release("vae")
 
     def batches(self, step: int) -> list[Tensors]:
-        """On the host. Their losses add up to the step's."""
-        return [self._batch(step, rows) for rows in self._split(step)]
+        """This process's, on the host. The losses of all processes' batches add up to the step's."""
+        own = self._split(step, self._team.rank)
+        if self._model.plan.sharded:  # each pass gathers weights from all, so all must make as many
+            shares = [self._split(step, rank) for rank in range(self._team.size)]
+            own += [[replace(shares[0][0][0], weight=0.0)]] * (max(map(len, shares)) - len(own))
+        return [self._batch(step, rows) for rows in own]
+
+    def probe(self, step: int) -> Tensors:
+        """A batch that is the same in every process."""
+        return self._batch(step, self._split(step, 0)[0])
 
     def common_pairs(self, steps: range) -> list[tuple[Tensors, Tensors]]:
         """Two batches of each shape that is worth a graph, largest first so that the others fit in its memory."""
-        uses = self._coming(steps)
+        uses = self._coming(steps, [self._team.rank])
         common = [shape for shape in uses if len(uses[shape]) >= FEWEST_USES_TO_CAPTURE]
         commonest = sorted(common, key=lambda shape: -len(uses[shape]))[:MOST_GRAPHS]
         largest = sorted(commonest, key=math.prod, reverse=True)
         return [(self._batch(*uses[shape][0]), self._batch(*uses[shape][-1])) for shape in largest]
 
     def largest(self, steps: range) -> Tensors:
-        uses = self._coming(steps)
+        uses = self._coming(steps, range(self._team.size))
         return self._batch(*uses[max(uses, key=math.prod)][0])
 
-    def _coming(self, steps: range) -> dict[tuple[int, int, int], list[tuple[int, list[Row]]]]:
+    def _coming(self, steps: range, ranks: Iterable[int]) -> dict[tuple[int, int, int], list[tuple[int, list[Row]]]]:
         """The step and rows of each of the next batches, by their number of rows, width and height."""
         uses = defaultdict(list)
-        for step in steps[:LOOK_AHEAD]:
-            for rows in self._split(step):
+        for step, rank in islice(product(steps[:LOOK_AHEAD], ranks), LOOK_AHEAD):
+            for rows in self._split(step, rank):
                 uses[len(rows), *rows[0].view.size].append((step, rows))
         return uses
 
-    def _split(self, step: int) -> list[list[Row]]:
-        return split(self.schedule.rows(step), self._most_rows)
+    def _split(self, step: int, rank: int) -> list[list[Row]]:
+        return split(self.schedule.rows(step)[rank :: self._team.size], self._model.plan.rows)
 
     def _batch(self, step: int, rows: list[Row]) -> Tensors:
         return stack([self._row(step, row) for row in rows])
@@ -112,14 +123,17 @@ class Feed:
     ) -> None:
         by_key = {key(item): item for item in items}
         absent = self._cache.claim(by_key)
-        missing = {name: item for name, item in by_key.items() if name in absent}
-        encoded = zip(missing, encode(list(missing.values())), strict=True)
-        for name, tensors in reporter.track(task, encoded, len(missing)):
-            if not all(tensor.isfinite().all() for tensor in tensors.values()):
-                raise DreamtuneError(
-                    f"{task} gave values that are not numbers. Try --precision fp32, or another model."
-                )
-            self._cache.put(name, tensors)
+
+        def make(names: list[str]) -> Iterator[bytes]:
+            for tensors in encode([by_key[name] for name in names]):
+                if not all(tensor.isfinite().all() for tensor in tensors.values()):
+                    advice = "Try --precision fp32, or another model."
+                    raise DreamtuneError(f"{task} gave values that are not numbers. {advice}")
+                yield save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
+
+        made = self._team.share_out([name for name in by_key if name in absent], make)
+        for name, content in reporter.track(task, made, len(absent)):
+            self._cache.put(name, load(content))
 
     def _encode_captions(self, captions: list[str]) -> Iterator[Tensors]:
         encode = self._model.tokenize if self._trains_text else self._model.encode_prompts

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,21 +30,24 @@ class MetricsLog:
             draft.write_bytes(b"".join(line for line in kept if line.endswith(b"\n")))
         self._path, self._total, self._reporter = path, steps.stop, reporter
         self._trackers, self._loss_name = trackers, loss_name
-        self._readback: Readback[tuple[int, float]] = Readback()
+        self._readback: Readback[tuple[int, float, Mapping[str, float]]] = Readback()
         self._clock = time.perf_counter()
         self._recent_loss = math.nan
         self.skipped = self._skipped_in_a_row = 0
         if steps:
             reporter.progress("Training", steps.start, steps.stop)
 
+    def put(self, step: int, lr: float, metrics: Tensor, extra: Mapping[str, float]) -> None:
+        self._readback.put((step, lr, extra), metrics)
+        self.flush(everything=False)
+
     @contextmanager
-    def recording(self, step: int, lr: float, metrics: Tensor, *, pause: bool) -> Iterator[None]:
-        """A pause first brings the file up to date, and what is done in it counts towards no step's time."""
-        self._readback.put((step, lr), metrics)
-        self.flush(everything=pause)
+    def paused(self) -> Iterator[None]:
+        """First brings the file up to date. What is done in a pause counts towards no step's time."""
+        self.flush()
+        began = time.perf_counter()
         yield
-        if pause:
-            self._clock = time.perf_counter()
+        self._clock += time.perf_counter() - began
 
     @property
     def stalled(self) -> bool:
@@ -52,20 +55,20 @@ class MetricsLog:
         return self._skipped_in_a_row >= 3
 
     def flush(self, *, everything: bool = True) -> None:
-        for (number, rate), (loss, norm, skipped) in self._readback.take(everything=everything):
-            self._write(number, rate, loss, norm, bool(skipped))
+        for (number, rate, extra), (loss, norm, skipped) in self._readback.take(everything=everything):
+            self._write(number, rate, loss, norm, bool(skipped), extra)
         if everything:
             with self._path.open("ab") as file:
                 os.fsync(file.fileno())
 
-    def _write(self, step: int, lr: float, loss: float, norm: float, skipped: bool) -> None:
+    def _write(self, step: int, lr: float, loss: float, norm: float, skipped: bool, extra: Mapping[str, float]) -> None:
         began, self._clock = self._clock, time.perf_counter()
         row = {"step": step, "loss": loss, "lr": lr, "seconds": round(self._clock - began, 6), "grad_norm": norm}
-        finite = {name: value if math.isfinite(value) else None for name, value in row.items()}
+        finite = {name: value if math.isfinite(value) else None for name, value in {**row, **extra}.items()}
         with self._path.open("a", encoding="ascii", newline="\n") as file:
             file.write(json.dumps(finite | {"skipped": skipped}) + "\n")
         for tracker in self._trackers:
-            tracker.scalars(step, {self._loss_name: loss, "lr": lr})
+            tracker.scalars(step, {self._loss_name: loss, "lr": lr, **extra})
         self.skipped += skipped
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0
         if self._skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW or (step == self._total and self.stalled):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from dreamtune.runtime.abilities import abilities
 from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.runtime.tensors import Tensors, overwrite
 from dreamtune.settings import Resolved
@@ -142,6 +143,6 @@ def make_optimizer(weights: Weights, settings: Resolved, device: torch.device, p
         from dreamtune.training.eight_bit import AdamW8bit, RoundingAdamW8bit
 
         return HostSteered(RoundingAdamW8bit if plan.bf16_weights else AdamW8bit, groups, settings)
-    if device.type in ("cpu", "cuda"):
+    if abilities(device).fused_adamw:
         return FusedAdamW(groups, settings)
     return HostSteered(torch.optim.AdamW, groups, settings)

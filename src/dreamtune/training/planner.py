@@ -69,11 +69,12 @@ class Planner:
         settings, runtime, on_cpu = self._settings, self._runtime, self._runtime.device.type == "cpu"
         # Accumulated batches run faster together, up to a point.
         useful = max(1, (2 if on_cpu else 16) * SQUARE // math.prod(self._footprint.size))
-        most = max(settings.batch_size, min(settings.total_batch, useful)) * (1 + self._paired)
+        most = max(settings.batch_size, min(settings.batch_size * settings.accumulate, useful)) * (1 + self._paired)
         rows = sorted({math.ceil(most / 2**halvings) for halvings in range(most.bit_length() + 1)})
         asked = settings.optimizer == "adamw8bit"
         can_round = self._full and runtime.precision == "bf16" and not settings.ema
-        numerics = [(asked, False)] + [(True, False)] * self._full + [(True, True)] * can_round
+        leaner = [(True, False)] * self._full + [(True, True)] * can_round
+        numerics = [(asked, False)] + leaner * (runtime.can.eight_bit and not settings.shard)
         recomputed = range(len(self._peaks))[-1 if settings.gradient_checkpointing else 0 :]
         in_chunks = self._footprint.source.attends_in_chunks(runtime.device.type, runtime.precision)
         for (eight_bit, rounded), size, blocks in product(
@@ -82,12 +83,18 @@ class Planner:
             plain = MemoryPlan(
                 size, blocks, eight_bit=eight_bit, bf16_weights=rounded, drawing_rows=1, decoding_tile=256
             )
+            if self._full and settings.processes > 1 and not eight_bit:
+                yield self._estimated(replace(plain, sharded=True))
+                if settings.shard:
+                    continue
             yield self._estimated(plain)
-            if runtime.has_graphs and not settings.eager:
+            # A full fine-tune's last pass overlaps the exchange, and so runs eagerly.
+            one_eager_pass = self._full and settings.processes > 1 and size == most and settings.accumulate == 1
+            if runtime.has_graphs and not settings.eager and not one_eager_pass:
                 yield self._estimated(replace(plain, graphs=True))
             if in_chunks and not blocks:
                 yield self._estimated(replace(plain, keep_attention=True))
-            if self._full and runtime.device.type == "cuda" and not rounded:
+            if self._full and runtime.can.own_memory and not rounded:
                 yield self._estimated(replace(plain, offload=True))
 
     def _cost(self, plan: MemoryPlan) -> tuple[bool, bool, float]:
@@ -96,7 +103,7 @@ class Planner:
         return (
             plan.bf16_weights,
             plan.eight_bit,
-            time * (1 - 0.15 * (plan.graphs or plan.keep_attention)) + 4 * plan.offload,
+            time * (1 - 0.15 * (plan.graphs or plan.keep_attention)) + plan.sharded / 2 + 4 * plan.offload,
         )
 
     def _estimated(self, plan: MemoryPlan) -> MemoryPlan:
@@ -106,7 +113,10 @@ class Planner:
         state = self._trained * (
             own + (2 if plan.bf16_weights else 4) + (2 if plan.eight_bit else 8) + 4 * settings.ema
         )
-        resident = self._resident + state * (not plan.offload)
+        resident: float = self._resident + state * (not plan.offload)
+        if plan.sharded:  # and the few blocks at a time that are gathered whole
+            resident = self._trained * ((16 + 4 * settings.ema) / settings.processes + (half + 4) / 8)
+            resident += half * self._counts["unet"] * settings.freeze_unet
         step = plan.rows * half * (self._peaks[plan.recomputed] + footprint.text_training * settings.train_text_encoder)
         step += plan.rows * half * footprint.scores * plan.keep_attention
         # The gradient of the largest tensor on its way to fp32, or a LoRA's cast weights and their gradients.

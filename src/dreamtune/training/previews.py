@@ -1,15 +1,11 @@
 """Pictures during training, always from the same noise so that they can be compared."""
 
-from collections.abc import Sequence
-
 from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.events import Reporter
 from dreamtune.families.registry import Model
-from dreamtune.runs import SAMPLES
 from dreamtune.sampling import Picture, Prompt, Sampler
 from dreamtune.settings import Resolved
-from dreamtune.training.publisher import Publisher
-from dreamtune.training.trackers import Tracker
+from dreamtune.training.records import Records
 
 
 class Previews:
@@ -23,18 +19,19 @@ class Previews:
         regular = step % (settings.sample_every or settings.checkpoint_every) == 0 or step == settings.steps
         return bool(self._wanted) and (regular if step else settings.sample_first)
 
-    def draw(self, step: int, publisher: Publisher, trackers: Sequence[Tracker]) -> None:
-        """A preview that fails is not worth a run."""
+    def draw(self, step: int, records: Records) -> None:
+        """A preview that fails is not worth a run, unless other processes wait for this one's slices."""
+        sharded = self._model.plan.sharded
+        if not (sharded or self._model.runtime.team.leads):
+            return
         try:
             pictures: list[Picture] = []
             for wanted, prompt in zip(self._wanted, self._frozen or self._encode(), strict=True):
                 pictures += Sampler(self._model, wanted).draw(prompt)
-            for index, picture in enumerate(pictures):
-                picture.save(self._settings.output / SAMPLES / f"step-{step:06d}-{index + 1}.png")
-                publisher.preview(picture, step, index)
-            for tracker in trackers:
-                tracker.images(step, [picture.image for picture in pictures])
+            records.previews(step, pictures)
         except (DreamtuneError, OSError, RuntimeError) as error:
+            if sharded and isinstance(error, RuntimeError):
+                raise
             self._reporter.say(f"No preview at step {step:,}: {first_line(error)}")
         self._model.release("vae")
 

@@ -1,8 +1,10 @@
 """Class images for prior preservation (Ruiz et al. 2023): the base model's own idea of the subject's kind."""
 
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from dreamtune.data.folder import Folder
 from dreamtune.errors import DreamtuneError, counted
 from dreamtune.events import Reporter
 from dreamtune.families.registry import Model
-from dreamtune.files import cache_root, digest, remove_drafts
+from dreamtune.files import cache_root, digest, remove_drafts, replacing
 from dreamtune.sampling import Prompt, Sampler
 from dreamtune.settings import Concept, Preview
 
@@ -30,11 +32,14 @@ def class_examples(base: Model, concept: Concept, reporter: Reporter) -> list[Ex
         return []
     folder = concept.class_dir or cache_root() / "class-images" / digest(base.source.identity(), prompt)[:32]
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(cache_root() / "locks" / f"{digest(folder.resolve())[:32]}.lock"):
-        remove_drafts(folder)
+    team, lock = base.runtime.team, FileLock(cache_root() / "locks" / f"{digest(folder.resolve())[:32]}.lock")
+    with lock if team.leads else nullcontext():
+        if team.leads:
+            remove_drafts(folder)
+        team.any(False)  # the others look only once it holds the lock
         usable, blank = _present(folder, prompt, wanted, reporter)
         for _ in range(ROUNDS):
-            if len(usable) < wanted:
+            if team.any(len(usable) < wanted) == [True]:
                 _generate(base, prompt, folder, wanted - len(usable), reporter)
                 usable, blank = _present(folder, prompt, wanted, Reporter())
     if len(usable) < wanted:
@@ -69,14 +74,25 @@ def _shows(path: Path, prompt: str) -> bool:
 
 
 def _generate(base: Model, text: str, folder: Path, missing: int, reporter: Reporter) -> None:
-    paths = ((number, folder / f"class-{number:05d}.png") for number in count())
-    free = dict(islice(((FIRST_SEED + number, path) for number, path in paths if not path.exists()), missing))
+    names = (f"class-{number:05d}.png" for number in count())
+    free = list(islice((name for name in names if not (folder / name).exists()), missing))
+    made = base.runtime.team.share_out(free, partial(_supply, base, text, folder))
+    for name, content in reporter.track("Making class images", made, missing):
+        if not (folder / name).exists():  # processes may share the folder
+            with replacing(folder / name, shared=True) as draft:
+                draft.write_bytes(content)
+
+
+def _supply(base: Model, text: str, folder: Path, names: list[str]) -> Iterator[bytes]:
+    """What another machine lacks and this one has is passed on as it is."""
+    seeds = {name: FIRST_SEED + int(name[6:-4]) for name in names if not (folder / name).exists()}
+    drawn = _draw(base, text, list(seeds.values()))
+    return (next(drawn) if name in seeds else (folder / name).read_bytes() for name in names)
+
+
+def _draw(base: Model, text: str, seeds: list[int]) -> Iterator[bytes]:
     prompt = Prompt.encode(base, text)
     base.release(*base.source.text_encoders)
     # One by one on the CPU, where a picture must not depend on its neighbours down to the last bit.
-    batches = [[seed] for seed in free] if base.runtime.device.type == "cpu" else [list(free)]
-    pictures = (
-        picture for seeds in batches for picture in Sampler(base, Preview(), for_training=True).draw(prompt, seeds)
-    )
-    for picture, path in zip(reporter.track("Making class images", pictures, missing), free.values(), strict=True):
-        picture.save(path)
+    for batch in [[seed] for seed in seeds] if base.runtime.device.type == "cpu" else [seeds]:
+        yield from (picture.png() for picture in Sampler(base, Preview(), for_training=True).draw(prompt, batch))

@@ -8,7 +8,9 @@ from torch import Tensor
 from dreamtune.errors import first_line
 from dreamtune.events import Reporter
 from dreamtune.runtime.graphs import Recorded, Recorder, shapes
+from dreamtune.runtime.team import ALONE
 from dreamtune.runtime.tensors import Tensors
+from dreamtune.training.exchange import Exchange
 from dreamtune.training.step import Step
 
 Pair = tuple[Tensors, Tensors]  # two different batches of one shape
@@ -25,15 +27,18 @@ LOSS_TOLERANCE, NORM_TOLERANCE = 0.01, 0.05
 class StepRunner:
     """Takes whole steps. Shapes without a graph run eagerly, as all do until `capture` is called."""
 
-    def __init__(self, step: Step, reporter: Reporter) -> None:
-        self._step, self._reporter = step, reporter
+    def __init__(self, step: Step, reporter: Reporter, exchange: Exchange | None = None) -> None:
+        self._step, self._reporter, self.exchange = step, reporter, exchange or Exchange([], ALONE)
         self.graphs: dict[object, Recorded] = {}
         self._update: Callable[[], None] = step.update
         self.updating = False  # a failure before this has left the weights and the optimizer as they were
 
     def __call__(self, batches: Sequence[Tensors], rate_factor: float) -> None:
         self.updating = False
-        self._accumulate(batches)
+        self._accumulate(batches[:-1])
+        with self.exchange.last_pass():
+            self._accumulate(batches[-1:], eager=self.exchange.overlaps)
+        self.exchange.finish()
         self.updating = True
         self._step.rate_factor.fill_(rate_factor)
         self._update()
@@ -82,9 +87,9 @@ class StepRunner:
         if saved:
             self._step.restore(saved)
 
-    def _accumulate(self, batches: Sequence[Tensors]) -> None:
+    def _accumulate(self, batches: Sequence[Tensors], *, eager: bool = False) -> None:
         for batch in batches:
-            if graph := self.graphs.get(shapes(batch)):
+            if not eager and (graph := self.graphs.get(shapes(batch))):
                 graph(batch)
             else:
                 self._step.accumulate(self._step.runtime.send(batch))

@@ -1,12 +1,13 @@
 """The training step. Its two halves take tensors and change tensors in place: they never read one on the host."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from dreamtune.adapters.methods import Trainable
+from dreamtune.errors import DreamtuneError
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.runtime.tensors import Tensors, overwrite, prefixed, under
@@ -35,23 +36,30 @@ class Step:
         self.optimizer = make_optimizer(self.weights, settings, device, plan)
         self.ema = {name: weight.detach().clone() for name, weight in self.weights.items()} if settings.ema else {}
         self.ema_age = 0
-        self.loss_sum, self.rate_factor, self.updates, self.clean_steps, self.loss_scale = (
-            torch.zeros((), device=device) for _ in range(5)
+        self._gain = 1
+        self.tallies = torch.zeros(2, device=device)  # what processes add up besides gradients
+        self.loss_sum, self.overflows = self.tallies
+        self.rate_factor, self.updates, self.clean_steps, self.loss_scale = (
+            torch.zeros((), device=device) for _ in range(4)
         )
         self.loss_scale.fill_(FIRST_LOSS_SCALE if runtime.precision == "fp16" else 1)
         self.peak_norms = torch.zeros(len(self.weights), device=device)  # shows which weights ever had a gradient
         self.metrics = torch.zeros(3, device=device)  # the last step's loss, gradient norm, and 1 if it was skipped
 
     def accumulate(self, batch: Tensors) -> None:
+        if saturates := self.runtime.saturates:
+            self.runtime.overflowed()  # whatever came before is not this pass's doing
         loss = self._loss(batch)
-        (loss * self.loss_scale).backward()
+        loss.backward((self._gain * self.loss_scale).to(loss.device))
         self.loss_sum += loss.detach().to(self.loss_sum.device)
+        if saturates:
+            self.overflows += self.runtime.overflowed()
 
     @torch.no_grad()
     def update(self) -> None:
         norms = self.gradient_norms()
         norm = torch.linalg.vector_norm(norms) / self.loss_scale
-        finite = norm.isfinite() & self.loss_sum.isfinite()
+        finite = norm.isfinite() & self.loss_sum.isfinite() & (self.overflows == 0)
         skip = (~finite).float()
         # One division undoes the loss scale and clips.
         divisor = self.loss_scale * ((norm + 1e-6) / self._max_norm).clamp(min=1)
@@ -72,7 +80,8 @@ class Step:
 
     def continue_average(self, average: Tensors, updates: int) -> None:
         """As the original latent diffusion code does, whose decay runs one update ahead of diffusers'."""
-        overwrite({name: self.ema[name] for name in average if name in self.ema}, average)
+        own = {name: self._own_part(f"ema/{name}", whole) for name, whole in average.items() if name in self.ema}
+        overwrite({name: self.ema[name] for name in own}, own)
         self.ema_age = updates + 1
 
     def gradient_norms(self) -> Tensor:
@@ -80,7 +89,7 @@ class Step:
 
     def clear(self) -> None:
         """Zeroed, never set to None: a captured graph writes to these addresses."""
-        torch._foreach_zero_([*gradients(self.weights), self.loss_sum])
+        torch._foreach_zero_([*gradients(self.weights), self.tallies])
 
     def _adjust_loss_scale(self, finite: Tensor) -> None:
         """Halves it on overflow, and doubles it after a long clean stretch."""
@@ -93,9 +102,29 @@ class Step:
         """All that a step changes."""
         return self._own_state() | prefixed("optimizer/", self.optimizer.state())
 
-    def restore(self, state: Tensors) -> None:
+    def whole_state(self) -> dict[str, Tensor]:
+        """As a checkpoint holds it. Every process must ask."""
+        return self.state()
+
+    @torch.no_grad()
+    def resume(self, saved: Iterable[tuple[str, Tensor]]) -> None:
+        """Takes what `whole_state` gave, a tensor at a time."""
+        state = self.state()
         # A run that moves to an fp16 device starts its loss scale afresh.
-        overwrite(self._own_state(), {**self._scaler_state(), **state})
+        missing = state.keys() - self._scaler_state().keys()
+        for name, tensor in saved:
+            if name in state:
+                state[name].copy_(self._own_part(name, tensor))
+                missing.discard(name)
+        if missing:
+            raise DreamtuneError(f"The checkpoint lacks {min(missing)}, so this run cannot go on from it.")
+        self.restore(state)
+
+    def _own_part(self, name: str, whole: Tensor) -> Tensor:
+        return whole
+
+    def restore(self, state: Tensors) -> None:
+        overwrite(self._own_state(), state)
         self.optimizer.restore(under("optimizer/", state))
         self.refresh()
 

@@ -1,7 +1,5 @@
-"""The one trainer: encode, release the encoders, then loop."""
+"""The one trainer: encode, release the encoders, then loop. Every process of a team runs it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -10,26 +8,24 @@ import torch
 from dreamtune.adapters.methods import make_trainable
 from dreamtune.data.cache import Cache
 from dreamtune.data.schedule import Schedule
-from dreamtune.errors import counted
 from dreamtune.families.loading import stored_average
 from dreamtune.families.registry import Model
-from dreamtune.layout import Layout
-from dreamtune.runs import METRICS_FILE, RunFolder
+from dreamtune.runs import RunFolder
 from dreamtune.runtime.graphs import CudaRecorder
 from dreamtune.settings import Resolved
-from dreamtune.stopping import Stopped, Watch
-from dreamtune.training.checkpoints import read_state, save_checkpoint
+from dreamtune.stopping import Watch
+from dreamtune.training.checkpoints import read_state
+from dreamtune.training.exchange import make_exchange
 from dreamtune.training.exports import Snapshot
 from dreamtune.training.feed import Feed
 from dreamtune.training.health import Health
-from dreamtune.training.metrics import MetricsLog
 from dreamtune.training.objective import Objective
 from dreamtune.training.previews import Previews
-from dreamtune.training.publisher import Publisher
 from dreamtune.training.rates import rate_factor
+from dreamtune.training.records import Records
 from dreamtune.training.runner import StepRunner
+from dreamtune.training.sharded_step import ShardedStep
 from dreamtune.training.step import Step
-from dreamtune.training.trackers import Tracker
 
 
 class Trainer:
@@ -39,27 +35,30 @@ class Trainer:
         schedule: Schedule,
         cache: Cache,
         settings: Resolved,
-        layout: Layout,
-        trackers: Sequence[Tracker],
+        records: Records,
         watch: Watch,
         start: int,
     ) -> None:
         """Gets ready to take the steps after checkpoint `start`."""
-        self.model, self.settings, self._trackers, self._watch = model, settings, trackers, watch
-        self._run, self._steps = RunFolder(settings.output), range(start, settings.steps)
-        self._publisher, self._previews = Publisher(layout, settings, watch), Previews(model, settings, watch)
+        self.model, self.settings, self._records, self._watch = model, settings, records, watch
+        self._steps, self._previews = range(start, settings.steps), Previews(model, settings, watch)
+        self._team, plan = model.runtime.team, model.plan
         objective = Objective(model.source.noise_schedule, model.runtime.device, settings)
         self.feed, loss = Feed(schedule, objective, model, cache, settings), partial(objective.loss, model)
         self.feed.fill(self._steps, watch)
-        self._trainable = make_trainable(model, settings, model.plan)
-        self.step = Step(loss, self._trainable, settings, model.runtime, model.plan)
+        self._trainable = trainable = make_trainable(model, settings, plan)
+        self.step = (ShardedStep if plan.sharded else Step)(loss, trainable, settings, model.runtime, plan)
         self._health = Health(self.step, loss)
         if settings.ema_style == "ldm":
             self.step.continue_average(*stored_average(model.source))
         if start:
-            self.step.restore(read_state(self._run.checkpoint(start)))
-        watch.say(f"{sum(weight.numel() for weight in self.step.weights.values()):,} trainable parameters")
-        self.runner = StepRunner(self.step, watch)
+            saved = read_state(RunFolder(settings.output).checkpoint(start)) if self._team.leads else {}
+            self.step.resume(self._team.broadcast(saved))
+        learning = trainable.leaves if plan.sharded else trainable.weights
+        watch.say(f"{sum(weight.numel() for weight in learning.values()):,} trainable parameters")
+        full = settings.method == "full"
+        exchange = make_exchange(trainable, self.step.tallies, self._team, full=full, sharded=plan.sharded)
+        self.runner = StepRunner(self.step, watch, exchange)
 
     def warm_up(self) -> None:
         """Tries the largest batch first, so that a run which starts also finishes. Then captures the step."""
@@ -71,71 +70,50 @@ class Trainer:
 
     def train(self) -> list[Path]:
         """Returns the paths of the result."""
-        settings, steps, loss_name = self.settings, self._steps, self._publisher.layout.loss_name
+        settings, steps, records = self.settings, self._steps, self._records
         if not steps:
-            self._export(steps.start, checkpoint=False)
+            self._save(steps.start, checkpoint=False)
         self._preview(steps.start)  # the first, or one that an interruption may have cost
-        self._watch.deferring = True
-        log = MetricsLog(self._run.path / METRICS_FILE, steps, self._watch, self._trackers, loss_name)
+        self._watch.deferring, stop = True, False
+        records.begin(steps)
         for index in steps:
             factor, done = rate_factor(settings, index), index + 1
-            try:
-                self.runner(self.feed.batches(index), factor)
-            except torch.OutOfMemoryError:
-                self._rescue(index, log)
-                raise
-            stop = done < settings.steps and self._watch.requested()
+            self._take(index, factor)
+            records.log(done, settings.lr * factor, self.step.metrics, {})
+            stop, publish = self._team.any(done < settings.steps and self._watch.requested(), records.due(done))
             checkpoint = stop or done % settings.checkpoint_every == 0 or done == settings.steps
-            save = checkpoint or bool(self._publisher.due(done, checkpoint=False))
-            with log.recording(done, settings.lr * factor, self.step.metrics, pause=save or self._previews.due(done)):
-                if save and not log.stalled:
-                    self._save(done, checkpoint=checkpoint)
-                if stop:
-                    saved = max(self._run.checkpoint_steps(), default=0)
-                    raise Stopped(f"Stopped and saved at step {saved:,}. The same command continues from there.")
-                self._preview(done)
-        if log.skipped:
-            self._watch.say(f"{counted(log.skipped, 'step')} overflowed and changed nothing. A few are usual in fp16.")
-        return self._publisher.results
+            if checkpoint or publish or self._previews.due(done):
+                with records.paused():
+                    if (checkpoint or publish) and self._team.any(records.stalled()) == [False]:
+                        self._save(done, checkpoint=checkpoint)
+                    if stop:
+                        break
+                    self._preview(done)
+        return records.end(stopped=stop)
 
-    def _rescue(self, step: int, log: MetricsLog) -> None:
-        """Saves what has been done, for a leaner plan to go on from."""
-        if step > self._steps.start and not self.runner.updating:
-            log.flush()
-            self._checkpoint(step)
+    def _take(self, index: int, factor: float) -> None:
+        try:
+            self.runner(self.feed.batches(index), factor)
+        except torch.OutOfMemoryError:
+            # What has been done is saved, for a leaner plan to go on from.
+            if index > self._steps.start and not self.runner.updating and not self.model.plan.sharded:
+                with self._records.paused():
+                    self._records.checkpoint(self._snapshot(index))
+            raise
 
     def _save(self, step: int, *, checkpoint: bool) -> None:
-        """The result goes first: if the disk has room for only one of the two, that is the one to have."""
-        recent = range(self._steps.start, step)[:-3:-1]
-        self._health.check_usable(step, (self.feed.batches(index)[0] for index in recent))
-        try:
-            self._export(step, checkpoint=checkpoint)
-        except OSError:
-            with suppress(OSError):
-                self._checkpoint(step)  # then the same command has only the export left to do
-            raise
-        if checkpoint:
-            self._checkpoint(step)
-
-    def _export(self, step: int, *, checkpoint: bool) -> None:
-        if step == self.settings.steps:
+        if recent := range(self._steps.start, step)[:-3:-1]:
+            self._health.check_usable(step, map(self.feed.probe, recent))
+        if step == self.settings.steps and self._team.leads:
             self._health.check_learnt()
-        with self._snapshot(step) as snapshot:
-            self._publisher.publish(snapshot, checkpoint=checkpoint)
-
-    def _checkpoint(self, step: int) -> None:
-        with save_checkpoint(self._run, step, self.step.state(), self.settings.keep_checkpoints) as lora:
-            if self.settings.method != "full":
-                with self._snapshot(step) as snapshot:
-                    snapshot.write(lora, "kohya")
+        self._records.save(self._snapshot(step), checkpoint=checkpoint)
 
     def _preview(self, step: int) -> None:
         if self._previews.due(step):
             with self.step.result_in_place():
-                self._previews.draw(step, self._publisher, self._trackers)
+                self._previews.draw(step, self._records)
 
-    @contextmanager
-    def _snapshot(self, step: int) -> Iterator[Snapshot]:
-        images, averaged = self.feed.schedule.image_count, int(self.step.updates) + max(0, self.step.ema_age - 1)
-        with self.step.result_in_place():
-            yield Snapshot(self.model.source, self._trainable, self.settings, step, images, self.step.ema, averaged)
+    def _snapshot(self, step: int) -> Snapshot:
+        images, earlier = self.feed.schedule.image_count, max(0, self.step.ema_age - 1)
+        state = self.step.whole_state()
+        return Snapshot(self.model.source, self._trainable, self.settings, step, images, state, earlier)

@@ -1,0 +1,36 @@
+"""Full fine-tuning through FSDP2: each process holds a slice of every weight, and gathers a block to use it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from dreamtune.families.registry import Model
+
+
+def shard(model: Model, parts: Sequence[str], used: Callable[[str], bool]) -> dict[str, Any]:
+    """Returns the sharded weights that learn. Slices are fp32, and are gathered in the precision of arithmetic."""
+    runtime = model.runtime
+    mesh = DeviceMesh.from_group(runtime.team.group(runtime.device), runtime.device.type)
+    policy = MixedPrecisionPolicy(runtime.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    weights: dict[str, Any] = {}
+    for part in parts:
+        network = model.load_exact(part)
+        for name, weight in network.named_parameters(part):
+            weight.requires_grad_(used(name))
+        for block in model.blocks(part):
+            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+        weights |= {name: weight for name, weight in network.named_parameters(part) if weight.requires_grad}
+    return weights
+
+
+def own_slice(weight: Any) -> nn.Parameter:
+    """A plain view, with its gradient, for the optimizer. FSDP adds to a gradient that is already there."""
+    weight.grad = torch.zeros_like(weight)
+    with torch.no_grad():
+        plain = nn.Parameter(weight.to_local().detach())
+        plain.grad = weight.grad.to_local()
+    return plain

@@ -1,0 +1,56 @@
+"""Fits an old command's processes, devices and precision to this machine. The total batch stays as it was."""
+
+import os
+
+from dreamtune.dropin.flags import Given
+from dreamtune.dropin.shared import Job
+from dreamtune.errors import DreamtuneError
+from dreamtune.ranks import Place
+from dreamtune.settings import HardwareSettings
+
+
+def asked_processes(launch: Given, given: Given) -> int:
+    several = launch["multi_gpu"] or given["distributed"]
+    if (launched := Place.launched().size) > 1:
+        return launched
+    if launch["num_machines"] > 1:
+        raise DreamtuneError("For several machines, keep the launcher, and put -m dreamtune before the script's name.")
+    if launch["num_processes"] or not several:
+        return int(launch["num_processes"] or 1)
+    from dreamtune.runtime.device import devices
+
+    return len(devices(_device(launch, launch["gpu_ids"] or "all")))
+
+
+def fit_to_devices(job: Job, launch: Given) -> None:
+    from dreamtune.runtime.device import Runtime, devices
+
+    options, notes, launched = job.options, job.given.notes, Place.launched().size
+    allowed = devices(_device(launch, job.cards or launch["gpu_ids"] or "all"))
+    room = (os.cpu_count() or 1) if allowed[0].type == "cpu" else len(allowed)
+    room = 1 if options.get("engine") == "mindspore" else room
+    processes = launched if launched > 1 else max(n for n in range(1, room + 1) if job.processes % n == 0)
+    if job.processes % processes:
+        raise DreamtuneError(f"The launcher started {processes} processes, and the command asks for {job.processes}.")
+    if processes < job.processes:
+        options["accumulate"] *= job.processes // processes
+        notes.append(f"The work of {job.processes} processes is done by {processes}, with the same total batch.")
+    options["processes"] = processes
+    if launch["use_fsdp"] and processes > 1:
+        options["shard"] = True
+    if launch["cpu"]:
+        options["device"] = "cpu"
+    elif [device.index for device in allowed] not in ([None], list(range(len(allowed)))):
+        options["device"] = f"{allowed[0].type}:{','.join(str(device.index) for device in allowed[:processes])}"
+    runtime = Runtime.choose(HardwareSettings(device=str(allowed[Place.launched().local_rank % len(allowed)])))
+    if not runtime.runs_well_in(options["precision"]):
+        notes.append(f"{runtime.describe()} has no usable {options['precision']}. Training in {runtime.precision}.")
+        options["precision"] = "auto"
+
+
+def _device(launch: Given, cards: str) -> str:
+    """A list that counts up from 0 names no card in particular, so it also suits a machine with fewer."""
+    numbers = [card.strip() for card in cards.split(",") if card.strip()]
+    if launch["cpu"] or launch["device"]:
+        return str(launch["device"] or "cpu")
+    return "auto" if numbers in (["all"], [str(n) for n in range(len(numbers))]) else f"cuda:{','.join(numbers)}"

@@ -1,0 +1,33 @@
+"""What each kind of device can do. Whatever is not known to work is off."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Abilities:
+    collectives: str = "gloo"  # the library that adds up gradients; Gloo stands in where PyTorch lacks it
+    channels_last: bool = False
+    fused_adamw: bool = False  # with the loss scale and the skip on the device
+    eight_bit: bool = False
+    own_memory: bool = False  # which can be measured, capped, and spared by offloading
+    queued_copies: bool = False  # from and to pinned memory, without waiting for the device
+    graphs: bool = False
+
+
+ABILITIES = {
+    "cpu": Abilities(channels_last=True, fused_adamw=True, eight_bit=True),
+    "cuda": Abilities(
+        "nccl", channels_last=True, fused_adamw=True, eight_bit=True, own_memory=True, queued_copies=True, graphs=True
+    ),
+    "rocm": Abilities("nccl", fused_adamw=True, eight_bit=True, own_memory=True, queued_copies=True),
+    "xpu": Abilities("xccl", channels_last=True, eight_bit=True, own_memory=True, queued_copies=True),
+    "npu": Abilities("hccl", own_memory=True),
+    "mps": Abilities(),
+}
+
+
+def abilities(device: torch.device) -> Abilities:
+    """PyTorch calls AMD's cards cuda too."""
+    return ABILITIES.get("rocm" if device.type == "cuda" and torch.version.hip else device.type, Abilities())
