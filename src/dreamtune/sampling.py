@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
@@ -78,6 +79,11 @@ class Sampler:
                     f"{prompt.text}\nNegative prompt: {prompt.negative}\nSteps: {wanted.steps}, Sampler: DPM++ 2M, "
                     f"CFG scale: {guidance:g}, Seed: {seed}, Size: {width}x{height}, Model: {self.model.source.title}",
                 )
+
+    def reconstruct(self, image: Image.Image) -> Image.Image:
+        """The image after a pass through the VAE: as near to it as the model could ever draw."""
+        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None] / 127.5 - 1
+        return self._decode(self.model.encode_images(pixels)["mean"][0])
 
     @torch.no_grad()
     def _denoise(self, prompt: Prompt, seeds: Sequence[int], guidance: float) -> Tensor:
