@@ -16,6 +16,8 @@ class History:
     """Empty until `refresh` is called."""
 
     last: dict[str, Any] | None  # the newest row
+    _read: int  # bytes
+    _last_line: bytes
 
     def __init__(self, path: Path) -> None:
         self._path = path

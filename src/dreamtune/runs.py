@@ -22,22 +22,12 @@ SCORES_FORMAT = 1
 LORA_FILE, MODEL_FOLDER, STATE_FILE = "lora.safetensors", "model", "state.safetensors"
 SETTINGS_FILE, IDENTITY_FILE, METRICS_FILE = "settings.toml", "run.json", "metrics.jsonl"
 CHECKPOINTS, SAMPLES, LOGS, PUBLISHED_FILE = "checkpoints", "samples", "logs", "published.json"
-EVALUATION, SCORES_FILE, REPORT_FILE = "evaluation", "scores.json", "report.html"
+EVALUATION, SCORES_FILE, REPORT_FILE, SHEET_FILE = "evaluation", "scores.json", "report.html", "dataset.jpg"
 NESTED = ".dreamtune"  # the run folder inside a replaced tool's output folder
 # The identity comes last, so that a move which was cut short is finished by the next attempt.
 CONTENTS = (
-    LORA_FILE,
-    MODEL_FOLDER,
-    CHECKPOINTS,
-    SAMPLES,
-    LOGS,
-    EVALUATION,
-    SCORES_FILE,
-    REPORT_FILE,
-    PUBLISHED_FILE,
-    METRICS_FILE,
-    SETTINGS_FILE,
-    IDENTITY_FILE,
+    *(LORA_FILE, MODEL_FOLDER, CHECKPOINTS, SAMPLES, LOGS, EVALUATION, SCORES_FILE, REPORT_FILE, SHEET_FILE),
+    *(PUBLISHED_FILE, METRICS_FILE, SETTINGS_FILE, IDENTITY_FILE),
 )
 
 
@@ -62,11 +52,7 @@ class RunFolder:
 
     def identity(self) -> dict[str, Any]:
         """Digests of the data and the base model, and the settings that shape the maths."""
-        file = self.path / IDENTITY_FILE
-        try:
-            stored = dict(json.loads(read_text(file)))
-        except (FileNotFoundError, ValueError, TypeError):
-            return {}
+        stored = _stored_json(file := self.path / IDENTITY_FILE)
         check_format(file, stored.pop("format", FORMAT), FORMAT)
         return stored
 
@@ -87,21 +73,20 @@ class RunFolder:
 
     def scores(self) -> dict[str, Any] | None:
         """What `evaluate` last found, if it has run."""
-        file = self.path / SCORES_FILE
-        try:
-            stored = dict(json.loads(read_text(file)))
-        except (FileNotFoundError, ValueError, TypeError):
-            return None
-        check_format(file, stored.get("format"), SCORES_FORMAT)
-        return stored
+        stored = _stored_json(file := self.path / SCORES_FILE)
+        check_format(file, stored.get("format", SCORES_FORMAT), SCORES_FORMAT)
+        return stored or None
+
+    def write_scores(self, scores: Mapping[str, Any]) -> None:
+        _write_json(self.path / SCORES_FILE, {"format": SCORES_FORMAT, **scores})
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, advice: str = "Give this one its own --output.") -> Iterator[None]:
         check_writable(self.path)
         try:
             lock = FileLock(self.path / ".lock").acquire(timeout=0)
         except Timeout as error:
-            raise DreamtuneError(f"Another run is writing to {self.path}. Give this one its own --output.") from error
+            raise DreamtuneError(f"Another run is writing to {self.path}. {advice}") from error
         with lock:
             remove_drafts(self.path)
             remove_drafts(self.path / SAMPLES)
@@ -131,8 +116,7 @@ class RunFolder:
             )
         if settings.resume and not steps:
             reporter.say(f"There is nothing to resume in {root}, so training starts from the beginning.")
-        with replacing(self.path / IDENTITY_FILE) as draft:
-            draft.write_text(json.dumps({"format": FORMAT, **identity}, indent=2) + "\n", encoding="utf-8")
+        _write_json(self.path / IDENTITY_FILE, {"format": FORMAT, **identity})
         write_settings(self.path / SETTINGS_FILE, settings)
 
     def published(self) -> dict[str, list[str]]:
@@ -177,6 +161,18 @@ class RunFolder:
         for path in filter(Path.exists, present):  # one may have gone along with its folder
             move_into(aside, path, root)
         return aside
+
+
+def _stored_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(read_text(file)))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+
+
+def _write_json(file: Path, content: Mapping[str, Any]) -> None:
+    with replacing(file) as draft:
+        draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def move_into(aside: Path, path: Path, root: Path) -> None:

@@ -1,10 +1,19 @@
 """Rows of pictures under headings, in one image."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+T = TypeVar("T")
+
 GAP, HEADING = 8, 30
+
+
+def spaced(items: Sequence[T], most: int) -> list[T]:
+    """No more than `most` of them, evenly spread from the first to the last."""
+    number = min(most, len(items))
+    return [items[place * (len(items) - 1) // max(1, number - 1)] for place in range(number)]
 
 
 def sheet(sections: Sequence[tuple[str, Sequence[Image.Image]]], cell: int, columns: int) -> Image.Image:

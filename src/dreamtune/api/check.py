@@ -1,14 +1,13 @@
 """`dreamtune check`: what training would see, without a model."""
 
 import json
-import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
 from dreamtune.api.destination import refuse_inside
 from dreamtune.api.plan import Group
@@ -21,7 +20,7 @@ from dreamtune.events import Reporter
 from dreamtune.files import cache_root, check_writable, digest, replacing, user_path
 from dreamtune.settings import CheckSettings, Concept
 from dreamtune.settings.file import gather_settings
-from dreamtune.sheets import sheet
+from dreamtune.sheets import sheet, spaced
 
 STRIDE, RESOLUTION = 8, 512
 MOST_ON_SHEET, CELL = 96, 160
@@ -46,8 +45,8 @@ def check(
             for concept in concepts:
                 refuse_inside(folder, "the pictures", user_path(concept.data), "the data")
             check_writable(folder)
-        groups = [_group(concept, seed, reporter) for concept in concepts]
-        views = [view for group in groups for view in _typical_views(group)]
+        groups = [read_group(concept, seed, reporter) for concept in concepts]
+        views = [view for group in groups for view in typical_views(group)]
         dumps = _dump(views, settings.dump, reporter) if settings.dump else [None] * len(views)
         skipped = [item for group in groups for item in group.dataset.skipped]
         report = {
@@ -57,7 +56,7 @@ def check(
         for group in groups:
             _tell(group, reporter)
         if views and (settings.sheet or not settings.json):
-            reporter.say(f"Contact sheet: {_contact_sheet(views, settings.sheet)}")
+            reporter.say(f"Contact sheet: {_write_sheet(views, settings.sheet)}")
         return report
 
 
@@ -77,12 +76,12 @@ def _concepts(settings: CheckSettings, config: str | Path | None, given: dict[st
     return training.each_concept(), training.seed
 
 
-def _group(concept: Concept, seed: int, reporter: Reporter) -> Group:
+def read_group(concept: Concept, seed: int, reporter: Reporter) -> Group:
     size = on_grid(concept.resolution or RESOLUTION, concept.height, STRIDE)
     return Group(read_dataset(concept, seed, reporter), Framing(size, STRIDE, concept))
 
 
-def _typical_views(group: Group) -> list[View]:
+def typical_views(group: Group) -> list[View]:
     """Unmirrored, and from the middle."""
     choices = ([view for view in group.framing.views(example) if not view.flip] for example in group.dataset.examples)
     return [views[len(views) // 2] for views in choices]
@@ -119,10 +118,17 @@ def _tell(group: Group, reporter: Reporter) -> None:
             reporter.say(remark)
 
 
-def _contact_sheet(views: Sequence[View], path: Path | None) -> Path:
+def _write_sheet(views: Sequence[View], path: Path | None) -> Path:
     if path and path.exists():
         raise DreamtuneError(f"{path} already exists. Give the sheet a new name.")
-    shown, buckets = views[:: math.ceil(len(views) / MOST_ON_SHEET)], Counter(view.size for view in views)
+    path = path or cache_root() / "sheets" / f"{digest(views[0].example.entry.name)[:10]}.png"
+    with replacing(path) as draft:
+        contact_sheet(views).save(draft, "PNG")
+    return path
+
+
+def contact_sheet(views: Sequence[View], most: int = MOST_ON_SHEET) -> Image.Image:
+    shown, buckets = spaced(views, most), Counter(view.size for view in views)
     shrink = partial(ImageOps.contain, size=(CELL, CELL))
     pictures = list(in_threads(lambda view: shrink(view.render()), shown))
     sections = [
@@ -130,7 +136,4 @@ def _contact_sheet(views: Sequence[View], path: Path | None) -> Path:
         for (width, height), total in buckets.most_common()
         if (found := [picture for picture, view in zip(pictures, shown, strict=True) if view.size == (width, height)])
     ]
-    path = path or cache_root() / "sheets" / f"{digest(views[0].example.entry.name)[:10]}.png"
-    with replacing(path) as draft:
-        sheet(sections, CELL, min(8, max(2, *(len(found) for _, found in sections)))).save(draft, "PNG")
-    return path
+    return sheet(sections, CELL, min(8, max(2, *(len(found) for _, found in sections))))

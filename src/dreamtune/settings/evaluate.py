@@ -1,11 +1,27 @@
 """The options of `evaluate`."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from dreamtune.settings.options import Options, option
-from dreamtune.settings.shared import DATA
+from dreamtune.errors import DreamtuneError
+from dreamtune.settings.options import option
+from dreamtune.settings.shared import MODEL, OUTPUT, PICTURE, Drawing, HardwareSettings
+
+NO_MODEL = "none"
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(Options):
-    run: str = option("", DATA, "A run folder.")
+class EvaluateSettings(HardwareSettings, Drawing):
+    run: str = option("", MODEL, "A run folder.")
+    checkpoint: tuple[int, ...] = option((), MODEL, "Score only the checkpoint of this step. Repeatable.")
+    dino_model: str = option("facebook/dinov2-small", MODEL, "Judges likeness: a Hub id, a folder, or none.")
+    clip_model: str = option("openai/clip-vit-base-patch32", MODEL, "Judges prompt following. The same choices.")
+    prompt: tuple[str, ...] = option((), PICTURE, "Repeatable. Default: four, made from the run's own.")
+    count: int = option(4, PICTURE, "Pictures of each prompt.", least=1)
+    identifier: str | None = option(None, PICTURE, "A word to hide from CLIP. Default: the run's token or trigger.")
+    keep: Literal["best"] | None = option(None, OUTPUT, "Make the recommended checkpoint the run's result.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.run:
+            raise DreamtuneError("Say which run to score: dreamtune evaluate RUN")

@@ -1,0 +1,40 @@
+"""Which checkpoint `evaluate` recommends when the miniature model is trained too little, and too much.
+
+python -m benchmarks.choice --seeds 6
+"""
+
+import argparse
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import dreamtune
+from dreamtune.api.demo import RECIPE, write_pictures
+
+# The demo learns its character in about 100 steps.
+RUNS: dict[str, dict[str, Any]] = {
+    "undertrained": {"steps": 50, "checkpoint_every": 10},
+    "overtrained": {"steps": 400, "checkpoint_every": 80, "lr": 3e-3},
+}
+
+
+def scores(kind: str, seed: int, folder: Path, **options: Any) -> dict[str, Any]:
+    """The seed decides both the training and the pictures."""
+    common: dict[str, Any] = {"seed": seed, "device": "cpu", "precision": "fp32", "reporter": dreamtune.Reporter()}
+    data, recipe = write_pictures(folder / "pictures")[0].parent, RECIPE | {"schedule": "constant"} | RUNS[kind]
+    run = dreamtune.train(data, output=folder / f"{kind}-{seed}", **recipe | common)
+    return dreamtune.evaluate(run, **common | {"seed": 100 * seed, "clip_model": "none"} | options)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seeds", type=int, default=6)
+    seeds = range(parser.parse_args().seeds)
+    with TemporaryDirectory() as folder:
+        for kind, run in RUNS.items():
+            chosen = [scores(kind, seed, Path(folder))["recommended"] for seed in seeds]
+            print(f"{kind}, with checkpoints from {run['checkpoint_every']} to {run['steps']}: {chosen}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

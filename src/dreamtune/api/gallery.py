@@ -1,0 +1,73 @@
+"""The pictures in a run's evaluation folder. Each is named for all that shaped it, so none is drawn twice."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dreamtune.api.sample import sample
+from dreamtune.data.views import View
+from dreamtune.events import Reporter
+from dreamtune.families.registry import open_model
+from dreamtune.families.source import Source
+from dreamtune.files import digest, file_digest, replacing, scratch
+from dreamtune.runs import EVALUATION, STATE_FILE, RunFolder
+from dreamtune.runtime.device import Runtime
+from dreamtune.sampling import Sampler
+from dreamtune.settings import HardwareSettings, ModelChoice
+from dreamtune.settings.evaluate import EvaluateSettings
+from dreamtune.settings.shared import Drawing
+
+
+@dataclass(frozen=True)
+class Gallery:
+    run: RunFolder
+    base: Source
+    settings: EvaluateSettings
+    reporter: Reporter
+
+    def pictures(self, step: int, prompts: Sequence[str]) -> list[list[Path]]:
+        """Each prompt's pictures by the checkpoint of this step. Step 0 is the base model."""
+        settings, folder = self.settings, self.run.path / EVALUATION / f"step-{step:06d}"
+        weights = self.base.identity(), step and file_digest(self.run.checkpoint(step) / STATE_FILE)
+        manner = settings.part(Drawing, count=1, seed=0).to_mapping()
+        seeds = range(settings.seed, settings.seed + settings.count)
+        paths = {text: [folder / f"{digest(weights, manner, text)[:12]}-{x}.png" for x in seeds] for text in prompts}
+        if absent := [text for text, files in paths.items() if not all(map(Path.exists, files))]:
+            options = vars(settings.part(Drawing)) | vars(settings.part(HardwareSettings)) | self._selection(step)
+            relay = _Relay(self.reporter, f"Drawing with {f'step {step:,}' if step else 'the base model'}")
+            with scratch(self.run.path) as drafts:
+                drawn = sample(prompt=absent, output=drafts, reporter=relay, **options)
+                folder.mkdir(parents=True, exist_ok=True)
+                for draft, path in zip(drawn, (path for text in absent for path in paths[text]), strict=True):
+                    draft.replace(path)
+        return [paths[text] for text in prompts]
+
+    def reconstructions(self, views: Sequence[View]) -> list[Path]:
+        """The training pictures after a pass through the VAE."""
+        folder, vae = self.run.path / EVALUATION / "training", self.base.digest("vae")
+        paths = [folder / f"{digest(vae, view.recipe())[:12]}.png" for view in views]
+        absent = [(view, path) for view, path in zip(views, paths, strict=True) if not path.exists()]
+        sampler = Sampler(open_model(self.base, Runtime.choose(self.settings)), self.settings)
+        for view, path in self.reporter.track("Encoding training images", absent, len(absent)):
+            with replacing(path, self.run.path) as draft:
+                sampler.reconstruct(view.render()).save(draft)
+        return paths
+
+    def _selection(self, step: int) -> dict[str, Any]:
+        if step:
+            return {"source": self.run.path, "checkpoint": step}
+        trained, settings = self.run.settings(), self.settings
+        size = {"resolution": trained.resolution, "height": settings.height or trained.height}
+        return {"source": trained.model} | vars(trained.part(ModelChoice)) | ({} if settings.resolution else size)
+
+
+@dataclass(frozen=True)
+class _Relay(Reporter):
+    """Passes on progress under another name, and none of what `sample` would say again for every checkpoint."""
+
+    reporter: Reporter
+    task: str
+
+    def progress(self, task: str, done: int, total: int, detail: str = "") -> None:
+        self.reporter.progress(self.task, done, total, detail)

@@ -1,0 +1,57 @@
+"""Pictures and prompts as unit vectors, whose products are the scores."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.families.pretrained import load_image_processor, load_tokenizer, load_weights
+
+BATCH = 16
+
+
+class Dino:
+    """The class token of a vision transformer. Trained without labels, it tells one dog from another."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        from transformers import AutoModel
+
+        self._network, self._processor = load_weights(AutoModel, folder).to(device), load_image_processor(folder)
+        # A model of the wrong kind fails here, where it costs only its own scores.
+        if self.pictures([Image.new("RGB", (64, 64))]).ndim != 2:
+            raise DreamtuneError("it is not a vision transformer.")
+
+    def pictures(self, images: Iterable[Image.Image]) -> Tensor:
+        vectors, rest = [], iter(images)
+        while batch := list(islice(rest, BATCH)):
+            pixels = self._processor(images=batch, return_tensors="pt").pixel_values
+            vectors.append(self._embed(pixels.to(self._network.device)).cpu())
+        return normalize(torch.cat(vectors), dim=-1)
+
+    def _embed(self, pixels: Tensor) -> Tensor:
+        vectors: Tensor = self._network(pixel_values=pixels).last_hidden_state[:, 0]
+        return vectors
+
+
+class Clip(Dino):
+    """Puts text in the same space as pictures."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        super().__init__(folder, device)
+        self._tokenizer = load_tokenizer(folder)
+
+    def texts(self, texts: Sequence[str]) -> Tensor:
+        length = self._network.config.text_config.max_position_embeddings
+        tokens = self._tokenizer(
+            list(texts), padding="max_length", truncation=True, max_length=length, return_tensors="pt"
+        )
+        return normalize(self._network.get_text_features(**tokens.to(self._network.device)).pooler_output.cpu(), dim=-1)
+
+    def _embed(self, pixels: Tensor) -> Tensor:
+        vectors: Tensor = self._network.get_image_features(pixel_values=pixels).pooler_output
+        return vectors
