@@ -17,7 +17,7 @@ LOSS = "validation_loss"
 NOISE = 0.02  # a smaller difference in likeness may be the luck of the seeds
 LEARNT = 0.75  # of the way from the base model's likeness to the best
 COPYING = 0.95  # nearness
-# The shares of what the first checkpoint that had learnt the subject scored, past which a later one is overtrained.
+# Shares of an earlier model's scores, past which a later one is overtrained.
 LEAST_KEPT = {"clip_t": 0.95, "diversity": 0.8}
 MOST_LOSS = 1.02
 
@@ -30,11 +30,12 @@ def recommend(base: Row, rows: Sequence[Row]) -> tuple[int, str]:
         return step, f"No picture could be scored, so this is {words}."
     name, best = "likeness" if key == "likeness" else TITLES[key], max(row[key] for row in rows)
     if best - base[key] <= NOISE:
-        step, words = _by_loss([row for row in rows if row[key] >= best - NOISE])
-        return step, (
-            f"No checkpoint's {name} is clearly above the base model's, so more training may help. "
-            f"Of those within {NOISE} of the best, this is {words}."
-        )
+        near = [row for row in rows if row[key] >= best - NOISE]
+        opening = f"No checkpoint's {name} is clearly above the base model's. Of those within {NOISE} of the best"
+        if sound := [row for row in near if not _overtrained(row, base)]:
+            step, words = _by_loss(sound)
+            return step, f"{opening} that show no overtraining, this is {words}. More training may help."
+        return near[0]["step"], f"{opening}, all show overtraining, and this is the earliest."
     first, *later = rows[[row[key] - base[key] >= LEARNT * (best - base[key]) for row in rows].index(True) :]
     sound = [first, *(row for row in later if not _overtrained(row, first))]
     enough = max(row[key] for row in sound) - NOISE
@@ -45,12 +46,12 @@ def recommend(base: Row, rows: Sequence[Row]) -> tuple[int, str]:
     )
 
 
-def _overtrained(row: Row, first: Row) -> bool:
-    known = {key for key, value in row.items() if value is not None and first.get(key) is not None}
+def _overtrained(row: Row, earlier: Row) -> bool:
+    known = {key for key, value in row.items() if value is not None and earlier.get(key) is not None}
     return (
-        any(row[key] < share * first[key] for key, share in LEAST_KEPT.items() if key in known)
+        any(row[key] < share * earlier[key] for key, share in LEAST_KEPT.items() if key in known)
         or ("nearness" in known and row["nearness"] > COPYING)
-        or (LOSS in known and row[LOSS] > MOST_LOSS * first[LOSS])
+        or (LOSS in known and row[LOSS] > MOST_LOSS * earlier[LOSS])
     )
 
 
