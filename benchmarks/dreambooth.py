@@ -7,6 +7,7 @@ DATASET is the folder `dataset` of github.com/google/dreambooth. The same comman
 
 import argparse
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -14,7 +15,8 @@ from typing import Any
 
 import dreamtune
 from dreamtune.evaluation.rule import TITLES
-from dreamtune.runs import RunFolder
+from dreamtune.files import digest
+from dreamtune.runs import CHECKPOINTS, MODEL_FOLDER, RunFolder
 from dreamtune.settings.evaluate import EvaluateSettings
 from dreamtune.settings.file import read_settings
 
@@ -54,18 +56,18 @@ def main(words: Sequence[str] | None = None) -> None:
 
 def _score(folder: Path, kind: str, prompts: list[str], recipe: dict[str, Any], options: argparse.Namespace) -> Any:
     """Of the last step: choosing a checkpoint by the scores that are then reported would flatter them."""
-    subject = {"prompt": f"a {IDENTIFIER} {kind}", "model": options.model, "output": options.output / folder.name}
-    prior = {"class_prompt": f"a {kind}"} if "class_images" in recipe else {}
-    run = dreamtune.train(folder, **{"keep_checkpoints": 1} | recipe | subject | prior)
-    return dreamtune.evaluate(
-        run,
-        checkpoint=RunFolder(run).settings().steps,
-        prompt=prompts,
-        count=PICTURES,
-        identifier=IDENTIFIER,
-        dino_model=options.dino_model,
-        clip_model=options.clip_model,
-    )["checkpoints"][0]
+    judges = {"dino_model": options.dino_model, "clip_model": options.clip_model}
+    run = RunFolder(options.output / digest(recipe, options.model, judges)[:8] / folder.name)
+    if not (scores := run.scores()) or scores["missing"]:
+        subject = {"prompt": f"a {IDENTIFIER} {kind}", "model": options.model, "output": run.path}
+        prior = {"class_prompt": f"a {kind}"} if "class_images" in recipe else {}
+        dreamtune.train(folder, **{"keep_checkpoints": 1} | recipe | subject | prior)
+        wanted = {"checkpoint": run.settings().steps, "prompt": prompts, "count": PICTURES, "identifier": IDENTIFIER}
+        scores = dreamtune.evaluate(run.path, **wanted | judges)
+    if not scores["missing"]:  # thirty full models with their checkpoints would take half a terabyte
+        for name in (CHECKPOINTS, MODEL_FOLDER):
+            shutil.rmtree(run.path / name, ignore_errors=True)
+    return scores["checkpoints"][0]
 
 
 def _mean(values: list[float | None]) -> float | None:

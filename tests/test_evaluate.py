@@ -129,6 +129,7 @@ def test_only_new_pictures_are_drawn_and_all_move_aside_with_their_run(train, ev
     assert evaluate(run) == first
     assert fingerprint(run / "evaluation") == before
     train(steps=3, checkpoint_every=1)
+    assert "This leaves out 1 of" in (run / "report.html").read_text(encoding="utf-8")
     assert evaluate(run)["checkpoints"][:2] == first["checkpoints"]
     assert [task for task in listener.totals if task.startswith("Drawing")] == ["Drawing with step 3"]
     assert evaluate(run, checkpoint=1, guidance=2)["checkpoints"][0]["dino"] != first["checkpoints"][0]["dino"]
@@ -224,11 +225,12 @@ def test_the_rule(columns, step):
     assert recommend(base, rows)[0] == step
 
 
-@pytest.mark.parametrize(("kind", "seed"), [("undertrained", 0), ("undertrained", 1), ("overtrained", 0)])
-def test_real_dino_passes_over_the_wrong_end_of_a_run(kind, seed, real_dino, tmp_path):
+@pytest.mark.parametrize("kind", choice.RUNS)
+def test_real_dino_passes_over_the_wrong_end_of_a_run(kind, real_dino, tmp_path):
+    """benchmarks.choice does this for more seeds."""
     run = choice.RUNS[kind]
     first, last = run["checkpoint_every"], run["steps"]
-    scores = choice.scores(kind, seed, tmp_path, dino_model=real_dino, checkpoint=[first, 3 * first, last], count=3)
+    scores = choice.scores(kind, 0, tmp_path, dino_model=real_dino, checkpoint=[first, 3 * first, last], count=3)
     assert scores["recommended"] != (first if kind == "undertrained" else last)
     assert scores["checkpoints"][-1]["nearness"] > scores["base"]["nearness"]
 
@@ -281,8 +283,11 @@ def test_the_papers_protocol_reads_its_prompts_from_the_dataset(photos, judges, 
     )
     Path("quick.toml").write_text("steps = 2")
     models = [f"--{name.replace('_', '-')}={folder}" for name, folder in judges.items()]
-    dreambooth.main(["dataset", "--model", "miniature", "--config", "quick.toml", *models])
-    found = [RunFolder(Path("runs/dreambooth", name)).scores() for name in ("cat2", "mug")]
+    for _ in range(2):
+        dreambooth.main(["dataset", "--model", "miniature", "--config", "quick.toml", *models])
+        printed = capsys.readouterr().out
+    assert "Training" not in printed
+    found = [RunFolder(run).scores() for run in sorted(Path("runs/dreambooth").glob("*/*"))]
     assert [scores["prompts"] for scores in found] == [["a sks cat asleep"], ["a sks tea cup on a shelf"]]
     means = (np.mean([scores["checkpoints"][0][key] for scores in found]) for key in ("dino", "clip_i", "clip_t"))
-    assert "| Mean of 2 | {:.3f} | {:.3f} | {:.3f} |".format(*means) in capsys.readouterr().out
+    assert "| Mean of 2 | {:.3f} | {:.3f} | {:.3f} |".format(*means) in printed

@@ -45,6 +45,8 @@ def _keep_best(run: RunFolder, plan: Plan, watch: Watch) -> None:
         evaluate_locked(run, settings, watch)
     except Stopped:
         raise Stopped("Stopped while comparing checkpoints. Training is done, and the same command goes on.") from None
+    finally:
+        watch.deferring = True
 
 
 def _write_sheet(run: RunFolder, plan: Plan) -> None:

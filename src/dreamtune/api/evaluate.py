@@ -13,9 +13,9 @@ from dreamtune.api.selection import select
 from dreamtune.console import reporting
 from dreamtune.data.views import View
 from dreamtune.errors import DreamtuneError
-from dreamtune.evaluation.prompts import default_prompts, mentions, without
+from dreamtune.evaluation.prompts import Subject, Trial, trials_for
 from dreamtune.evaluation.rule import LOSS, recommend
-from dreamtune.evaluation.scores import Judge, Trial
+from dreamtune.evaluation.scores import Judge
 from dreamtune.evaluation.table import absences, table
 from dreamtune.events import Reporter
 from dreamtune.files import user_path
@@ -81,18 +81,15 @@ def evaluate_locked(run: RunFolder, settings: EvaluateSettings, reporter: Report
 
 
 def _trials(trained: Resolved, settings: EvaluateSettings, reporter: Reporter) -> list[Trial]:
-    subjects = []
-    for concept in trained.each_concept():
-        views = _references(concept, trained.seed, reporter)
-        words = [word for word in (getattr(trained, "token", None), getattr(concept, "trigger", None)) if word]
-        captions = [caption for view in views for caption in view.example.entry.captions]
-        subjects.append((views, words, default_prompts(captions, words), [*words, *filter(None, [concept.prompt])]))
-    hidden = [settings.identifier] if settings.identifier else [word for _, words, *_ in subjects for word in words]
-    asked = [(prompt, views) for views, _, prompts, _ in subjects for prompt in prompts if not settings.prompt]
-    for prompt in settings.prompt:
-        named = [views for views, *_, names in subjects if any(mentions(prompt, name) for name in names)]
-        asked.append((prompt, sum(named or [views for views, *_ in subjects], ())))
-    return list(dict.fromkeys(Trial(prompt, without(prompt, hidden), views) for prompt, views in asked))
+    subjects = [
+        Subject(
+            _references(concept, trained.seed, reporter),
+            [word for word in (getattr(trained, "token", None), getattr(concept, "trigger", None)) if word],
+            concept.prompt,
+        )
+        for concept in trained.each_concept()
+    ]
+    return trials_for(subjects, settings.prompt, settings.identifier)
 
 
 def _references(concept: Concept, seed: int, reporter: Reporter) -> tuple[View, ...]:

@@ -2,12 +2,49 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import cycle
 
+from dreamtune.data.views import View
 from dreamtune.sheets import spaced
 
 # The first asks for just what was trained. The others show whether the subject can still be put somewhere new.
 SCENES = ("", "in deep snow", "on a busy street at night", "in a meadow of flowers")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A prompt, and the training pictures that its pictures should resemble."""
+
+    prompt: str
+    meaning: str  # the prompt as CLIP reads it
+    views: tuple[View, ...]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One concept of a run."""
+
+    views: tuple[View, ...]
+    words: list[str]  # its token and trigger
+    prompt: str | None
+
+    def named_in(self, text: str) -> bool:
+        return any(_mentions(text, name) for name in (*self.words, self.prompt) if name)
+
+    def captions(self) -> list[str]:
+        return [caption for view in self.views for caption in view.example.entry.captions]
+
+
+def trials_for(subjects: Sequence[Subject], prompts: Sequence[str], identifier: str | None) -> list[Trial]:
+    """A given prompt is held to the subjects that it names, or to all of them if it names none."""
+    if prompts:
+        asked = [(text, [x for x in subjects if x.named_in(text)] or list(subjects)) for text in prompts]
+    else:
+        asked = [(text, [x]) for x in subjects for text in default_prompts(x.captions(), x.words)]
+    hidden = [identifier] if identifier else [word for subject in subjects for word in subject.words]
+    trials = (Trial(text, _without(text, hidden), sum((x.views for x in shown), ())) for text, shown in asked)
+    return list(dict.fromkeys(trials))
 
 
 def default_prompts(captions: Sequence[str], words: Sequence[str]) -> list[str]:
@@ -15,18 +52,19 @@ def default_prompts(captions: Sequence[str], words: Sequence[str]) -> list[str]:
     distinct = spaced(list(dict.fromkeys(captions)), len(SCENES)) or [""]
     # Captions that differ bring scenes of their own, so only half of them are given another.
     scenes = [scene if place % 2 or place >= len(distinct) else "" for place, scene in enumerate(SCENES)]
-    return [
-        ", ".join(filter(None, [*(word for word in words if not mentions(caption, word)), caption.rstrip(".,"), scene]))
+    parts = (
+        [*(word for word in words if not _mentions(caption, word)), caption.rstrip(".,"), scene]
         for caption, scene in zip(cycle(distinct), scenes)
-    ]
+    )
+    return [", ".join(filter(None, some)) for some in parts]
 
 
-def mentions(text: str, phrase: str) -> bool:
+def _mentions(text: str, phrase: str) -> bool:
     return bool(re.search(_whole(phrase), text))
 
 
-def without(text: str, words: Sequence[str]) -> str:
-    """CLIP has never met the run's made-up word, so the DreamBooth paper's score is taken without it."""
+def _without(text: str, words: Sequence[str]) -> str:
+    """CLIP has never met the run's made-up word, so it reads the prompt without it."""
     for word in words:
         text = re.sub(_whole(word), "", text)
     return " ".join(text.split()).strip(", ")

@@ -1,7 +1,6 @@
 """The scores: each a mean of cosines between vectors from DINO or CLIP. See Ruiz et al., arXiv 2208.12242."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
@@ -14,19 +13,10 @@ from dreamtune.data.examples import in_threads
 from dreamtune.data.views import View
 from dreamtune.errors import DreamtuneError
 from dreamtune.evaluation.encoders import Clip, Dino
+from dreamtune.evaluation.prompts import Trial
 from dreamtune.evaluation.rule import TITLES
 from dreamtune.families.pretrained import load_pretrained
 from dreamtune.settings.evaluate import NO_MODEL, EvaluateSettings
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A prompt, and the training pictures that its pictures should resemble."""
-
-    prompt: str
-    meaning: str  # the prompt as CLIP reads it
-    views: tuple[View, ...]
-
 
 Reconstructions = Callable[[Sequence[View]], Sequence[Path]]
 Score = Callable[[Trial, Sequence[Path]], dict[str, float]]

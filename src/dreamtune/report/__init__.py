@@ -48,6 +48,7 @@ def render(run: RunFolder) -> str:
         charts={title: chart(points, reached, best) for title, points in curves.items() if points},
         best=best,
         scores=scores and {"table": table(scores), "absences": absences(scores), "rule": scores["rule"]},
+        unscored=scores and {*run.checkpoint_steps()} - {row["step"] for row in scores["checkpoints"]},
         evaluation=scores and evaluation_grid(run, scores),
         previews=preview_grid(run),
         sheet=sheet.exists() and embedded(sheet.read_bytes()),
