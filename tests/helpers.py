@@ -10,6 +10,8 @@ import dreamtune
 
 PROMPT = "a photo of sks dog"
 KINDS = ["sd15", "sd21-base", "sd21-v", "sdxl"]
+RECIPES = {"method": "dora", "layers": "all", "dropout": 0.1, "max_weight_norm": 0.01, "lora_plus": 2, "loss": "huber"}
+RECIPES |= {"token": "<a>", "train_text_encoder": True, "text_encoder_steps": 5, "validate_every": 6}
 
 
 class Listener(dreamtune.Reporter):

@@ -14,7 +14,7 @@ from dreamtune.runtime.device import Runtime
 from dreamtune.training import runner
 from dreamtune.training import trainer as trainer_module
 from dreamtune.training.step import Step
-from tests.helpers import identical, losses, result
+from tests.helpers import RECIPES, identical, losses, result
 
 
 class NoHostOperations(TorchDispatchMode):
@@ -96,7 +96,8 @@ def test_the_guards_catch_what_they_should(offence):
     [
         ("sd15", {"precision": "bf16"}),
         ("sd21-v", {"method": "full", "train_text_encoder": True, "precision": "fp16", "ema": True, "min_snr": 5}),
-        ("sdxl", {"train_text_encoder": True, "gradient_checkpointing": True, "layers": "transformer"}),
+        ("sdxl", {"train_text_encoder": True, "gradient_checkpointing": True, "layers": "all", "method": "lokr"}),
+        ("sdxl", RECIPES),
     ],
 )
 def test_the_step_reads_nothing_back_to_the_host(trainer, tiny, kind, options):
@@ -121,6 +122,8 @@ def test_the_step_reads_nothing_back_to_the_host(trainer, tiny, kind, options):
         },
         {"precision": "fp16", "train_text_encoder": True, "gradient_checkpointing": True},
         {"method": "full", "optimizer": "adamw8bit"},
+        RECIPES,
+        {"method": "lokr", "optimizer": "lion", "shuffle_tags": True, "prompt": "a, b, " * 30},
     ],
 )
 def test_a_captured_run_equals_an_eager_one(train, recorder, listener, options):

@@ -310,7 +310,7 @@ def test_wrong_files_are_explained_and_nothing_is_written(lora, tiny):
         (file, "x.gguf", {}, "no format .gguf"),
         ("cut.ckpt", "x", {}, "damaged"),
         ("page.ckpt", "x", {}, "damaged"),
-        ("dora.safetensors", "x.ckpt", {}, "dora_scale"),
+        ("dora.safetensors", "x.ckpt", {}, "dora_scale of"),
         ("miniature", "x", {"lora": file}, "made for another model"),
         (tiny(), "x", {"ema": True}, "no moving average"),
     ]:

@@ -12,8 +12,8 @@ import pyarrow.parquet
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
-from dreamtune import DreamtuneError
-from dreamtune.api.plan import _review
+from dreamtune import DreamtuneError, Settings
+from dreamtune.api.planning import _review
 from dreamtune.data.dataset import read_dataset
 from dreamtune.data.views import Framing
 from dreamtune.settings import Concept
@@ -24,7 +24,7 @@ CAPTIONS = {"a.png": 'a "small" dog, café', "sub/b.png": "猫; on a mat"}
 
 def read(data, listener=None, **options):
     dataset = read_dataset(Concept(data=str(data), **options), 0, Listener())
-    _review([dataset], listener or Listener())
+    _review([dataset], Settings(data="-"), listener or Listener())
     return dataset.examples
 
 

@@ -7,7 +7,7 @@ import torch
 
 import dreamtune
 from dreamtune.training.planner import Planner
-from tests.helpers import distance, losses, metrics, relative_error, result
+from tests.helpers import RECIPES, distance, losses, metrics, relative_error, result
 
 pytestmark = pytest.mark.gpu
 
@@ -27,6 +27,8 @@ def no_tf32():
         ("sdxl", {"train_text_encoder": True, "gradient_checkpointing": True, "crop": "center"}, 1),
         ("sd15", {"precision": "bf16", "sample_prompt": "a dog", "sample_every": 10}, 3),
         ("sd15", {"precision": "fp16", "accumulate": 2}, 3),
+        ("sd15", RECIPES, 3),
+        ("sd15", {"method": "lokr", "layers": "all", "shuffle_tags": True, "prompt": "a, b, " * 30}, 3),
         ("sdxl", {"precision": "fp16", "method": "full", "train_text_encoder": True, "lr": 1e-4}, 3),
     ],
 )
@@ -49,6 +51,14 @@ def test_the_card_agrees_with_the_cpu_and_resumes_under_capture(train):
     cpu = train(output="cpu", steps=40)
     train(device="cuda", steps=20)
     assert losses(train(device="cuda", steps=40)) == pytest.approx(losses(cpu), rel=2e-3)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
+@pytest.mark.parametrize("options", [{}, {"method": "full"}, {"method": "full", "shard": True}], ids=str)
+def test_two_cards_follow_one(train, options):
+    common = {"device": "cuda", "steps": 20, "lr": 1e-4, "method": options.get("method", "lora")}
+    alone = train(output="alone", batch_size=2, **common)
+    assert losses(train(processes=2, **common | options)) == pytest.approx(losses(alone), rel=1e-2)
 
 
 def test_8_bit_adamw_steps_outside_the_graph(train, listener):

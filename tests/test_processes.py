@@ -178,7 +178,7 @@ def test_a_stop_reaches_every_process_at_the_same_step(photos, tmp_path):
             if (task, done) == ("Training", 3):
                 (tmp_path / "run/STOP").touch()
 
-    with pytest.raises(dreamtune.Stopped, match="saved at step 3"):
+    with pytest.raises(dreamtune.Stopped, match="saved at step 4"):
         dreamtune.train(photos, prompt=PROMPT, model="miniature", output="run", processes=2, reporter=Stopper())
     assert not psutil.Process().children()
 

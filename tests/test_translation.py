@@ -25,7 +25,8 @@ PINKNEY = f"main.py -t --finetune_from miniature data.params.train.params.name=p
 
 
 @pytest.fixture(autouse=True)
-def data(photos, own_folders):
+def data(photos, own_folders, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
     for number in range(5):
         (photos / f"{number}.txt").write_text("a caption")
     shutil.copytree(photos, "img/3_sks dog")
@@ -83,6 +84,51 @@ def test_each_tool_keeps_its_defaults(command, expected):
     assert values(command, "method", "resolution", "batch_size", "steps", "lr", "name") == expected
 
 
+LYCORIS = f"{KOHYA} --network_dim 8 --network_module lycoris.kohya --network_args"
+XL = f"train_dreambooth_lora_sdxl.py {SUBJECT}"
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        (
+            f"{KOHYA} --network_args conv_dim=2 rank_dropout=0.1 loraplus_lr_ratio=16 --network_dropout 0.2",
+            {"layers": "all", "conv_rank": 2, "conv_alpha": 1, "rank_dropout": 0.1, "lora_plus": 16, "dropout": 0.2},
+        ),
+        (
+            f"{LYCORIS} algo=lokr factor=8 preset=attn-mlp",
+            {"method": "lokr", "lokr_factor": 8, "layers": "transformer"},
+        ),
+        (f"{LYCORIS} algo=locon dora_wd=True use_tucker=False", {"method": "dora", "layers": "all", "conv_rank": None}),
+        (
+            f"{KOHYA} --clip_skip 2 --max_token_length 225 --scale_weight_norms 1 --loss_type huber --huber_c 0.3",
+            {"clip_skip": 2, "max_tokens": 225, "max_weight_norm": 1, "loss": "huber", "huber_c": 0.3},
+        ),
+        (f"sdxl_{KOHYA} --clip_skip 1 --scale_weight_norms 0", {"clip_skip": None, "max_weight_norm": None}),
+        (
+            f"{KOHYA} --shuffle_caption --keep_tokens 1 --caption_dropout_rate .1 --alpha_mask --validation_split .4",
+            {"shuffle_tags": True, "keep_tags": 1, "caption_dropout": 0.1, "mask": "alpha", "hold_out": 2},
+        ),
+        (
+            f"{KOHYA} --multires_noise_iterations 6 --multires_noise_discount 0.4 --use_lion_optimizer",
+            {"multires_noise": 6, "multires_discount": 0.4, "optimizer": "lion", "weight_decay": 0},
+        ),
+        (
+            f"{KOHYA} --optimizer_type Prodigy --optimizer_args weight_decay=0.1 safeguard_warmup=True",
+            {"weight_decay": 0.1, "optimizer_arg": ("use_bias_correction=False", "safeguard_warmup=True")},
+        ),
+        (
+            f"{XL} --use_dora --lora_dropout 0.1 --optimizer Prodigy --train_text_encoder",
+            {"method": "dora", "dropout": 0.1, "optimizer": "prodigy", "text_encoder_lr": None, "hold_out": 0},
+        ),
+    ],
+)
+def test_the_flags_of_each_recipe_take_effect(command, expected):
+    settings = old(command).settings
+    found = vars(settings) | vars(settings.each_concept()[0])
+    assert {name: found[name] for name in expected} == expected
+
+
 def test_abbreviations_resolve_within_each_script():
     assert values(f"{DB} --max_train_step 7 --enable_xformers --learning_rate 1 --learning_rate=2", "steps", "lr") == (
         7,
@@ -119,7 +165,12 @@ def test_warm_up_and_accumulation_do_not_stretch_the_schedule():
         (f"{DB} --checkpointing_steps 0", "at least 1"),
         (f"--use_deepspeed {DB}", "--use_deepspeed"),
         (f"train_lora_dreambooth.py {SUBJECT} --resize False", "--resize False"),
-        (f"{KOHYA} --fp8_base --network_module lycoris.kohya", "--fp8_base, --network_module"),
+        (f"{KOHYA} --fp8_base --color_aug", "--fp8_base, --color_aug"),
+        (f"{KOHYA} --network_module networks.oft", "networks.oft"),
+        (f"{KOHYA} --network_module lycoris.kohya --network_args algo=loha", "algo=loha"),
+        (f"{KOHYA} --network_args block_dims=2,2", "block_dims"),
+        (f"{KOHYA} --masked_loss", "needs a conditioning_data_dir"),
+        (f"--nnodes 2 {DB}", "-m dreamtune"),
         (f"{KOHYA} --optimizer_args amsgrad=True", "amsgrad"),
         (f"{KOHYA} --output_name ../up", "plain file name"),
         (f"{PINKNEY} data.params.batchsize=2", "data.params.batchsize"),
@@ -168,7 +219,7 @@ def test_pinkneys_folder_data_and_rate():
     )
     command = "main.py -t -b own.yaml --finetune_from miniature --accumulate_grad_batches 3 --max_epochs 7 --gpus "
     assert values(command + "1", "lr", "steps", "seed", "max_grad_norm", "ema", "accumulate") == (6, 7, 23, 0, True, 3)
-    assert values(command + "0,1 --num_nodes 2", "lr", "accumulate") == (12, 12)
+    assert values(command + "0,1 --num_nodes 2", "lr", "processes", "accumulate") == (12, 2, 6)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)

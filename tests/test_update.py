@@ -1,6 +1,7 @@
 """The update half of a step, against torch's and diffusers' own pieces, on a small regression."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.settings import Resolved
 from dreamtune.training import step as step_module
+from dreamtune.training.libraries import library_optimizer
 from dreamtune.training.optimizers import Group, HostSteered
 from dreamtune.training.rates import rate_factor
 from dreamtune.training.runner import StepRunner
@@ -65,7 +67,7 @@ def test_accumulation_clipping_adamw_schedule_and_ema(kind, max_norm):
     if kind == "host":
         named = [{n: w for n, w in step.weights.items() if n.startswith(part)} for part in ("unet", "text")]
         step.optimizer = HostSteered(
-            torch.optim.AdamW, [Group(named[0], 1e-2, 0.1), Group(named[1], 3e-3, 0.1)], settings
+            partial(library_optimizer, settings, MemoryPlan()), [Group(named[0], 1e-2, 0.1), Group(named[1], 3e-3, 0.1)]
         )
     stock = pytest.importorskip("bitsandbytes").optim.AdamW8bit if kind == "8bit" else torch.optim.AdamW
     optimizer = stock(groups(twin), **ADAM)

@@ -14,6 +14,7 @@ Format = Literal[
     "cloneofsimo",
     "cloneofsimo-unet",
     "cloneofsimo-text",
+    "embedding",
     "pipeline",
     "networks",
     "single-file",

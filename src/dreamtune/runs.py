@@ -14,10 +14,12 @@ from filelock import FileLock, Timeout
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.files import check_format, check_writable, read_json, read_text, remove_drafts, replacing
+from dreamtune.layout import Files, Format
 from dreamtune.settings import Resolved
-from dreamtune.settings.file import read_settings, write_settings
+from dreamtune.settings.file import FORMAT_1_DEFAULTS, read_settings, write_settings
 
-FORMAT = 1
+FORMAT = 2
+EMBEDDING_FILE = "embedding.safetensors"
 LORA_FILE, MODEL_FOLDER, STATE_FILE = "lora.safetensors", "model", "state.safetensors"
 SETTINGS_FILE, IDENTITY_FILE, METRICS_FILE = "settings.toml", "run.json", "metrics.jsonl"
 CHECKPOINTS, SAMPLES, LOGS, PUBLISHED_FILE = "checkpoints", "samples", "logs", "published.json"
@@ -25,6 +27,7 @@ NESTED = ".dreamtune"  # the run folder inside a replaced tool's output folder
 # The identity comes last, so that a move which was cut short is finished by the next attempt.
 CONTENTS = (
     LORA_FILE,
+    EMBEDDING_FILE,
     MODEL_FOLDER,
     CHECKPOINTS,
     SAMPLES,
@@ -34,6 +37,13 @@ CONTENTS = (
     SETTINGS_FILE,
     IDENTITY_FILE,
 )
+
+
+def result_files(settings: Resolved) -> Files:
+    if settings.method == "full":
+        return {MODEL_FOLDER: "pipeline"}
+    files: dict[str, Format] = {LORA_FILE: "kohya"} if settings.has_adapter else {}
+    return files | {EMBEDDING_FILE: "embedding"} if settings.token else files
 
 
 @dataclass(frozen=True)
@@ -57,12 +67,25 @@ class RunFolder:
 
     def identity(self) -> dict[str, Any]:
         """Digests of the data and the base model, and the settings that shape the maths."""
+        stored = self._stored_identity()
+        cut = {"max_tokens": FORMAT_1_DEFAULTS["max_tokens"]} if stored.pop("format", None) == 1 else {}
+        return cut | stored
+
+    def earlier_defaults(self) -> dict[str, Any]:
+        """Those that have changed since the run began."""
+        return FORMAT_1_DEFAULTS if self._stored_identity().get("format") == 1 else {}
+
+    def differences(self, identity: Mapping[str, Any], may_differ: Collection[str]) -> list[str]:
+        stored = self.identity()
+        return [name for name in sorted({*stored, *identity} - {*may_differ}) if stored.get(name) != identity.get(name)]
+
+    def _stored_identity(self) -> dict[str, Any]:
         file = self.path / IDENTITY_FILE
         try:
             stored = dict(json.loads(read_text(file)))
         except (FileNotFoundError, ValueError, TypeError):
             return {}
-        check_format(file, stored.pop("format", FORMAT), FORMAT)
+        check_format(file, stored.get("format", FORMAT), FORMAT)
         return stored
 
     def checkpoint(self, step: int) -> Path:
@@ -108,8 +131,9 @@ class RunFolder:
             )
         if settings.resume and not steps:
             reporter.say(f"There is nothing to resume in {root}, so training starts from the beginning.")
+        version = self._stored_identity().get("format", FORMAT)  # a run that goes on keeps its own
         with replacing(self.path / IDENTITY_FILE) as draft:
-            draft.write_text(json.dumps({"format": FORMAT, **identity}, indent=2) + "\n", encoding="utf-8")
+            draft.write_text(json.dumps({"format": version, **identity}, indent=2) + "\n", encoding="utf-8")
         write_settings(self.path / SETTINGS_FILE, settings)
 
     def published(self) -> dict[str, list[str]]:
@@ -118,11 +142,12 @@ class RunFolder:
         return dict(read_json(record, 10**9)) if record.exists() else {}
 
     def _why_not_continued(self, settings: Resolved, identity: Mapping[str, Any], may_differ: Collection[str]) -> str:
-        stored, reached = self.identity(), max(self.checkpoint_steps(), default=0)
-        names = sorted({*stored, *identity} - {*may_differ})
-        if changed := [name for name in names if stored.get(name) != identity.get(name)]:
-            return f"it differs in {', '.join(changed)}" if stored else "it is no dreamtune run"
-        has_result = any((self.path / name).exists() for name in (LORA_FILE, MODEL_FOLDER, PUBLISHED_FILE))
+        reached = max(self.checkpoint_steps(), default=0)
+        if changed := self.differences(identity, may_differ):
+            return f"it differs in {', '.join(changed)}" if self.identity() else "it is no dreamtune run"
+        has_result = any(
+            (self.path / name).exists() for name in (LORA_FILE, EMBEDDING_FILE, MODEL_FOLDER, PUBLISHED_FILE)
+        )
         if has_result and not reached:
             return "it has no checkpoint to go on from"
         # A result may have outlived the checkpoint that went with it.

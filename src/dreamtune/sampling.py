@@ -1,5 +1,6 @@
 """Draws pictures: for `sample`, for previews and for class images."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from io import BytesIO
@@ -30,7 +31,13 @@ class Prompt:
     @classmethod
     def encode(cls, model: Model, text: str, negative: str = "") -> "Prompt":
         away, towards = model.encode_negative(negative), model.encode_prompts([text])
-        return cls(text, negative, {name: torch.cat([away[name], towards[name]]) for name in towards})
+        return cls(text, negative, {name: _paired(away[name], towards[name]) for name in towards})
+
+
+def _paired(first: Tensor, second: Tensor) -> Tensor:
+    """Texts of unequal length are each repeated to a common one, which changes no attention's result."""
+    length = math.lcm(first.shape[1], second.shape[1])
+    return torch.cat([torch.cat([row] * (length // row.shape[1]), dim=1) for row in (first, second)])
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,7 @@ def _tell(group: Group, reporter: Reporter) -> None:
         reporter.say("Final captions:" + listed([f'{uses:,} x "{text}"' for text, uses in captions.most_common()]))
     if harmless := [str(item) for item in dataset.skipped if not item.broken]:
         reporter.say(f"Skipped {counted(len(harmless), 'file')}:{listed(harmless, most=50)}")
-    for remark in [*dataset.remarks(), dataset.caption_problem()]:
+    for remark in [*dataset.remarks(), dataset.problem()]:
         if remark:
             reporter.say(remark)
 

@@ -1,6 +1,5 @@
 """`dreamtune convert`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,6 @@ from dreamtune.runtime.device import DTYPES
 from dreamtune.runtime.tensors import Tensors
 from dreamtune.runtime.weight_files import PICKLE_SUFFIXES, WeightFile
 from dreamtune.settings import ConvertSettings, ModelChoice
-from dreamtune.settings.options import flag
 from dreamtune.training.checkpoints import trained_weights
 
 FILE_SUFFIXES = (".safetensors", *PICKLE_SUFFIXES)
@@ -48,6 +46,7 @@ def convert(
     with reporting(reporter) as reporter:
         settings = ConvertSettings.from_mapping(options | {"source": source, "target": target})
         target, path = settings.target or Path(), user_path(settings.source)
+        settings.refuse(["clip_skip", "embedding"], "on convert, as no model file holds it")
         _check_target(target)
         if (path / lora_files.peft.FILE).is_file() and not (settings.merge or settings.checkpoint):
             path /= lora_files.peft.FILE
@@ -55,10 +54,8 @@ def convert(
             written = _convert_lora(
                 path, locate(settings.model) if settings.model else None, target, settings, reporter
             )
-        elif (selected := select(settings)).lora and not (settings.lora or settings.merge):
-            written = _convert_lora(selected.lora, selected.source, target, settings, reporter)
         else:
-            written = _convert_model(selected, target, settings, reporter)
+            written = _convert_selected(select(settings), target, settings, reporter)
         reporter.say(f"Wrote {' and '.join(map(str, written))}")
         return target
 
@@ -71,19 +68,23 @@ def _check_target(target: Path) -> None:
     check_writable(target.absolute().parent)
 
 
-def _refuse(settings: ConvertSettings, names: list[str], reason: str) -> None:
-    for name in names:
-        if getattr(settings, name) != getattr(ConvertSettings, name):
-            raise DreamtuneError(f"{flag(name)} has no effect {reason}.")
+def _convert_selected(selected: Selected, target: Path, settings: ConvertSettings, reporter: Reporter) -> list[Path]:
+    if selected.embedding and not selected.lora:
+        raise DreamtuneError(f"A learnt token has one format, which other programs read as it is: {selected.embedding}")
+    if selected.embedding:
+        reporter.say(f"The learnt token is not in {target}. Load it too: {selected.embedding}")
+    if selected.lora and not (settings.lora or settings.merge):
+        return _convert_lora(selected.lora, selected.source, target, settings, reporter)
+    return _convert_model(selected, target, settings, reporter)
 
 
 def _convert_lora(
     path: Path, base: Source | None, target: Path, settings: ConvertSettings, reporter: Reporter
 ) -> list[Path]:
     advice = "on a LoRA. To merge one, run: dreamtune convert BASE TARGET --lora FILE"
-    _refuse(settings, ["lora", "merge", "ema", *vars(ModelChoice())], advice)
+    settings.refuse(["lora", "merge", "ema", *vars(ModelChoice())], advice)
     lora, suffix = lora_files.read_lora(path, base, reporter), target.suffix.casefold()
-    lora = {place: replace(layer, alpha=layer.alpha * settings.strength) for place, layer in lora.items()}
+    lora = {place: layer.at_strength(settings.strength) for place, layer in lora.items()}
     lora = lora_files.cast(lora, DTYPES[settings.dtype] if settings.dtype else None)
     if suffix not in FILE_SUFFIXES:
         target /= lora_files.peft.FILE
@@ -108,7 +109,7 @@ def _convert_lora(
 
 
 def _convert_model(selected: Selected, target: Path, settings: ConvertSettings, reporter: Reporter) -> list[Path]:
-    _refuse(settings, ["layout", "model"] + ["merge"] * (not selected.lora), "on a whole model")
+    settings.refuse(["layout", "model"] + ["merge"] * (not selected.lora), "on a whole model")
     source = with_average(selected.source) if settings.ema else selected.source
     for note in source.notes:
         reporter.say(note)
@@ -119,9 +120,10 @@ def _convert_model(selected: Selected, target: Path, settings: ConvertSettings, 
     trained = trained_weights(selected.checkpoint)
 
     def weights(part: str) -> Tensors:
-        tensors = merged(part, updated(stored_weights(source, part), trained.get(part, {})), lora, settings.strength)
+        tensors = updated(stored_weights(source, part), trained.get(part, {}))
+        dtype = DTYPES[settings.dtype] if settings.dtype else None
         return {
-            name: tensor.to(DTYPES[settings.dtype]) if settings.dtype else tensor for name, tensor in tensors.items()
+            name: tensor.to(dtype) for name, tensor in merged(part, tensors, lora, settings.strength, dtype).items()
         }
 
     with replacing(target) as draft:

@@ -13,12 +13,14 @@ from dreamtune.files import cache_root, user_path
 from dreamtune.layout import Layout
 from dreamtune.runs import CONTENTS, RunFolder
 from dreamtune.settings import Resolved, Settings
+from dreamtune.settings.optimization import MOMENT_BYTES
 from dreamtune.settings.recipes import output_folder
 
 
 def check_inputs_are_safe(settings: Settings, layout: Layout | None) -> None:
     output, concepts = output_folder(settings), settings.each_concept()
     data = [("the data", Path(concept.data)) for concept in concepts]
+    data += [("the masks", concept.mask_dir) for concept in concepts if concept.mask_dir]
     models = [("the base model", user_path(name)) for name in (settings.model, settings.vae) if name]
     classes = [("the class folder", concept.class_dir) for concept in concepts if concept.class_dir]
     inputs = [(name, path) for name, path in data + models if path.exists()]
@@ -60,7 +62,7 @@ def check_disk_space(settings: Resolved, source: Source, layout: Layout) -> None
     if settings.method != "full":
         return
     trained = sum(map(source.parameter_count, source.trained_parts(settings)))
-    checkpoint = trained * (4 + (2 if settings.optimizer == "adamw8bit" else 8) + 4 * settings.ema)
+    checkpoint = trained * (4 + MOMENT_BYTES[settings.optimizer] + 4 * settings.ema)
     saves = math.ceil(settings.steps / settings.checkpoint_every)
     # The oldest goes only once a newer one is whole. Those that are here already take no more room.
     at_once = min(saves, (settings.keep_checkpoints or saves) + 1)

@@ -10,7 +10,7 @@ import torch
 from dreamtune.api.plan import Plan
 from dreamtune.data.cache import Cache
 from dreamtune.data.examples import Example
-from dreamtune.data.schedule import Schedule, Subject
+from dreamtune.data.schedule import Schedule
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.registry import open_model
 from dreamtune.files import digest
@@ -65,9 +65,7 @@ class _Attempt:
             self.memory = self._planner.choose(self._budget, self._host, tuple(fixed), self._leeway)
         memory = self.memory
         watch.say(f"Memory: about {memory.peak / GIB:.1f} of {self._budget / GIB:.1f} GiB; {memory.describe()}")
-        subjects = [
-            Subject(g.dataset.examples, images, g.framing) for g, images in zip(plan.groups, classes, strict=True)
-        ]
+        subjects = [group.subject(images, settings.seed) for group, images in zip(plan.groups, classes, strict=True)]
         schedule = Schedule(subjects, total_batch=settings.total_batch, seed=settings.seed)
         model = open_model(plan.source, plan.runtime, memory)
         with keeping_records(settings, plan.layout, watch) if self._team.leads else nullcontext(Records()) as records:
@@ -80,9 +78,7 @@ class _Attempt:
         """Returns the step to go on from, and the numerics of its checkpoint."""
         plan, run = self._plan, RunFolder(self._plan.settings.output)
         if not self._claimed:
-            # An automatic precision follows the device, and a run may move to another device.
-            may_differ = ["precision"] * plan.auto_precision
-            run.claim(plan.settings, plan.identity(classes), plan.layout.root, self._watch, may_differ)
+            run.claim(plan.settings, plan.identity(classes), plan.layout.root, self._watch, plan.may_differ)
             self._claimed = True
         start = newest_good(run, self._watch)
         return start, numerics(run, start) if start else None
@@ -104,7 +100,16 @@ class _Attempt:
 def _check_agreed(plan: Plan, facts: dict[str, Any]) -> None:
     """Machines have their own copies of the data and the model, and their own command lines."""
     settings = plan.settings
-    pauses = ("steps", "checkpoint_every", "sample_every", "sample_first", "sample_prompt", "previews", "shard")
+    pauses = (
+        "steps",
+        "checkpoint_every",
+        "sample_every",
+        "sample_first",
+        "sample_prompt",
+        "previews",
+        "validate_every",
+        "shard",
+    )
     first, *others = plan.runtime.team.gather(facts | {name: getattr(settings, name) for name in pauses})
     for rank, other in enumerate(others, 1):
         if differing := sorted(name for name in {*first, *other} if first.get(name) != other.get(name)):

@@ -1,31 +1,26 @@
-"""Everything that can be settled, and found wrong, before a model loads."""
+"""A run as it will be done, and how it is told to the user."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from dreamtune.api.destination import check_inputs_are_safe
-from dreamtune.data.dataset import Dataset, read_dataset, refuse_broken
+from dreamtune.data.dataset import Dataset
 from dreamtune.data.examples import Example
-from dreamtune.data.schedule import epoch_length
+from dreamtune.data.schedule import Subject, epoch_length
 from dreamtune.data.views import Framing
-from dreamtune.errors import DreamtuneError, counted, listed
-from dreamtune.events import Reporter
-from dreamtune.families.locate import locate
+from dreamtune.data.wording import completed
+from dreamtune.errors import counted
 from dreamtune.families.source import Source
-from dreamtune.files import cache_root, check_writable, digest, file_digest, user_path
+from dreamtune.files import digest, file_digest
 from dreamtune.layout import Layout
-from dreamtune.settings import Concept, Resolved, Settings
-from dreamtune.settings.recipes import resolve
+from dreamtune.settings import Concept, Resolved
 
 if TYPE_CHECKING:
     from dreamtune.runtime.device import Runtime
-    from dreamtune.runtime.team import Team
 
-PATHS = ("class_dir", "metadata", "dataset_cache", "log_dir")
-PATHS_OR_IDS = ("data", "vae", "tokenizer")
+METHODS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
 
 
 @dataclass(frozen=True)
@@ -39,17 +34,28 @@ class Group:
     def concept(self) -> Concept:
         return self.framing.concept
 
+    @property
+    def epoch(self) -> int:
+        return epoch_length(len(self.dataset.examples) - self.dataset.held_out, self.concept)
+
+    def subject(self, class_images: Sequence[Example], seed: int) -> Subject:
+        images, held_out = self.dataset.parted(seed)
+        return Subject(images, class_images, self.framing, held_out)
+
     def rows(self, most_shapes: int = 6) -> dict[str, str]:
         concept, examples = self.concept, self.dataset.examples
         buckets = Counter(self.framing.bucket(example.size) for example in examples).most_common()
         sizes = [f"{number:,} at {width}x{height}" for (width, height), number in buckets]
         sizes[most_shapes:] = [f"and {len(sizes) - most_shapes} more shapes"] * (len(sizes) > most_shapes)
         own, prompted = self.dataset.captioned, len(examples) - self.dataset.captioned
-        rest = f'"{concept.prompt}"' if concept.prompt else "without one"
+        rest = f'"{completed(concept.prompt or "", concept)}"' if concept.prompt or concept.trigger else "without one"
         captions = [f"{own:,} of their own"] * bool(own) + [f"{prompted:,} {rest}"] * bool(prompted)
         rows = {"Images": f"{len(examples):,} ({', '.join(sizes)})", "Captions": ", ".join(captions)}
         rows["Images"] += f", {concept.repeats:g} times an epoch" * (concept.repeats != 1)
         rows["Images"] += f", weight {concept.weight:g}" * (concept.weight != 1)
+        rows["Images"] += f", {self.dataset.held_out} held out for validation" * bool(self.dataset.held_out)
+        rows["Images"] += f", masked by {concept.mask}" * (concept.mask != "none")
+        rows["Captions"] += f', each with "{concept.trigger}"' * bool(concept.trigger and own)
         if concept.class_images:
             rows["Class"] = f'{concept.class_images:,} of "{concept.class_prompt}", weight {concept.prior_weight:g}'
         return rows
@@ -64,6 +70,11 @@ class Plan:
     layout: Layout
     auto_precision: bool
 
+    @property
+    def may_differ(self) -> list[str]:
+        """An automatic precision follows the device, and a run may move to another device."""
+        return ["precision"] * self.auto_precision
+
     def identity(self, classes: Sequence[Sequence[Example]] = ()) -> dict[str, Any]:
         """A run that differs in any of this is another run."""
         settings, groups = self.settings, self.groups
@@ -72,6 +83,7 @@ class Plan:
         optional = {
             "concepts": [group.concept.shaping() for group in groups] if settings.concepts else None,
             "class_dir": own and digest(own),
+            "hold_out": any(held := [group.dataset.held_out for group in groups]) and held,
             "start_from": [file_digest(path) for path in settings.start_from],
         }
         return {
@@ -86,15 +98,13 @@ class Plan:
         settings, rows = self.settings, {"Model": self.source.describe()}
         for number, group in enumerate(self.groups, 1):
             rows |= {f"{label} {number}" if self.groups[1:] else label: text for label, text in group.rows().items()}
-        method = f"LoRA of rank {settings.rank} on {settings.layers} layers" if settings.rank else "all weights"
-        method += f" (alpha {settings.alpha:g})" if settings.alpha != settings.rank else ""
         text_lr = settings.text_encoder_lr
         rates = f"{settings.lr:g}" + (f" ({text_lr:g} for text)" if text_lr not in (None, settings.lr) else "")
-        parts = ["UNet"] * (not settings.freeze_unet) + ["text encoder"] * settings.train_text_encoder
-        images = sum(epoch_length(len(group.dataset.examples), group.concept) for group in self.groups)
+        rates += f" with {settings.optimizer}" * (settings.optimizer != "adamw")
+        images = sum(group.epoch for group in self.groups)
         epochs = round(settings.steps / math.ceil(images / settings.total_batch), 1)
         return rows | {
-            "Training": f"{method} of the {' and '.join(parts)}",
+            "Training": _describe_method(settings),
             "Steps": f"{settings.steps:,} ({epochs:g} epochs) of {counted(settings.total_batch, 'image')}, "
             f"learning rate {rates}",
             "Device": self.runtime.describe() + f", and {settings.processes - 1} more" * (settings.processes > 1),
@@ -103,69 +113,13 @@ class Plan:
         }
 
 
-def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, team: "Team | None" = None) -> Plan:
-    given = replace(given, **_anchored(vars(given)), concepts=tuple(t | _anchored(t) for t in given.concepts))
-    check_inputs_are_safe(given, layout)
-    datasets = [read_dataset(concept, given.seed, reporter) for concept in given.each_concept()]
-    _review(datasets, reporter)
-    source = locate(given.model, given)
-    for note in source.notes:
-        reporter.say(note)
-    # Importing torch takes seconds, so the likelier mistakes are reported first.
-    from dreamtune.runtime.device import Runtime
-    from dreamtune.runtime.health import eight_bit_problem, idle_card_problem
-
-    if given.device == "auto" and (problem := idle_card_problem()):
-        raise DreamtuneError(f"{problem}\nOr add --device cpu to train without the card, which is far slower.")
-    runtime = Runtime.choose(given, team) if team else Runtime.choose(given)
-    if given.optimizer == "adamw8bit" and (problem := eight_bit_problem(runtime.device)):
-        raise DreamtuneError(problem)
-    settings = resolve(
-        replace(given, model=source.name, precision=runtime.precision, **_start(source, given, reporter)),
-        family=source.family,
-        resolution=source.size(given.resolution)[0],
-        images=sum(map(epoch_length, (len(dataset.examples) for dataset in datasets), given.each_concept())),
-        captioned=any(dataset.captioned for dataset in datasets),
-    )
-    groups = [
-        Group(dataset, Framing(source.size(concept.resolution, concept.height), source.stride, concept))
-        for concept, dataset in zip(settings.each_concept(), datasets, strict=True)
-    ]
-    for folder in filter(None, (*(group.concept.class_dir for group in groups), settings.output, cache_root())):
-        check_writable(folder)
-    return Plan(settings, source, groups, runtime, layout or Layout(settings.output), given.precision == "auto")
-
-
-def _review(datasets: list[Dataset], reporter: Reporter) -> None:
-    skipped = [item for dataset in datasets for item in dataset.skipped]
-    refuse_broken(skipped)
-    if unused := [str(item) for item in skipped if not item.litter]:
-        reporter.say(f"Skipped {counted(len(unused), 'file')}:{listed(unused, most=5)}")
-    for dataset in datasets:
-        if problem := dataset.caption_problem():
-            raise DreamtuneError(problem)
-        for remark in dataset.remarks():
-            reporter.say(remark)
-
-
-def _anchored(values: dict[str, Any]) -> dict[str, Any]:
-    """Absolute paths, so that the saved settings work from any folder."""
-    paths = {name: user_path(values[name]) for name in (*PATHS, *PATHS_OR_IDS) if values.get(name)}
-    return {name: str(path.absolute()) for name, path in paths.items() if name in PATHS or path.exists()}
-
-
-def _start(source: Source, given: Settings, reporter: Reporter) -> dict[str, Any]:
-    """What follows from the LoRA that the run starts from."""
-    if not given.start_from:
-        return {}
-    from dreamtune.adapters.methods import starting_lora
-
-    lora = starting_lora(source, given, reporter)
-    if idle := {part for part, _ in lora} - set(source.trained_parts(given)):
-        reporter.say(f"The starting LoRA's layers for the {min(idle)} are left out, as that is not being trained.")
-    (rank, alpha), _ = Counter((layer.rank, layer.alpha) for layer in lora.values()).most_common(1)[0]
-    if given.rank not in (None, rank):
-        raise DreamtuneError(f"{given.start_from[0]} has rank {rank}, not {given.rank}.")
-    if given.alpha not in (None, alpha):
-        reporter.say(f"The starting LoRA keeps its alpha of {alpha:g}, so that it goes on at the strength it had.")
-    return {"rank": rank, "alpha": alpha, "start_from": tuple(path.absolute() for path in given.start_from)}
+def _describe_method(settings: Resolved) -> str:
+    parts = " and ".join(["UNet"] * (not settings.freeze_unet) + ["text encoder"] * settings.train_text_encoder)
+    if settings.method == "full":
+        return f"all weights of the {parts}"
+    words = [f"the new token {settings.token}"] * bool(settings.token)
+    if settings.has_adapter:
+        alpha = f" (alpha {settings.alpha:g})" * (settings.alpha != settings.rank)
+        layers = f"{'some of the ' * bool(settings.only_layers or settings.skip_layers)}{settings.layers} layers"
+        words.insert(0, f"{METHODS[settings.method]} of rank {settings.rank} on {layers}{alpha} of the {parts}")
+    return ", and ".join(words)

@@ -41,8 +41,6 @@ def _draw(selected: Selected, settings: SampleSettings, folder: Path, reporter: 
     check_writable(folder)
     with capped(runtime, free_bytes(runtime)), memory_advice("Try a smaller --resolution."):
         model = load_selected(selected, runtime, reporter, settings.strength)
-        if model.too_long([*settings.prompt, settings.negative_prompt]):
-            reporter.say("The model reads only the first 75 tokens of a prompt.")
         prompts = [Prompt.encode(model, text, settings.negative_prompt) for text in settings.prompt]
         model.release(*source.text_encoders)
         pictures = (picture for prompt in prompts for picture in Sampler(model, settings).draw(prompt))

@@ -8,25 +8,26 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.families.locate import locate
 from dreamtune.families.source import INDEX, Source
 from dreamtune.files import user_path
-from dreamtune.runs import CHECKPOINTS, LORA_FILE, MODEL_FOLDER, RunFolder
+from dreamtune.runs import CHECKPOINTS, EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, RunFolder, result_files
 from dreamtune.settings import ModelChoice
 from dreamtune.settings.commands import Selection
 
 
 @dataclass(frozen=True)
 class Selected:
-    """A base model, perhaps with a LoRA file, perhaps with a checkpoint of all its weights."""
+    """A base model, perhaps with an adapter and a learnt token, perhaps with a checkpoint of all its weights."""
 
     source: Source
     lora: Path | None = None
     checkpoint: Path | None = None
     run: RunFolder | None = None
+    embedding: Path | None = None
 
 
 def select(wanted: Selection) -> Selected:
     path = user_path(wanted.source)
     # What training printed or saved stands for its run.
-    path = path.parent if path.name == LORA_FILE and path.is_file() else path
+    path = path.parent if path.name in (LORA_FILE, EMBEDDING_FILE) and path.is_file() else path
     if path.parent.name == CHECKPOINTS and (match := re.fullmatch(r"step-(\d+)", path.name)):
         path, wanted = path.parents[1], replace(wanted, checkpoint=int(match[1]))
     run = RunFolder.within(path)
@@ -38,9 +39,16 @@ def select(wanted: Selection) -> Selected:
         selected = Selected(locate(wanted.source, wanted))
     if wanted.lora and selected.lora:
         raise DreamtuneError(f"{wanted.source} has a LoRA of its own. Give --lora with a base model.")
+    if wanted.embedding and selected.embedding:
+        raise DreamtuneError(f"{wanted.source} has a learnt token of its own. Give --embedding with a base model.")
     if wanted.lora:
         other = RunFolder.within(wanted.lora)
         selected = replace(selected, lora=other.path / LORA_FILE if other else wanted.lora)
+        if other and (token := other.path / EMBEDDING_FILE).exists():
+            selected = replace(selected, embedding=token)
+    if wanted.embedding:
+        other = RunFolder.within(wanted.embedding)
+        selected = replace(selected, embedding=other.path / EMBEDDING_FILE if other else wanted.embedding)
     if wanted.strength != 1 and not selected.lora:
         raise DreamtuneError("--strength has no effect without a LoRA.")
     return selected
@@ -53,18 +61,18 @@ def _from_run(run: RunFolder, wanted: Selection) -> Selected:
     changes = {name: value for name, value in vars(wanted.part(ModelChoice)).items() if value}
     if trained.method == "full" and not step:
         if (folder / MODEL_FOLDER).exists():
-            return Selected(locate(str(folder / MODEL_FOLDER), wanted), run=run)
+            choice = replace(wanted, clip_skip=wanted.clip_skip or trained.clip_skip)  # no pipeline holds it
+            return Selected(locate(str(folder / MODEL_FOLDER), choice), run=run)
         if trained.steps in steps:  # a replaced tool's run, whose result lies elsewhere
             step, folder = trained.steps, run.checkpoint(trained.steps)
     if step and step not in steps:
         raise DreamtuneError(f"{run.path} has no checkpoint of step {step}. {saved}")
-    if not step and not (folder / LORA_FILE).exists():
+    if not step and not all((folder / name).exists() for name in result_files(trained)):
         raise DreamtuneError(f"{run.path} has not finished. {saved}")
     base = locate(trained.model, trained.part(ModelChoice, **changes))
     if not changes and base.identity() != run.identity().get("model"):
         base = replace(base, notes=(*base.notes, f"{base.name} has changed since this run was trained on it."))
-    return (
-        Selected(base, checkpoint=folder, run=run)
-        if trained.method == "full"
-        else Selected(base, folder / LORA_FILE, run=run)
-    )
+    if trained.method == "full":
+        return Selected(base, checkpoint=folder, run=run)
+    lora, embedding = (folder / name if name in result_files(trained) else None for name in (LORA_FILE, EMBEDDING_FILE))
+    return Selected(base, lora, run=run, embedding=embedding)

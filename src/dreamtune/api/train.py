@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from dreamtune.api.conclusion import concluding
 from dreamtune.api.destination import check_disk_space
-from dreamtune.api.plan import Plan, make_plan
+from dreamtune.api.plan import Plan
+from dreamtune.api.planning import make_plan
 from dreamtune.console import reporting
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter

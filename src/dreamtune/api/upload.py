@@ -7,9 +7,10 @@ from pathlib import Path
 import yaml
 from huggingface_hub import CommitOperationAdd, HfApi
 
-from dreamtune.api.plan import Plan
+from dreamtune.api.plan import METHODS, Plan
 from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.families.source import INDEX
+from dreamtune.runs import EMBEDDING_FILE
 
 
 class Upload:
@@ -40,26 +41,34 @@ class Upload:
     def _card(self, result: Path) -> str:
         settings, base = self._plan.settings, self._plan.source.hub_id
         prompts = [group.concept.prompt for group in self._plan.groups if group.concept.prompt]
+        kinds = ["lora"] * settings.has_adapter + ["textual_inversion"] * bool(settings.token)
         header = {
             "base_model": base,
             "library_name": "diffusers",
             "pipeline_tag": "text-to-image",
             "instance_prompt": next(iter(prompts), None),
-            "tags": ["text-to-image", "diffusers", "dreamtune"] + ["lora"] * (settings.method != "full"),
+            "tags": ["text-to-image", "diffusers", "dreamtune", *kinds],
         }
+        what = "fine-tune of" if settings.method == "full" else f"{METHODS.get(settings.method, 'learnt token')} for"
+        return (
+            f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value})}---\n\n# {self._repo}\n\n"
+            f"A {what} {base or 'a local model'}, trained with dreamtune for {settings.steps:,} steps at "
+            f"{settings.resolution} px. The base model's licence applies.\n\n"
+        ) + "".join(f"    {line}\n" for line in self._usage(result, prompts))
+
+    def _usage(self, result: Path, prompts: list[str]) -> list[str]:
+        settings, base = self._plan.settings, self._plan.source.hub_id or "the base model"
+        if settings.method in ("dora", "lokr") or settings.token:  # diffusers reads these in part, or in several steps
+            files = [f"--lora {result.name}"] * settings.has_adapter
+            files += [f"--embedding {EMBEDDING_FILE}"] * bool(settings.token)
+            return [f'dreamtune sample "{base}" {" ".join(files)} --prompt "..."']
         code = ["from diffusers import DiffusionPipeline", ""]
         if settings.method == "full":
             code.append(f"pipeline = DiffusionPipeline.from_pretrained({self._repo!r})")
         else:
-            code.append(f"pipeline = DiffusionPipeline.from_pretrained({base or 'the base model'!r})")
+            code.append(f"pipeline = DiffusionPipeline.from_pretrained({base!r})")
             code.append(f"pipeline.load_lora_weights({self._repo!r}, weight_name={result.name!r})")
-        code += [f"image = pipeline({prompt!r}).images[0]" for prompt in prompts]
-        return (
-            f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value})}---\n\n# {self._repo}\n\n"
-            f"{'A fine-tune of' if settings.method == 'full' else 'A LoRA for'} {base or 'a local model'}, "
-            f"trained with dreamtune for {settings.steps:,} steps at {settings.resolution} px. "
-            "The base model's licence applies.\n\n" + "".join(f"    {line}\n" for line in code)
-        )
+        return code + [f"image = pipeline({prompt!r}).images[0]" for prompt in prompts]
 
 
 @contextmanager

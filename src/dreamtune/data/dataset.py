@@ -1,6 +1,6 @@
 """The one reader behind `train` and `check`: from what the user named as data, to examples that decode."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -9,11 +9,12 @@ from dreamtune.data.examples import Entry, Example, Skipped, inspect
 from dreamtune.data.folder import Folder
 from dreamtune.data.images import EXTENSIONS
 from dreamtune.data.schedule import Stream, generator
+from dreamtune.data.wording import completed
 from dreamtune.errors import DreamtuneError, counted, listed
 from dreamtune.events import Reporter
 from dreamtune.files import digest, may_be_hub_id, user_path
 from dreamtune.settings import Concept
-from dreamtune.settings.options import flag
+from dreamtune.settings.recipes import held_out
 
 DATASET_SUFFIXES = {".parquet", ".arrow", ".tar"}
 MOST_CAPTION_CHARACTERS = 20_000
@@ -35,7 +36,25 @@ class Dataset:
     notes: list[str]
 
     def digest(self) -> str:
-        return digest([(example.digest, example.entry.captions) for example in self.examples])
+        return digest([(x.digest, x.entry.captions, *filter(None, [x.mask_digest])) for x in self.examples])
+
+    def parted(self, seed: int) -> tuple[list[Example], list[Example]]:
+        """The examples to train on, and those held out. One that has a copy would not be unseen, so it comes last."""
+        copies = Counter(example.digest for example in self.examples)
+        shuffled = [self.examples[index] for index in generator(seed, Stream.HOLD_OUT).permutation(len(self.examples))]
+        held = sorted(shuffled, key=lambda example: copies[example.digest] > 1)[: self.held_out]
+        spared = set(held)
+        return [example for example in self.examples if example not in spared], held
+
+    @property
+    def held_out(self) -> int:
+        return held_out(self.concept, len(self.examples)) if self.examples else 0
+
+    def unmasked(self) -> list[str]:
+        mask = self.concept.mask
+        return [
+            x.entry.name for x in self.examples if not {"alpha": x.transparent, "files": x.mask_digest}.get(mask, 1)
+        ]
 
     def remarks(self) -> Iterator[str]:
         """What may surprise the user, though it does not stop training."""
@@ -54,6 +73,7 @@ class Dataset:
                 "Animated or of several pages, so only the first is used",
                 [x.entry.name for x in self.examples if x.animated],
             ),
+            ("Without a mask, so learnt whole", self.unmasked()),
             ("Of one flat colour", [x.entry.name for x in self.examples if x.blank]),
         ):
             if names:
@@ -64,8 +84,11 @@ class Dataset:
         if self.concept.prompt and 0 < self.captioned >= len(self.examples):
             yield f'Every image has a caption of its own, so the prompt "{self.concept.prompt}" is not used.'
 
-    def caption_problem(self) -> str | None:
-        if self.concept.prompt is not None:
+    def problem(self) -> str | None:
+        if self.examples and len(self.unmasked()) == len(self.examples):
+            lack = "transparency" if self.concept.mask == "alpha" else "a mask file"
+            return f"--mask {self.concept.mask} has no effect: no image in {self.concept.data} has {lack}."
+        if self.concept.prompt is not None or self.concept.trigger:
             return None
         if not self.captioned:
             return f'{self.concept.data} has no captions. Add some, or say what it shows: --prompt "a photo of sks dog"'
@@ -83,7 +106,8 @@ def read_dataset(concept: Concept, seed: int, reporter: Reporter) -> Dataset:
             skipped.append(Skipped(entry.name, f"its caption is over {MOST_CAPTION_CHARACTERS:,} characters", True))
         else:
             fill = concept.prompt is not None and not any(entry.captions)
-            entries.append(replace(entry, captions=as_captions(concept.prompt)) if fill else entry)
+            captions = as_captions(concept.prompt) if fill else entry.captions or ("",) * bool(concept.trigger)
+            entries.append(replace(entry, captions=tuple(completed(caption, concept) for caption in captions)))
     examples, broken = inspect(entries, reporter, "Reading images")
     own = {entry.name for entry in found.entries if any(entry.captions)}
     captioned = sum(example.entry.name in own for example in examples)
@@ -114,7 +138,10 @@ def _find(concept: Concept) -> Found:
         raise DreamtuneError(f"{path} is a file. Give the folder that holds the images.")
     elif not path.exists() and not may_be_hub_id(concept.data):
         raise DreamtuneError(f"There is no folder {path.absolute()}.")
-    _refuse(concept, ("skip_subfolders", "extension", "caption_extension", "metadata"), "folders of images")
+    only_folders = ["skip_subfolders", "extension", "caption_extension", "metadata"] + ["mask"] * (
+        concept.mask == "files"
+    )
+    concept.refuse(only_folders, f"on {concept.data}, which is no folder of images")
     from dreamtune.data.hugging_face import dataset_entries
 
     entries, notes = dataset_entries(concept)
@@ -122,7 +149,7 @@ def _find(concept: Concept) -> Found:
 
 
 def _in_folder(folder: Folder, concept: Concept) -> Found:
-    _refuse(concept, ("dataset_config",), "Hugging Face datasets")
+    concept.refuse(["dataset_config"], f"on {concept.data}, which is no Hugging Face dataset")
     if concept.ignore_captions:
         return Found(folder.entries(), folder.skipped())
     entries = folder.captioned_entries()
@@ -132,9 +159,3 @@ def _in_folder(folder: Folder, concept: Concept) -> Found:
     skipped = [Skipped(x.name, x.reason + advice, True) if x.name in stray else x for x in folder.skipped()]
     shared = [str(path) for path in folder.shared_side_cars()]
     return Found(entries, skipped, [f"The caption of several images:{listed(shared, most=5)}"] * bool(shared))
-
-
-def _refuse(concept: Concept, names: tuple[str, ...], kind: str) -> None:
-    for name in names:
-        if getattr(concept, name):
-            raise DreamtuneError(f"{flag(name)} is for {kind}, and {concept.data} is not one.")

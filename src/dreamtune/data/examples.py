@@ -1,6 +1,7 @@
 """An image with its captions: as it was found, and once it is known to decode."""
 
 import hashlib
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,6 +24,7 @@ class Entry:
     name: str
     read: Callable[[], bytes]
     captions: tuple[str, ...] = ()  # with several, training picks one each time
+    mask: Callable[[], bytes] | None = None  # reads its mask file
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,10 +48,16 @@ class Example:
     transparent: bool = False
     animated: bool = False
     blank: bool = False
+    mask_digest: str = ""
 
     def read(self) -> bytes:
-        content = self.entry.read()
-        if hashlib.sha256(content).hexdigest() != self.digest:
+        return self._unchanged(self.entry.read(), self.digest)
+
+    def read_mask(self) -> bytes | None:
+        return self._unchanged(self.entry.mask(), self.mask_digest) if self.entry.mask else None
+
+    def _unchanged(self, content: bytes, digest: str) -> bytes:
+        if hashlib.sha256(content).hexdigest() != digest:
             raise DreamtuneError(f"{self.entry.name} changed while it was being read. Run the command again.")
         return content
 
@@ -65,14 +73,23 @@ def _inspect(entry: Entry) -> Example | Skipped:
         content = entry.read()
         image, size = decode(content, short_side=1)
         transparent = image.has_transparency_data and image.convert("RGBA").getchannel("A").getextrema()[0] != 255
-        animated = image.format != "MPO" and getattr(
-            image, "is_animated", False
-        )  # MPO: a phone's JPEG with a depth map
-        return Example(entry, hashlib.sha256(content).hexdigest(), size, transparent, animated, is_blank(image))
+        animated = image.format != "MPO" and getattr(image, "is_animated", False)  # MPO: a JPEG with a depth map
+        mask = _inspect_mask(entry.mask(), size) if entry.mask else ""
+        return Example(entry, hashlib.sha256(content).hexdigest(), size, transparent, animated, is_blank(image), mask)
     except UnidentifiedImageError:
         return Skipped(entry.name, "not a picture in any known format", broken=True)
     except Exception as error:  # each decoder has failures of its own
         return Skipped(entry.name, first_line(error), broken=True)
+
+
+def _inspect_mask(content: bytes, image: Size) -> str:
+    try:
+        width, height = decode(content, short_side=1)[1]
+    except OSError as error:
+        raise DreamtuneError("its mask is damaged, or not a picture") from error
+    if not math.isclose(width / height, image[0] / image[1], rel_tol=0.02):
+        raise DreamtuneError(f"it is {image[0]}x{image[1]}, and its mask is of another shape: {width}x{height}")
+    return hashlib.sha256(content).hexdigest()
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

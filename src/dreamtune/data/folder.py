@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from dreamtune.data.captions import READERS, TABLES, as_captions, read_table
@@ -23,6 +23,7 @@ LITTER = re.compile(
 )
 SPLITS = {"train", "test", "val", "valid", "validation"}
 SIDE_CARS = (".txt", ".caption")
+MASK_LABEL = "-masklabel"  # as OneTrainer names them
 MOST_SIDE_CAR_BYTES = 10**6
 EVERYTHING = Concept()
 
@@ -40,12 +41,12 @@ class Folder:
         self._uses: Counter[Path] = Counter()
         wanted = list(self._wanted())
         kinds = {_suffix(kind) for kind in concept.extension} or EXTENSIONS
-        self.images = [path for path in wanted if path.suffix.casefold() in kinds]
+        self.images = [path for path in wanted if path.suffix.casefold() in kinds and not self._is_mask(path)]
         self._tables = [concept.metadata] if concept.metadata else [p for p in wanted if p.name.casefold() in TABLES]
 
     def entries(self) -> list[Entry]:
         self._uses.update(self.images)
-        return [Entry(str(path), partial(read_image, path)) for path in self.images]
+        return [self._entry(path) for path in self.images]
 
     def captioned_entries(self) -> list[Entry]:
         from_tables, alone, entries = self._table_captions(), self._concept.metadata, []
@@ -56,7 +57,7 @@ class Folder:
                 self._skip(image, f"its captions disagree: {texts}", broken=True)
             else:
                 self._uses[image] += 1
-                entries.append(Entry(str(image), partial(read_image, image), *found))
+                entries.append(self._entry(image, *found))
         return entries
 
     def skipped(self) -> list[Skipped]:
@@ -75,6 +76,29 @@ class Folder:
         side_cars = [path for path in unused if path.suffix.casefold() in SIDE_CARS]
         tables = [path for path in unused if _is_table(path) and re.match("(?i)metadata|caption", path.name)]
         return tables + side_cars * (len(side_cars) >= max(3, len(self.images) / 2))
+
+    def _entry(self, image: Path, captions: tuple[str, ...] = ()) -> Entry:
+        mask = self._mask(image) if self._concept.mask == "files" else None
+        return Entry(str(image), partial(read_image, image), captions, partial(read_image, mask) if mask else None)
+
+    def _is_mask(self, path: Path) -> bool:
+        inside = self._concept.mask_dir and path.absolute().is_relative_to(self._concept.mask_dir.absolute())
+        return bool(inside) or path.stem.casefold().endswith(MASK_LABEL)
+
+    def _mask(self, image: Path) -> Path | None:
+        masks = self._masks
+        stems = [masks.root / image.relative_to(self.root).with_suffix("")] * (masks is not self)
+        stems += [Path(f"{stem}{MASK_LABEL}") for stem in stems or [image.with_suffix("")]]
+        names = (Path(f"{stem}{suffix}") for stem in stems for suffix in (".png", *sorted(EXTENSIONS)))
+        if found := next(filter(None, map(masks._find, names)), None):
+            self._uses[found] = 1
+        return found
+
+    @cached_property
+    def _masks(self) -> "Folder":
+        if (folder := self._concept.mask_dir) and not folder.is_dir():
+            raise DreamtuneError(f"There is no folder of masks {folder.absolute()}.")
+        return Folder(folder) if folder else self
 
     def _walk(self, folder: Path, above: frozenset[Path]) -> Iterator[Path]:
         """Follows links, but never round in a circle."""
@@ -100,6 +124,8 @@ class Folder:
 
     def _why_unused(self, path: Path) -> str:
         suffix = path.suffix.casefold()
+        if suffix in EXTENSIONS and self._is_mask(path):
+            return "the mask of no image" if self._concept.mask == "files" else "a mask, used only with --mask files"
         if suffix in EXTENSIONS:
             return "not named in the table" if self._concept.metadata else "not of a chosen --extension"
         if suffix in SIDE_CARS or _is_table(path):

@@ -39,11 +39,23 @@ class View:
         )
 
     def render(self) -> Image.Image:
+        return self._framed(to_srgb(self._decoded(self.example.read()), self.background), self.interpolation)
+
+    def mask(self, stride: int) -> Image.Image:
+        """How much of each latent lies inside the mask file, or else is opaque."""
+        image = self._decoded((file := self.example.read_mask()) or self.example.read())
+        levels = to_srgb(image, "black").convert("L") if file else image.convert("RGBA").getchannel("A")
+        return self._framed(levels, "box").convert("F").reduce(stride)
+
+    def _decoded(self, content: bytes) -> Image.Image:
+        """Twice the final size leaves the filter enough to work with."""
+        return decode(content, 2 * min(covering(self.example.size, self.size)))[0]
+
+    def _framed(self, image: Image.Image, interpolation: str) -> Image.Image:
         scaled = covering(self.example.size, self.size)
-        # Twice the final size leaves the filter enough to work with.
-        image = to_srgb(decode(self.example.read(), 2 * min(scaled))[0], self.background)
-        area = "box" if scaled[0] < image.width else "lanczos"  # averaging areas can only shrink
-        image = image.resize(scaled, Image.Resampling[self.interpolation.replace("area", area).upper()])
+        if interpolation == "area":  # averaging areas can only shrink
+            interpolation = "box" if scaled[0] < image.width else "lanczos"
+        image = image.resize(scaled, Image.Resampling[interpolation.upper()])
         image = ImageOps.mirror(image) if self.flip else image
         return image.crop((self.left, self.top, self.left + self.size[0], self.top + self.size[1]))
 
@@ -101,3 +113,8 @@ class Framing:
             for offset in offsets
             for flip in flips
         ]
+
+    def typical_view(self, example: Example) -> View:
+        """Unmirrored, and from the middle."""
+        views = [view for view in self.views(example) if not view.flip]
+        return views[len(views) // 2]

@@ -25,13 +25,17 @@ def translate_training(job: Job, log_name: str) -> Layout:
     options |= {"output": root / NESTED, "name": root.name, "crop": "center" if given["center_crop"] else "random"}
     options["interpolation"] = job.one_of("image_interpolation_mode", FILTERS | {None: "bilinear"})
     options["precision"] = job.one_of("mixed_precision", PRECISIONS | {None: "auto"})
-    options["optimizer"] = "adamw8bit" if given["use_8bit_adam"] else "adamw"
+    _optimizer(job)
+    if length := given["tokenizer_max_length"]:
+        options["max_tokens"] = length - 2  # there, the start and the end count
     epoch = job.steps_per_epoch()
     options["steps"] = (
         given["max_train_steps"] if "max_train_steps" in given.typed else given["num_train_epochs"] * epoch
     )
     if given["scale_lr"]:
         options["lr"] *= job.total_batch
+    if options["optimizer"] == "prodigy":
+        options["text_encoder_lr"] = None  # there too, it is overruled
     if given["offset_noise"]:
         options["noise_offset"] = 0.1
     if "sample_prompt" in options:
@@ -55,6 +59,8 @@ def translate_training(job: Job, log_name: str) -> Layout:
 
 def translate(job: Job, log_name: str) -> Layout:
     layout, given, lora = translate_training(job, log_name), job.given, job.options["method"] == "lora"
+    if given["use_dora"]:
+        job.options["method"] = "dora"
     result: Files = {LORA_FILE: "diffusers"} if lora else {".": "pipeline"}
     if given["output_kohya_format"]:
         result = {**result, "pytorch_lora_weights_kohya.safetensors": "kohya"}
@@ -64,6 +70,16 @@ def translate(job: Job, log_name: str) -> Layout:
     }
     job.options |= {"checkpoint_every": every, "keep_checkpoints": 2}
     return replace(layout, result=result, series=(Series(every, files, keep=given["checkpoints_total_limit"]),))
+
+
+def _optimizer(job: Job) -> None:
+    given, options = job.given, job.options
+    options["optimizer"] = job.one_of("optimizer", {None: "adamw", "adamw": "adamw", "prodigy": "prodigy"})
+    if options["optimizer"] == "prodigy":
+        names = ("beta3", "decouple", "use_bias_correction", "safeguard_warmup")
+        options["optimizer_arg"] = [f"{name}={given[f'prodigy_{name}']}" for name in names]
+    elif given["use_8bit_adam"]:
+        options["optimizer"] = "adamw8bit"
 
 
 def _subject_data(job: Job) -> None:

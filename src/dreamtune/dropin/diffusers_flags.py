@@ -94,12 +94,17 @@ SD_DREAMBOOTH = {
     **DREAMBOOTH,
     **TOKENIZER,
     **needless("frozen text is always encoded beforehand", None, "pre_compute_text_embeddings"),
-    **refused(int, "tokenizer_max_length", harmless=(77,)),
+    "tokenizer_max_length": Flag(int),
     **refused(None, "text_encoder_use_attention_mask"),
     **refused(str, "validation_images", nargs="+"),
     **refused(str, "class_labels_conditioning"),
 }
-DREAMBOOTH_LORA = {**RANK, **INTERPOLATION, "validation_epochs": Flag(int, 50), **refused(float, "lora_dropout")}
+DREAMBOOTH_LORA = {
+    **RANK,
+    **INTERPOLATION,
+    "validation_epochs": Flag(int, 50),
+    "lora_dropout": Flag(float, to="dropout"),
+}
 CAPTIONED = with_defaults(EVERYWHERE, train_batch_size=16, num_train_epochs=100) | {
     **DATASET,
     **INTERPOLATION,
@@ -135,12 +140,11 @@ DBLX = with_defaults(
     "text_encoder_lr": Flag(float, 5e-6, to="text_encoder_lr"),
     "adam_weight_decay_text_encoder": Flag(float, 1e-3, to="text_encoder_weight_decay"),
     "output_kohya_format": Flag(),
-    **refused(str.casefold, "optimizer", default="adamw"),
-    **needless("only Prodigy reads it", float, "prodigy_beta3"),
-    **needless(
-        "only Prodigy reads it", truth, "prodigy_decouple", "prodigy_use_bias_correction", "prodigy_safeguard_warmup"
-    ),
-    **refused(None, "use_dora", "do_edm_style_training"),
+    "optimizer": Flag(str, "adamw"),
+    "prodigy_beta3": Flag(float),
+    **dict.fromkeys(("prodigy_decouple", "prodigy_use_bias_correction", "prodigy_safeguard_warmup"), Flag(truth, True)),
+    "use_dora": Flag(),
+    **refused(None, "do_edm_style_training"),
 }
 T = without(with_defaults(CAPTIONED, output_dir="sd-model-finetuned", validation_epochs=5), *VALIDATION) | {
     **EMA,
@@ -155,7 +159,7 @@ T = without(with_defaults(CAPTIONED, output_dir="sd-model-finetuned", validation
 TL = with_defaults(CAPTIONED, output_dir="sd-model-finetuned-lora") | RANK
 TX = with_defaults(CAPTIONED_XL, output_dir="sdxl-model-finetuned") | {
     **EMA,
-    **refused(float, "proportion_empty_prompts"),
+    "proportion_empty_prompts": Flag(float, to="caption_dropout"),
     **refused(str, "timestep_bias_strategy", default="none"),
     **needless(
         "no timestep bias is used", float, *(f"timestep_bias_{x}" for x in ("multiplier", "portion", "begin", "end"))

@@ -19,7 +19,11 @@ def asked_processes(launch: Given, given: Given) -> int:
         return int(launch["num_processes"] or 1)
     from dreamtune.runtime.device import devices
 
-    return len(devices(_device(launch, launch["gpu_ids"] or "all")))
+    if (count := len(devices(_device(launch, launch["gpu_ids"] or "all")))) == 1:
+        given.notes.append(
+            f"Not needed: --{'multi_gpu' if launch['multi_gpu'] else 'distributed'} (there is one device)."
+        )
+    return count
 
 
 def fit_to_devices(job: Job, launch: Given) -> None:

@@ -1,13 +1,13 @@
 """kohya's train_network.py and sdxl_train_network.py."""
 
-import ast
 import math
 from pathlib import Path
 from typing import Any
 
 from dreamtune.dropin import kohya_data
 from dreamtune.dropin.flags import Flag, Given, refuse
-from dreamtune.dropin.kohya_flags import FLAGS, METADATA
+from dreamtune.dropin.kohya_flags import FLAGS, METADATA, SDXL_FLAGS
+from dreamtune.dropin.kohya_network import network, optimizer
 from dreamtune.dropin.shared import PRECISIONS, Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.locate import locate
@@ -17,7 +17,8 @@ from dreamtune.layout import Layout, Series
 from dreamtune.runs import NESTED
 from dreamtune.settings.recipes import folder_name
 
-OPTIMIZER_ARGUMENTS = {"weight_decay": ("weight_decay",), "eps": ("epsilon",), "betas": ("beta1", "beta2")}
+# Zero switches these off there, and kohya's GUI writes it.
+OFF_AT_ZERO = ("max_weight_norm", "text_encoder_steps", "clip_skip", "max_tokens", "max_timestep", "huber_c")
 
 
 def _read_config_file(given: Given) -> None:
@@ -59,8 +60,15 @@ def _translate(job: Job) -> Layout:
     options["min_snr"] = given["min_snr_gamma"] or None
     epoch = math.ceil(sum(map(job.count, options["concepts"])) / job.total_batch)
     options["steps"] = given["max_train_epochs"] * epoch if given["max_train_epochs"] else given["max_train_steps"]
+    options |= {name: options.get(name) or None for name in OFF_AT_ZERO}
+    if options["max_timestep"] == 1000:
+        options["max_timestep"] = None
+    if any(table.get("hold_out") for table in options["concepts"]):
+        options["validate_every"] = given["validate_every_n_steps"] or (given["validate_every_n_epochs"] or 1) * epoch
+    if given["lr_scheduler"].startswith("adafactor"):  # it only reports the optimizer's own rate
+        given.typed["lr_scheduler"] = "constant"
     job.set_schedule(given["lr_warmup_steps"])
-    for step in (_prediction, _network, _optimizer):
+    for step in (_prediction, network, optimizer):
         step(job)
     if given["logging_dir"] or given["log_with"]:
         folder = Path(given["logging_dir"] or root / "logs") / (given["log_prefix"] + options["name"])
@@ -99,39 +107,6 @@ def _prediction(job: Job) -> None:
             job.options["prediction_type"] = "epsilon"
 
 
-def _network(job: Job) -> None:
-    given, options = job.given, job.options
-    if not ("start_from" in options and given["dim_from_weights"]):
-        options["rank"] = given["network_dim"] or 4
-        options["alpha"] = given["network_alpha"] or options["rank"]
-    unet = given["learning_rate"] if given["unet_lr"] is None else given["unet_lr"]
-    texts = set(given["text_encoder_lr"] or [given["learning_rate"]])
-    if len(texts) > 1:
-        refuse("a different --text_encoder_lr for each encoder")
-    unet *= not given["network_train_text_encoder_only"]
-    text = texts.pop() * (not given["network_train_unet_only"])
-    if not (unet or text):
-        raise DreamtuneError("These learning rates and --network_train flags leave nothing to train.")
-    options |= {
-        "lr": unet or text,
-        "freeze_unet": not unet,
-        "train_text_encoder": bool(text),
-        "text_encoder_lr": text or None,
-    }
-
-
-def _optimizer(job: Job) -> None:
-    usual = "adamw8bit" if job.given["use_8bit_adam"] else "adamw"
-    job.options["optimizer"] = job.one_of("optimizer_type", {"": usual, "adamw": usual, "adamw8bit": "adamw8bit"})
-    for word in job.given["optimizer_args"]:
-        key, _, text = word.partition("=")
-        try:
-            value = ast.literal_eval(text)
-            job.options |= zip(OPTIMIZER_ARGUMENTS[key], value if key == "betas" else [value], strict=True)
-        except (KeyError, ValueError, TypeError, SyntaxError):
-            refuse(f"--optimizer_args {word}")
-
-
 def _series(job: Job, epoch: int, suffix: str) -> tuple[Series, ...]:
     given, series, named = job.given, [], "output_name" in job.given.typed
     ratio = given["save_n_epoch_ratio"]
@@ -162,6 +137,6 @@ def _previews(job: Job, epoch: int) -> str | None:
 
 FIXED = {"method": "lora", "layers": "transformer", "lora_init": "uniform", "keep_checkpoints": 2}
 TOOLS = [
-    Tool("kohya", script, FLAGS, _translate, FIXED, expand=_read_config_file)
-    for script in ("train_network.py", "sdxl_train_network.py")
+    Tool("kohya", script, flags, _translate, FIXED, expand=_read_config_file)
+    for script, flags in (("train_network.py", FLAGS), ("sdxl_train_network.py", SDXL_FLAGS))
 ]

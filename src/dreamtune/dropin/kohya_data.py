@@ -21,6 +21,13 @@ OWN_KEYS = (
     "datasets",
     "subsets",
 )
+CAPTIONS = {
+    "shuffle_caption": "shuffle_tags",
+    "caption_prefix": "caption_prefix",
+    "caption_suffix": "caption_suffix",
+    "caption_dropout_rate": "caption_dropout",
+    "caption_tag_dropout_rate": "tag_dropout",
+}
 PROMPT_OPTIONS = {
     "n": ("negative_prompt", str),
     "w": ("width", int),
@@ -43,6 +50,8 @@ def concepts(job: Job) -> list[Options]:
         refuse("a batch_size that differs between datasets")
     job.options["batch_size"] = sizes.pop()
     own, prior = ([_concept(job, s) for s in subsets if bool(s.get("is_reg")) == reg] for reg in (False, True))
+    if job.given["masked_loss"] and not any("mask" in table for table in own):
+        raise DreamtuneError("--masked_loss needs a conditioning_data_dir, or --alpha_mask.")
     if prior:
         # There are as many regularisation images to an epoch as training images, shared out by their repeats.
         share = sum(map(job.count, own)) / sum(map(job.count, prior))
@@ -119,7 +128,17 @@ def _concept(job: Job, subset: Options) -> Options:
     if value("enable_bucket"):
         names = {"bucket_min": "min_bucket_reso", "bucket_max": "max_bucket_reso", "bucket_step": "bucket_reso_steps"}
         table |= {name: value(key) for name, key in names.items()} | {"keep_small": bool(value("bucket_no_upscale"))}
-    return {name: setting for name, setting in table.items() if setting is not None}
+    table |= {name: value(key) or None for key, name in CAPTIONS.items()}
+    if table["shuffle_tags"] or table["tag_dropout"]:
+        table["keep_tags"] = value("keep_tokens")
+    if value("alpha_mask"):
+        table["mask"] = "alpha"
+    elif job.given["masked_loss"] and value("conditioning_data_dir"):
+        table |= {"mask": "files", "mask_dir": value("conditioning_data_dir")}
+    table = {name: setting for name, setting in table.items() if setting is not None}
+    if (share := value("validation_split")) and not subset.get("is_reg"):
+        table["hold_out"] = int(share * job.images(table))
+    return table
 
 
 def previews(path: Path) -> list[Options]:

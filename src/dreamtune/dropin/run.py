@@ -41,6 +41,7 @@ LAUNCH = {
     "use_fsdp": Flag(),
     **refused(None, "use_deepspeed"),
 }
+WHOLE = {"hold_out": 0, "validate_every": 0}  # unless asked, these tools train on every image and measure nothing
 # dreamtune's own flags, which may also follow the script. They are never abbreviated, so they shadow nothing there.
 OWN = Parser(
     "",
@@ -88,7 +89,9 @@ def translate(words: Sequence[str]) -> Translation:
     if precision and "mixed_precision" in tool.flags:
         given.typed.setdefault("mixed_precision", precision)
     given.check()
-    job = Job(given, tool.fixed | given.direct_options() | launch.direct_options(), asked_processes(launch, given))
+    job = Job(
+        given, WHOLE | tool.fixed | given.direct_options() | launch.direct_options(), asked_processes(launch, given)
+    )
     layout = tool.translate(job)
     fit_to_devices(job, launch)
     options = {name: value for name, value in job.options.items() if value is not None}

@@ -46,9 +46,15 @@ class Job:
 
     def count(self, table: Mapping[str, Any]) -> int:
         """How many images an epoch takes from one concept."""
+        concept = self._concept(table)
+        return epoch_length(self.images(table) - (concept.hold_out or 0), concept)
+
+    def images(self, table: Mapping[str, Any]) -> int:
+        return len(find(self._concept(table), 0).entries)
+
+    def _concept(self, table: Mapping[str, Any]) -> Concept:
         names = {declared.name for declared, _ in Concept.declarations()}
-        concept = Concept.from_mapping({name: v for name, v in {**self.options, **table}.items() if name in names})
-        return epoch_length(len(find(concept, 0).entries), concept)
+        return Concept.from_mapping({name: v for name, v in {**self.options, **table}.items() if name in names})
 
     def steps_per_epoch(self) -> int:
         """With prior preservation, these tools' epoch runs to the end of the longer list."""

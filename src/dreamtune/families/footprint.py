@@ -21,6 +21,7 @@ class Block:
     working: int  # on top of that, while its backward pass runs
     lora_width: int = 0  # a LoRA's weights in it, for each unit of rank
     scores: int = 0  # of its self-attention, if that is long enough to be computed in chunks
+    conv_width: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,10 @@ class Footprint:
     def scores(self) -> int:
         return sum(block.scores for block in self.blocks)
 
+    def convolution_width(self) -> int:
+        """A LoRA's weights outside the transformers, for each unit of rank."""
+        return sum(block.conv_width for block in self.blocks)
+
     def lora_width(self, *, text: bool) -> int:
         configs = [self.source.config(part) for part in self.source.text_encoders * text]
         in_text = sum(c["num_hidden_layers"] * c["hidden_size"] * (8 + 10 * self.all_layers) for c in configs)
@@ -90,7 +95,8 @@ class Footprint:
 
         def stage(name: str, index: int, inputs: int, level: int, attends: bool) -> Iterator[Block]:
             width, count = widths[level], tokens[level]
-            yield Block(f"{name}.resnets.{index}", 3 * (inputs + width) * count, inputs * count, 3 * inputs * count)
+            kept, entry, lora = 3 * (inputs + width) * count, inputs * count, 10 * inputs + 13 * width + 4 * widths[0]
+            yield Block(f"{name}.resnets.{index}", kept, entry, 3 * entry, conv_width=lora)
             if attends:
                 yield from self._transformers(f"{name}.attentions.{index}", width, count, depths[level], heads[level])
 

@@ -39,9 +39,20 @@ def locate(model: str, choice: ModelChoice = AS_IT_IS) -> Source:
     if choice.zero_terminal_snr:
         scheduler["rescale_betas_zero_snr"] = True
     name = model if model == "miniature" else source.name
-    source = replace(source, name=name, parts=parts, scheduler=scheduler, notes=tuple(notes))
+    source = replace(
+        source, name=name, parts=parts, scheduler=scheduler, notes=tuple(notes), clip_skip=_clip_skip(source, choice)
+    )
     source.check()
     return source
+
+
+def _clip_skip(source: Source, choice: ModelChoice) -> int:
+    layers = source.config("text_encoder").get("num_hidden_layers", 12)
+    if source.family == "sdxl" and choice.clip_skip not in (None, 2):
+        raise DreamtuneError("SDXL always reads its text encoders' second layer from the end. Leave --clip-skip out.")
+    if (choice.clip_skip or 1) > layers:
+        raise DreamtuneError(f"--clip-skip must be at most {layers}, the number of the text encoder's layers.")
+    return 1 if source.family == "sdxl" else choice.clip_skip or 1
 
 
 def _pipeline(repository: Repository, variant: str | None) -> Source:

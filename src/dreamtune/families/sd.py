@@ -1,5 +1,6 @@
 """Stable Diffusion 1.x and 2.x. Its methods are all that the rest of dreamtune knows of any family."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -10,9 +11,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from dreamtune.data.images import Size
 from dreamtune.families import clip, unet
-from dreamtune.families.footprint import TOKENS
 from dreamtune.families.loading import load_network
 from dreamtune.families.source import Source
+from dreamtune.families.tokens import CHUNK, Extended, Tokenizer
 from dreamtune.runtime.attention import attend_in_chunks
 from dreamtune.runtime.cpu_layers import choose_kernels
 from dreamtune.runtime.device import Runtime
@@ -32,7 +33,7 @@ class StableDiffusion:
         import_quietly("bitsandbytes")
         self.source, self.runtime, self.plan = source, runtime, plan
         self.loaded: dict[str, Any] = {}
-        self.before_pass: dict[str, Callable[[], None]] = {}  # lets an adapter get its weights ready
+        self.before_pass: dict[str, Callable[[Tensors], None]] = {}  # lets an adapter get its weights ready
         self._recompute_text = False
 
     def network(self, part: str) -> Any:
@@ -81,42 +82,58 @@ class StableDiffusion:
 
     def unused(self) -> tuple[str, ...]:
         """How the names of the weights that no prediction depends on begin."""
-        return ()
+        layers = self.source.config("text_encoder")["num_hidden_layers"]
+        return tuple(f"text_encoder.encoder.layers.{layers - back}." for back in range(1, self.source.clip_skip))
 
-    def _ready(self, part: str) -> Any:
+    def _ready(self, part: str, inputs: Tensors) -> Any:
         if part in self.before_pass:
-            self.before_pass[part]()
+            self.before_pass[part](inputs)
         return self.network(part)
 
     @cached_property
-    def tokenizers(self) -> list[Any]:
+    def tokenizers(self) -> list[Tokenizer]:
         from transformers import CLIPTokenizer
 
         with quiet():
-            return [
-                CLIPTokenizer.from_pretrained(self.source.parts[part].paths()[0].parent)
-                for part in self.source.tokenizers
-            ]
+            folders = [self.source.parts[part].paths()[0].parent for part in self.source.tokenizers]
+            return [Tokenizer(CLIPTokenizer.from_pretrained(folder)) for folder in folders]
 
-    def tokenize(self, texts: Sequence[str]) -> dict[str, Tensor]:
-        rows = [
-            tokenizer(list(texts), padding="max_length", max_length=TOKENS, truncation=True, return_tensors="pt")
-            for tokenizer in self.tokenizers
-        ]
-        return {"tokens": torch.stack([row.input_ids for row in rows], dim=1)}
+    def tokenize(self, text: str, most: int | None = None) -> Tensor:
+        """By tokenizer, chunk and place."""
+        ids = [tokenizer.ids(text)[:most] for tokenizer in self.tokenizers]
+        count = max(1, *(math.ceil(len(own) / CHUNK) for own in ids))
+        return torch.stack([tokenizer.chunks(own, count) for tokenizer, own in zip(self.tokenizers, ids, strict=True)])
 
-    def too_long(self, texts: Sequence[str]) -> list[str]:
-        rows = self.tokenizers[0](list(texts), max_length=TOKENS + 1, truncation=True).input_ids if texts else []
-        return [text for text, row in zip(texts, rows, strict=True) if len(row) > TOKENS]
+    def word_vectors(self, text: str) -> dict[str, Tensor]:
+        """Each text encoder's embeddings of its tokens."""
+        pairs = zip(self.source.text_encoders, self.tokenizers, strict=True)
+        return {part: self._embeddings(part).token_embedding.weight[own.ids(text)].float() for part, own in pairs}
+
+    def add_word(self, word: str, vectors: Tensors, *, learns: bool = False) -> dict[str, nn.Parameter]:
+        """Makes the word stand for these vectors in each text encoder, and returns them as they lie there."""
+        added = {}
+        for part, tokenizer in zip(self.source.text_encoders, self.tokenizers, strict=True):
+            embeddings = self._embeddings(part)
+            embeddings.token_embedding = extended = Extended(embeddings.token_embedding, vectors[part])
+            tokenizer.add(word, extended.ids)
+            extended.vectors.requires_grad_(learns)
+            added[part] = extended.vectors
+        return added
+
+    def _embeddings(self, part: str) -> Any:
+        return clip.text_model(self.network(part)).embeddings
 
     def encode_text(self, tokenized: Tensors) -> dict[str, Tensor]:
-        encoder = self._ready("text_encoder")
-        last = clip.hidden_states(encoder, tokenized["tokens"][:, 0], recompute=self._recompute_text)[-1]
-        return {"text": clip.text_model(encoder).final_layer_norm(last)}
+        """Chunks are encoded apart, and joined end to end."""
+        encoder, tokens = self._ready("text_encoder", tokenized), tokenized["tokens"][:, 0]
+        skip = self.source.clip_skip - 1
+        last = clip.hidden_states(encoder, tokens.flatten(0, 1), skip=skip, recompute=self._recompute_text)[-1]
+        return {"text": clip.text_model(encoder).final_layer_norm(last).reshape(len(tokens), -1, last.shape[-1])}
 
-    def encode_prompts(self, prompts: Sequence[str]) -> dict[str, Tensor]:
-        with torch.no_grad():
-            return self.encode_text(self.runtime.send(self.tokenize(prompts)))
+    @torch.no_grad()
+    def encode_prompts(self, prompts: Sequence[str], most: int | None = None) -> dict[str, Tensor]:
+        """They must be of the same number of chunks."""
+        return self.encode_text(self.runtime.send({"tokens": torch.stack([self.tokenize(x, most) for x in prompts])}))
 
     def encode_negative(self, prompt: str) -> dict[str, Tensor]:
         return self.encode_prompts([prompt])
@@ -147,8 +164,8 @@ class StableDiffusion:
 
     def predict(self, noisy: Tensor, timesteps: Tensor, conditioning: Tensors) -> Tensor:
         noisy = noisy.to(self.runtime.dtype, memory_format=self.runtime.layout)
-        added = self._added_conditioning(conditioning)
-        prediction: Tensor = self._ready("unet")(noisy, timesteps, conditioning["text"], added_cond_kwargs=added).sample
+        network, added = self._ready("unet", conditioning), self._added_conditioning(conditioning)
+        prediction: Tensor = network(noisy, timesteps, conditioning["text"], added_cond_kwargs=added).sample
         return prediction.float()
 
     def _added_conditioning(self, conditioning: Tensors) -> Tensors | None:

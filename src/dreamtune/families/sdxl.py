@@ -17,12 +17,15 @@ class StableDiffusionXL(StableDiffusion):
         return f"text_encoder.encoder.layers.{last}.", "text_encoder.final_layer_norm."
 
     def encode_text(self, tokenized: Tensors) -> dict[str, Tensor]:
-        first, second = map(self._ready, self.source.text_encoders)
-        first_tokens, second_tokens = tokenized["tokens"].unbind(dim=1)
+        """The pooled text is that of the first chunk."""
+        first, second = (self._ready(part, tokenized) for part in self.source.text_encoders)
+        rows, _, chunks, _ = tokenized["tokens"].shape
+        first_tokens, second_tokens = tokenized["tokens"].transpose(0, 1).flatten(1, 2)
         narrow = clip.hidden_states(first, first_tokens, skip=1, recompute=self._recompute_text)[-1]
         *_, wide, last = clip.hidden_states(second, second_tokens, recompute=self._recompute_text)
-        pooled = clip.pooled(second, last, second_tokens, self.tokenizers[1].eos_token_id)
-        return {"text": torch.cat([narrow, wide], dim=-1), "text_embeds": pooled}
+        pooled = clip.pooled(second, last[::chunks], second_tokens[::chunks], self.tokenizers[1].end)
+        text = torch.cat([narrow, wide], dim=-1)
+        return {"text": text.view(rows, -1, text.shape[-1]), "text_embeds": pooled}
 
     def encode_negative(self, prompt: str) -> dict[str, Tensor]:
         encoded = super().encode_negative(prompt)

@@ -31,6 +31,7 @@ class Source:
     parts: dict[str, Part]
     hub_id: str | None = None
     notes: tuple[str, ...] = ()  # choices made on the user's behalf
+    clip_skip: int = 1  # which layer of the text encoder is read, counted from the end
 
     @cached_property
     def family(self) -> str:
@@ -49,7 +50,9 @@ class Source:
         return ("unet", "vae", *self.text_encoders)
 
     def trained_parts(self, settings: Settings) -> tuple[str, ...]:
-        return ("unet",) * (not settings.freeze_unet) + self.text_encoders * settings.train_text_encoder
+        return ("unet",) * (
+            not settings.freeze_unet and settings.method != "embedding"
+        ) + self.text_encoders * settings.train_text_encoder
 
     @property
     def v_prediction(self) -> bool:
@@ -88,7 +91,8 @@ class Source:
         return self.hub_id or Path(self.name).name
 
     def describe(self) -> str:
-        return f"{self.name} ({TITLES[self.family]}, {'v-prediction' if self.v_prediction else 'epsilon'})"
+        skip = f", clip skip {self.clip_skip}" * (self.clip_skip > 1)
+        return f"{self.name} ({TITLES[self.family]}, {'v-prediction' if self.v_prediction else 'epsilon'}{skip})"
 
     def config(self, part: str) -> dict[str, Any]:
         return self.parts[part].config
@@ -98,7 +102,8 @@ class Source:
 
     def identity(self) -> str:
         """The same for every copy of the model, wherever it lies."""
-        return digest(self.digest(*self.networks, *self.tokenizers), self.noise_schedule)
+        skip = [self.clip_skip] * (self.clip_skip > 1)
+        return digest(self.digest(*self.networks, *self.tokenizers), self.noise_schedule, *skip)
 
     def parameter_count(self, part: str) -> int:
         return self.parts[part].parameter_count()

@@ -23,6 +23,7 @@ class Selection(ModelChoice):
     source: str = option("", MODEL, "A run folder, or any model that train takes.")
     checkpoint: int | None = option(None, MODEL, "Use the run's checkpoint of this step, not its result.", least=1)
     lora: Path | None = option(None, MODEL, "Add this LoRA: a file in any layout, or a run folder.")
+    embedding: Path | None = option(None, MODEL, "Add this learnt token: a file, or a run folder.")
     strength: float = option(1.0, MODEL, "How strongly the LoRA acts; 0 is the base model.")
 
 

@@ -8,13 +8,14 @@ import tomli_w
 from dreamtune.files import check_format, read_toml, replacing, user_path
 from dreamtune.settings.train import Settings
 
-FORMAT = 1
+FORMAT = 2
+FORMAT_1_DEFAULTS = {"hold_out": 0, "max_tokens": 75}  # what runs did before these could be chosen
 
 
 def read_settings(path: Path) -> dict[str, Any]:
     values = read_toml(path)
-    check_format(path, values.pop("format", FORMAT), FORMAT)
-    return dict(_with_underscores(values))
+    check_format(path, version := values.pop("format", FORMAT), FORMAT)
+    return (FORMAT_1_DEFAULTS if version == 1 else {}) | dict(_with_underscores(values))
 
 
 def _with_underscores(value: Any) -> Any:

@@ -34,7 +34,16 @@ class Option:
     above: float = -math.inf
     below: float = math.inf
     free: bool = False  # may change while a run stays the same run
-    needs: str = ""  # "name" or "name=value": the other option without which this one does nothing
+    needs: str = ""  # "name", "name|other" or "name=value|other": that without which this option does nothing
+
+    def applies(self, values: Mapping[str, Any]) -> bool:
+        names, _, wanted = self.needs.partition("=")
+        found = [values.get(name) for name in names.split("|")]
+        return not names or any(x in wanted.split("|") if wanted else x not in (None, False, ()) for x in found)
+
+    def needed(self) -> str:
+        names, _, wanted = self.needs.partition("=")
+        return f"{' or '.join(map(flag, names.split('|')))} {wanted.replace('|', ' or ')}".strip()
 
 
 def option(default: Any, group: str, help: str, **rules: Any) -> Any:
@@ -59,20 +68,22 @@ class Options:
     def check_needs(self, excused: Collection[str] = ()) -> None:
         for name, needs in self.idle(vars(self)).items():
             if name not in excused:
-                needed, *value = needs.split("=")
-                raise DreamtuneError(f"{flag(name)} has no effect without {' '.join([flag(needed), *value])}.")
+                raise DreamtuneError(f"{flag(name)} has no effect without {needs}.")
+
+    def refuse(self, names: Collection[str], reason: str) -> None:
+        for name in names:
+            if getattr(self, name) != getattr(type(self), name):
+                raise DreamtuneError(f"{flag(name)} has no effect {reason}.")
 
     @classmethod
     def idle(cls, values: Mapping[str, Any]) -> dict[str, str]:
-        """The options among `values` that would do nothing, each with what it needs."""
-        defaults, found = {declared.name: declared.default for declared in fields(cls)}, {}
-        for declared, rules in cls.declarations():
-            name, _, wanted = rules.needs.partition("=")
-            other = values.get(name, defaults.get(name))
-            met = other == wanted if wanted else other not in (None, False, ())
-            if name and not met and values.get(declared.name, declared.default) != declared.default:
-                found[declared.name] = rules.needs
-        return found
+        """The options among `values` that would do nothing, each with the flags that it needs."""
+        known = {declared.name: declared.default for declared in fields(cls)} | dict(values)
+        return {
+            declared.name: rules.needed()
+            for declared, rules in cls.declarations()
+            if known[declared.name] != declared.default and not rules.applies(known)
+        }
 
     def shaping(self) -> dict[str, Any]:
         """The values that shape the result. Defaults are left out, so that adding an option changes no earlier run."""

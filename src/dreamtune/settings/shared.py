@@ -11,12 +11,29 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Crop = Literal["bucket", "center", "random", "random-bucket"]
 Interpolation = Literal["lanczos", "bicubic", "bilinear", "hamming", "box", "area", "nearest"]
 
-GROUPS = (DATA, MODEL, PICTURE, LENGTH, PRIOR, OPTIMIZER, LOSS, OUTPUT, PREVIEWS, FRAMING, SELECTION, HARDWARE) = (
+GROUPS = (
+    DATA,
+    MODEL,
+    ADAPTER,
+    PICTURE,
+    LENGTH,
+    PRIOR,
+    CAPTIONS,
+    OPTIMIZER,
+    LOSS,
+    OUTPUT,
+    PREVIEWS,
+    FRAMING,
+    SELECTION,
+    HARDWARE,
+) = (
     "Data",
     "Model",
+    "Adapter and token",
     "Picture",
     "Length and batch",
     "Prior preservation",
+    "Captions",
     "Optimizer",
     "Loss",
     "Output",
@@ -46,6 +63,9 @@ class ModelChoice(Options):
     prediction_type: Literal["epsilon", "v_prediction"] | None = option(
         None, MODEL, "Default: read from the model.", free=True
     )
+    clip_skip: int | None = option(
+        None, MODEL, "Read the text encoder's Nth layer from the end, as A1111 counts.", least=1, free=True
+    )
     zero_terminal_snr: bool = option(False, MODEL, "Rescale the noise schedule to end in pure noise.", free=True)
 
 
@@ -58,6 +78,27 @@ class Concept(Options):
     ignore_captions: bool = option(False, DATA, "Train every image on the prompt.", free=True, needs="prompt")
     repeats: float = option(1.0, DATA, "How often an epoch shows each image.", above=0, below=100_000)
     weight: float = option(1.0, DATA, "Weight of these images' loss.", least=0)
+    hold_out: int | None = option(
+        None, DATA, "Keep this many for the validation loss. Default: 5% of 50 or more, up to 32.", least=0, free=True
+    )
+
+    trigger: str | None = option(None, CAPTIONS, "A word to put before each caption that lacks it.", free=True)
+    caption_prefix: str = option("", CAPTIONS, "Text to put before every caption.", free=True)
+    caption_suffix: str = option("", CAPTIONS, "Text to put after every caption.", free=True)
+    caption_dropout: float = option(0.0, CAPTIONS, "How often an image is shown with no text.", least=0, below=1)
+    shuffle_tags: bool = option(False, CAPTIONS, "Put a caption's comma-separated tags in a new order each time.")
+    tag_dropout: float = option(0.0, CAPTIONS, "How often each tag is left out.", least=0, below=1)
+    keep_tags: int = option(
+        0, CAPTIONS, "Leading tags that stay in place, after the trigger.", least=0, needs="shuffle_tags|tag_dropout"
+    )
+
+    mask: Literal["none", "alpha", "files"] = option("none", LOSS, "Learn only what is opaque, or white in a mask.")
+    mask_dir: Path | None = option(
+        None, LOSS, "Masks named as the images. Default: NAME-masklabel.png beside each.", free=True, needs="mask=files"
+    )
+    unmasked_weight: float = option(
+        0.0, LOSS, "Weight of what the mask leaves out.", least=0, below=1, needs="mask=alpha|files"
+    )
 
     class_prompt: str | None = option(None, PRIOR, 'Turns it on. The subject\'s kind: "a photo of a dog".')
     class_images: int | None = option(
@@ -91,6 +132,10 @@ class Concept(Options):
     dataset_dir: str | None = option(None, SELECTION, "Folder within a Hugging Face dataset.", free=True)
     dataset_cache: Path | None = option(None, SELECTION, "Where Hugging Face datasets are unpacked.", free=True)
 
+    @property
+    def varies_tags(self) -> bool:
+        return self.shuffle_tags or self.tag_dropout > 0
+
     def check(self) -> None:
         from PIL import ImageColor
 
@@ -101,6 +146,8 @@ class Concept(Options):
             raise DreamtuneError("--prompt is empty. To train on empty captions, add --ignore-captions.")
         if self.class_prompt is not None and not self.class_prompt.strip():
             raise DreamtuneError("--class-prompt is empty.")
+        if self.trigger is not None and not self.trigger.strip():
+            raise DreamtuneError("--trigger is empty.")
         try:
             ImageColor.getrgb(self.background)
         except ValueError as error:

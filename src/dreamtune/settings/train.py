@@ -1,19 +1,19 @@
 """The options of `train`."""
 
-import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.settings.method import Method
+from dreamtune.settings.optimization import Optimization
 from dreamtune.settings.options import option
 from dreamtune.settings.shared import (
+    CAPTIONS,
     DATA,
     HARDWARE,
     LENGTH,
-    LOSS,
     MODEL,
-    OPTIMIZER,
     OUTPUT,
     PREVIEWS,
     Concept,
@@ -22,29 +22,19 @@ from dreamtune.settings.shared import (
     Preview,
 )
 
-Layers = Literal["attention", "attention-geglu", "transformer"]
-Schedule = Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial", "piecewise"]
 Table = dict[str, Any]
 
 TABLES = ("concepts", "previews")  # these have no flag
-LORA, TEXT = "method=lora", "train_text_encoder"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(HardwareSettings, Concept, ModelChoice):
+class Settings(HardwareSettings, Optimization, Method, Concept, ModelChoice):
     """A training run. `None` leaves a value to the recipe for the model and method."""
 
     concepts: tuple[Table, ...] = option((), DATA, "Several sets of images, each with its own options.", free=True)
 
     model: str = option("sd15", MODEL, "sd15, sd21, sdxl, a Hub id, a pipeline folder or a single file.", free=True)
-    method: Literal["lora", "full"] = option("lora", MODEL, "Train a small adapter, or every weight.")
-    train_text_encoder: bool = option(False, MODEL, "Train the text encoder too (both of SDXL's).")
-    freeze_unet: bool = option(False, MODEL, "Train the text encoder alone.", needs=TEXT)
-    rank: int | None = option(None, MODEL, "Width of the LoRA. Default: 4.", least=1, below=4097, needs=LORA)
-    alpha: float | None = option(None, MODEL, "The LoRA acts at alpha / rank. Default: the rank.", above=0, needs=LORA)
-    layers: Layers = option("attention", MODEL, "transformer adds the feed-forward and projection layers.", needs=LORA)
-    lora_init: Literal["normal", "uniform"] = option("normal", MODEL, "As diffusers starts it, or kohya.", needs=LORA)
-    start_from: tuple[Path, ...] = option((), MODEL, "Go on from this LoRA file, in any layout.", free=True, needs=LORA)
+    max_tokens: int | None = option(None, CAPTIONS, "Cut captions here. Default: read all, 75 at a time.", least=1)
 
     steps: int | None = option(None, LENGTH, "Optimizer updates. Default: from the recipe.", least=1, free=True)
     epochs: int | None = option(None, LENGTH, "Passes over the images, in place of steps.", least=1, free=True)
@@ -54,37 +44,14 @@ class Settings(HardwareSettings, Concept, ModelChoice):
     accumulate: int | None = option(None, LENGTH, "Batches in one step. Default: from the recipe.", least=1, free=True)
     seed: int = option(0, LENGTH, "Decides every random draw.", least=0, below=2**63)
 
-    lr: float | None = option(None, OPTIMIZER, "Learning rate. Default: from the recipe.", above=0)
-    text_encoder_lr: float | None = option(None, OPTIMIZER, "Default: the learning rate.", above=0, needs=TEXT)
-    schedule: Schedule = option("constant", OPTIMIZER, "How the rate moves after the warm-up.")
-    warmup_steps: int = option(0, OPTIMIZER, "Steps over which the rate rises from zero.", least=0)
-    warmup_share: float = option(0.0, OPTIMIZER, "The same as a share of all steps.", least=0, below=1)
-    schedule_cycles: int = option(1, OPTIMIZER, "Number of cycles.", least=1, needs="schedule=cosine_with_restarts")
-    schedule_power: float = option(1.0, OPTIMIZER, "The exponent.", above=0, needs="schedule=polynomial")
-    schedule_points: str = option(
-        "0:1", OPTIMIZER, "STEP:SHARE of the rate, joined by straight lines: 0:0,100:1.", needs="schedule=piecewise"
-    )
-    optimizer: Literal["adamw", "adamw8bit"] = option("adamw", OPTIMIZER, "adamw8bit keeps its moments in 8 bits.")
-    beta1: float = option(0.9, OPTIMIZER, "Decay of AdamW's first moment.", least=0, below=1)
-    beta2: float = option(0.999, OPTIMIZER, "Decay of AdamW's second moment.", least=0, below=1)
-    epsilon: float = option(1e-8, OPTIMIZER, "Added to AdamW's denominator.", above=0)
-    weight_decay: float = option(0.01, OPTIMIZER, "Applies to every trained weight.", least=0)
-    text_encoder_weight_decay: float | None = option(None, OPTIMIZER, "Default: the same.", least=0, needs=TEXT)
-    max_grad_norm: float = option(1.0, OPTIMIZER, "Clip the gradient to this length; 0 does not clip.", least=0)
-    ema: bool = option(False, OPTIMIZER, "Make a moving average of the weights the result.")
-    ema_style: Literal["diffusers", "ldm"] = option(
-        "diffusers", OPTIMIZER, "ldm goes on from the average in a single-file base model.", needs="ema"
-    )
-
-    min_snr: float | None = option(None, LOSS, "Turns on min-SNR weighting with this cap; 5 is usual.", above=0)
-    noise_offset: float = option(0.0, LOSS, "Shift the noise of each image and channel by this much.", least=0)
-    input_perturbation: float = option(0.0, LOSS, "Add this much noise that the target leaves out.", least=0)
-
     name: str | None = option(None, OUTPUT, "Default: the data folder's name.", free=True)
     output: Path | None = option(None, OUTPUT, "The run folder. Default: runs/NAME.", free=True)
     resume: bool = option(False, OUTPUT, "Stop, instead of starting afresh, if it holds another run.", free=True)
     checkpoint_every: int | None = option(
         None, OUTPUT, "Steps between checkpoints. Default: 100 to 1,000, by length.", least=1, free=True
+    )
+    validate_every: int | None = option(
+        None, OUTPUT, "Steps between validation losses; 0 for none. Default: at checkpoints.", least=0, free=True
     )
     keep_checkpoints: int | None = option(
         None, OUTPUT, "Keep only the newest. Default: all of a LoRA's, 2 of a full model's.", least=1, free=True
@@ -129,22 +96,30 @@ class Settings(HardwareSettings, Concept, ModelChoice):
             raise DreamtuneError("--model is empty.")
         if not self.each_preview() and (self.sample_every or self.sample_first):
             raise DreamtuneError("--sample-every and --sample-first have no effect without --sample-prompt.")
+        if self.token_lr and not self.has_adapter:
+            raise DreamtuneError("--token-lr has no effect without an adapter. Give --lr.")
+        if self.max_timestep and self.min_timestep >= self.max_timestep:
+            raise DreamtuneError("--min-timestep must be below --max-timestep.")
+        self.check_method()
         self.points()
+        self.optimizer_arguments()
 
     def each_concept(self) -> list[Concept]:
         """What a table leaves out, it takes from the top level."""
-        return [self.part(Concept, **table) for table in self.concepts or [{}]]
+        return [
+            self.part(Concept, **table)
+            for table in self.concepts or [{} if self.trigger is not None else {"trigger": self.token or None}]
+        ]
 
     def each_preview(self) -> list[Preview]:
         tables = [{"prompt": prompt, "count": self.sample_count} for prompt in self.sample_prompt] + [*self.previews]
         usual = {"seed": self.seed, "resolution": self.resolution, "height": self.height}
         return [Preview.from_mapping(usual | table) for table in tables]
 
-    def points(self) -> list[tuple[int, float]]:
-        matches = [re.fullmatch(r"\s*(\d+):(\d+\.?\d*(e-?\d+)?)\s*", word) for word in self.schedule_points.split(",")]
-        if not all(matches):
-            raise DreamtuneError(f"--schedule-points must look like 0:0,100:1,500:0.1, not {self.schedule_points!r}.")
-        return sorted((int(match[1]), float(match[2])) for match in matches if match)
+    @property
+    def encodes_text_live(self) -> bool:
+        """Text that learns, or that is new each time, cannot be cached."""
+        return self.learns_text or any(concept.varies_tags for concept in self.each_concept())
 
 
 class Resolved(Settings):
@@ -157,6 +132,7 @@ class Resolved(Settings):
     name: str
     output: Path
     checkpoint_every: int
+    validate_every: int
 
     @property
     def total_batch(self) -> int:

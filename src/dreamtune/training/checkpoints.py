@@ -8,7 +8,7 @@ import torch
 
 from dreamtune.events import Reporter
 from dreamtune.files import check_format, remove_files, replacing
-from dreamtune.runs import LORA_FILE, STATE_FILE, RunFolder
+from dreamtune.runs import EMBEDDING_FILE, LORA_FILE, STATE_FILE, RunFolder
 from dreamtune.runtime.tensors import CHECKSUM, Tensors, checksum, save_tensors, under
 from dreamtune.runtime.weight_files import DamagedError, WeightFile
 
@@ -17,13 +17,13 @@ FORMAT = 1
 
 @contextmanager
 def save_checkpoint(run: RunFolder, step: int, state: Tensors, keep: int | None) -> Iterator[Path]:
-    """Yields the path for an adapter's loadable file. Older checkpoints go only once this one is whole."""
+    """Yields the folder, for an adapter's loadable files. Older checkpoints go only once this one is whole."""
     with replacing(run.checkpoint(step), run.path) as draft:
         draft.mkdir()
         save_tensors(state, draft / STATE_FILE, {"dreamtune_format": str(FORMAT)})
-        yield draft / LORA_FILE
+        yield draft
     for old in [saved for saved in run.checkpoint_steps() if saved <= step][:-keep] if keep else []:
-        remove_files(run.checkpoint(old), (LORA_FILE, STATE_FILE))
+        remove_files(run.checkpoint(old), (LORA_FILE, EMBEDDING_FILE, STATE_FILE))
 
 
 def read_state(folder: Path, *, verify: bool = False) -> Tensors:

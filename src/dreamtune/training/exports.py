@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 
-from dreamtune.adapters.methods import Trainable
+from dreamtune.adapters.methods import TOKEN, Trainable
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.loading import file_weights, load_network, updated
 from dreamtune.families.source import Source
 from dreamtune.formats import lora as lora_files
+from dreamtune.formats.embedding import write_embedding
 from dreamtune.formats.metadata import lora_metadata, model_metadata
 from dreamtune.formats.pipeline import write_network, write_pipeline
 from dreamtune.formats.single_file import Average, write_single_file
@@ -59,10 +60,14 @@ class Snapshot:
                 step=self.step,
                 average=Average(self._weights("unet"), updates) if self._averaged else None,
             )
+        elif kind == "embedding":
+            metadata = model_metadata(source, self.settings.name)
+            metadata["modelspec.architecture"] += "/textual-inversion"
+            write_embedding(path, self.settings.token or "", under(TOKEN, self._result), metadata)
         else:
             layout, _, detail = kind.partition("-")
             lora = lora_files.cast(self.trainable.lora_with(self._result), DTYPES[dtype or "fp32"])
-            if not all(layer.down.isfinite().all() and layer.up.isfinite().all() for layer in lora.values()):
+            if not all(x.isfinite().all() for layer in lora.values() for x in lora_files.tensors_of(layer).values()):
                 raise DreamtuneError(f"The LoRA's weights are too large for {dtype}. Try a lower learning rate.")
             if detail == "folder":
                 path.mkdir()

@@ -1,16 +1,22 @@
 """Optimizers behind one interface. Each holds all of its state from the start, so that it can be restored in place."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from dreamtune.adapters.methods import TOKEN
 from dreamtune.runtime.abilities import abilities
 from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.runtime.tensors import Tensors, overwrite
 from dreamtune.settings import Resolved
+from dreamtune.training.libraries import library_optimizer
+
+GROUP_STATE = ("d", "d_max", "d_numerator", "k")  # what Prodigy keeps beside its settings
 
 Weights = Mapping[str, nn.Parameter]
 
@@ -19,6 +25,7 @@ class Group(NamedTuple):
     weights: Weights
     rate: float
     decay: float
+    text: bool = False  # it may stop learning before the rest
 
 
 Groups = list[Group]
@@ -27,7 +34,7 @@ Groups = list[Group]
 class Optimizer(Protocol):
     capturable: bool
 
-    def step(self, rate_factor: Tensor, divisor: Tensor, skip: Tensor) -> None:
+    def step(self, rate_factor: Tensor, divisor: Tensor, skip: Tensor, text_learns: Tensor) -> None:
         """Updates from the gradients divided by `divisor`, unless `skip` is 1."""
 
     def state(self) -> dict[str, Tensor]: ...
@@ -53,8 +60,8 @@ class FusedAdamW:
                 self._state[f"{name}/exp_avg_sq"] = torch.zeros_like(weight)
                 self._state[f"{name}/step"] = weight.new_zeros(())
 
-    def step(self, rate_factor: Tensor, divisor: Tensor, skip: Tensor) -> None:
-        for weights, rate, decay in self._groups:
+    def step(self, rate_factor: Tensor, divisor: Tensor, skip: Tensor, text_learns: Tensor) -> None:
+        for weights, rate, decay, text in self._groups:
             first, second, steps = (
                 [self._state[f"{name}/{kind}"] for name in weights] for kind in ("exp_avg", "exp_avg_sq", "step")
             )
@@ -68,7 +75,7 @@ class FusedAdamW:
                 fused=True,
                 grad_scale=divisor,
                 found_inf=skip,
-                lr=rate * rate_factor,
+                lr=rate * (rate_factor * text_learns if text else rate_factor),
                 beta1=self._settings.beta1,
                 beta2=self._settings.beta2,
                 eps=self._settings.epsilon,
@@ -89,27 +96,30 @@ class HostSteered:
 
     capturable = False
 
-    def __init__(self, kind: Any, groups: Groups, settings: Resolved) -> None:
+    def __init__(self, build: Callable[[list[dict[str, Any]]], Any], groups: Groups) -> None:
         self._groups = groups
-        self._optimizer = kind(
-            [{"params": list(weights.values()), "weight_decay": decay} for weights, _, decay in groups],
-            lr=0.0,
-            betas=(settings.beta1, settings.beta2),
-            eps=settings.epsilon,
-        )
+        self._optimizer = build([{"params": list(group.weights.values())} for group in groups])
+        for group in self._optimizer.param_groups:
+            group |= {"lr": 0.0, "weight_decay": 0.0}
         self._optimizer.step()  # at a rate of zero and with no gradient, this only makes the state
         self.restore({name: value * 0 if name.endswith("/step") else value for name, value in self.state().items()})
 
-    def step(self, rate_factor: Tensor, divisor: Tensor, skip: Tensor) -> None:
-        if skip.item():
+    def step(self, rate_factor: Tensor, divisor: Tensor, skip: Tensor, text_learns: Tensor) -> None:
+        factor, by, skipped, learns = torch.stack([rate_factor, divisor, skip, text_learns]).tolist()
+        if skipped:
             return
-        for (weights, rate, _), group in zip(self._groups, self._optimizer.param_groups, strict=True):
-            group["lr"] = rate * rate_factor.item()
-            torch._foreach_div_(gradients(weights), divisor.item())
+        for (weights, rate, decay, text), group in zip(self._groups, self._optimizer.param_groups, strict=True):
+            # A rate of zero would not do: Prodigy moves such weights all the same.
+            learning = list(weights.values()) if learns or not text else []
+            group |= {"params": learning, "lr": rate * factor, "weight_decay": decay}
+            torch._foreach_div_(gradients(weights), by)
         self._optimizer.step()
 
     def state(self) -> dict[str, Tensor]:
-        return {name: torch.as_tensor(holder[key]) for name, holder, key in self._slots()}
+        return {
+            name: torch.as_tensor(holder[key], dtype=torch.float64 if isinstance(holder[key], float) else None)
+            for name, holder, key in self._slots()
+        }
 
     def restore(self, state: Tensors) -> None:
         for name, holder, key in self._slots():
@@ -119,30 +129,54 @@ class HostSteered:
                 holder[key] = state[name].item()
 
     def _slots(self) -> list[tuple[str, dict[str, Any], str]]:
+        groups = enumerate(self._optimizer.param_groups)
         return [
             (f"{name}/{key}", self._optimizer.state[weight], key)
             for weights, *_ in self._groups
             for name, weight in weights.items()
             for key in self._optimizer.state[weight]
             if not key.startswith("qmap")  # bitsandbytes' constant tables, shared by all weights
-        ]
+        ] + [(f"group-{number}/{key}", group, key) for number, group in groups for key in GROUP_STATE if key in group]
 
 
 def make_optimizer(weights: Weights, settings: Resolved, device: torch.device, plan: MemoryPlan) -> Optimizer:
-    text = {name: weight for name, weight in weights.items() if name.startswith("text_encoder")}
-    unet = {name: weight for name, weight in weights.items() if name not in text}
-    text_decay = settings.text_encoder_weight_decay
-    both = (
-        Group(unet, settings.lr, settings.weight_decay),
-        Group(
-            text, settings.text_encoder_lr or settings.lr, settings.weight_decay if text_decay is None else text_decay
-        ),
-    )
-    groups = [group for group in both if group.weights]
-    if plan.eight_bit:
-        from dreamtune.training.eight_bit import AdamW8bit, RoundingAdamW8bit
-
-        return HostSteered(RoundingAdamW8bit if plan.bf16_weights else AdamW8bit, groups, settings)
-    if abilities(device).fused_adamw:
+    groups = _groups(weights, settings)
+    if settings.optimizer == "adamw" and not plan.eight_bit and abilities(device).fused_adamw:
         return FusedAdamW(groups, settings)
-    return HostSteered(torch.optim.AdamW, groups, settings)
+    if settings.optimizer in ("prodigy", "lion") and settings.has_adapter:
+        groups = [group._replace(weights=_joined(group.weights)) for group in groups]
+    return HostSteered(partial(library_optimizer, settings, plan), groups)
+
+
+def _groups(weights: Weights, settings: Resolved) -> Groups:
+    alike: dict[tuple[float, float, bool], dict[str, nn.Parameter]] = defaultdict(dict)
+    for name, weight in weights.items():
+        rate, decay = settings.lr, settings.weight_decay
+        if name.startswith(TOKEN):
+            rate = settings.token_lr or rate
+        elif name.startswith("text_encoder"):
+            own_decay = settings.text_encoder_weight_decay
+            rate, decay = settings.text_encoder_lr or rate, decay if own_decay is None else own_decay
+        alike[rate * (settings.lora_plus if name.endswith(".up") else 1), decay, is_text(name)][name] = weight
+    return [Group(members, *key) for key, members in alike.items()]
+
+
+def is_text(name: str) -> bool:
+    return name.startswith((TOKEN, "text_encoder"))
+
+
+def _joined(weights: Weights) -> Weights:
+    """Neighbours in a buffer as one weight, for optimizers that treat all values alike and loop over tensors."""
+    runs: list[tuple[str, nn.Parameter, int]] = []
+    end = None
+    for name, weight in weights.items():
+        if weight.storage_offset() and end == (name.partition(".")[0], weight.storage_offset()):
+            runs[-1] = *runs[-1][:2], runs[-1][2] + weight.numel()
+        else:
+            runs.append((name, weight, weight.numel()))
+        end = name.partition(".")[0], weight.storage_offset() + weight.numel()
+    joined = {}
+    for name, first, size in runs:
+        joined[name] = nn.Parameter(first.detach().as_strided([size], [1]))
+        joined[name].grad = gradients({name: first})[0].as_strided([size], [1])
+    return joined

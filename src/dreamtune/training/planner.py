@@ -13,12 +13,14 @@ from dreamtune.families.source import Source
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import GIB, MemoryPlan
 from dreamtune.settings import Resolved
+from dreamtune.settings.optimization import MOMENT_BYTES
 
 Numerics = tuple[bool, bool]  # 8-bit moments, bf16 weights
 
 SQUARE = 512 * 512
 # The kernels' workspaces, and blocks that the allocator holds but cannot use. These are allowances, not counts.
 WORKSPACE, SLACK = 0.125 * GIB, 1.1
+MORE_KEPT = {"dora": 0.3, "all": 0.1}  # DoRA keeps its layers' outputs, and adapted convolutions their inputs
 DRAWING = ((8, None), (4, None), (1, None), (1, 512), (1, 256))  # pictures at once and decoding tile, fastest first
 
 
@@ -28,8 +30,11 @@ class Planner:
         self._settings, self._runtime, self._full = settings, runtime, settings.method == "full"
         self._half, self._wide = runtime.dtype.itemsize, runtime.wide_dtype.itemsize
         self._counts = {part: source.parameter_count(part) for part in source.networks}
-        self._footprint = Footprint(source, max(sizes, key=math.prod), self._full or settings.layers != "attention")
+        self._footprint = Footprint(
+            source, max(sizes, key=math.prod), self._full or not settings.layers.endswith("attention")
+        )
         self._peaks = self._footprint.training_peaks()
+        self._live = settings.encodes_text_live
         self._paired = any(concept.class_prompt for concept in settings.each_concept())
         self._previews = [
             Footprint(source, size, False)
@@ -37,11 +42,19 @@ class Planner:
         ]
         self._class_images = Footprint(source, source.size(None), False)
         self._text = sum(self._counts[part] for part in source.text_encoders)
-        self._resident = self._half * (self._counts["unet"] + self._text * settings.train_text_encoder)
+        self._resident = self._half * (self._counts["unet"] + self._text * self._live)
         if self._full:
             self._trained = sum(self._counts[part] for part in source.trained_parts(settings))
         else:
-            self._trained = (settings.rank or 0) * self._footprint.lora_width(text=settings.train_text_encoder)
+            self._trained = self._adapter_size()
+
+    def _adapter_size(self) -> int:
+        settings, footprint = self._settings, self._footprint
+        size = (settings.rank or 0) * footprint.lora_width(text=settings.train_text_encoder)
+        size += (settings.conv_rank or settings.rank or 0) * footprint.convolution_width() * (settings.layers == "all")
+        # A LoKr is never larger than its whole inner matrices.
+        most = sum(self._counts.values()) // (settings.lokr_factor or 16) ** 2
+        return min(size, most) if settings.method == "lokr" else size
 
     def choose(self, budget: float, host: float, fixed: Numerics | None = None, leeway: float = 1) -> MemoryPlan:
         """`fixed` holds a resumed run to the numerics it began with. The leanest plan may exceed by `leeway`."""
@@ -74,7 +87,9 @@ class Planner:
         asked = settings.optimizer == "adamw8bit"
         can_round = self._full and runtime.precision == "bf16" and not settings.ema
         leaner = [(True, False)] * self._full + [(True, True)] * can_round
-        numerics = [(asked, False)] + leaner * (runtime.can.eight_bit and not settings.shard)
+        numerics = [(asked, False)] + leaner * (
+            runtime.can.eight_bit and not settings.shard and "adamw" in settings.optimizer
+        )
         recomputed = range(len(self._peaks))[-1 if settings.gradient_checkpointing else 0 :]
         in_chunks = self._footprint.source.attends_in_chunks(runtime.device.type, runtime.precision)
         for (eight_bit, rounded), size, blocks in product(
@@ -83,7 +98,7 @@ class Planner:
             plain = MemoryPlan(
                 size, blocks, eight_bit=eight_bit, bf16_weights=rounded, drawing_rows=1, decoding_tile=256
             )
-            if self._full and settings.processes > 1 and not eight_bit:
+            if self._full and settings.processes > 1 and not eight_bit and settings.optimizer == "adamw":
                 yield self._estimated(replace(plain, sharded=True))
                 if settings.shard:
                     continue
@@ -111,13 +126,17 @@ class Planner:
         settings, footprint, half = self._settings, self._footprint, self._half
         own = 0 if self._full and (plan.bf16_weights or (half == 4 and not plan.offload)) else 4
         state = self._trained * (
-            own + (2 if plan.bf16_weights else 4) + (2 if plan.eight_bit else 8) + 4 * settings.ema
+            own
+            + (2 if plan.bf16_weights else 4)
+            + MOMENT_BYTES["adamw8bit" if plan.eight_bit else settings.optimizer]
+            + 4 * settings.ema
         )
         resident: float = self._resident + state * (not plan.offload)
         if plan.sharded:  # and the few blocks at a time that are gathered whole
             resident = self._trained * ((16 + 4 * settings.ema) / settings.processes + (half + 4) / 8)
             resident += half * self._counts["unet"] * settings.freeze_unet
-        step = plan.rows * half * (self._peaks[plan.recomputed] + footprint.text_training * settings.train_text_encoder)
+        kept = self._peaks[plan.recomputed] * (1 + sum(MORE_KEPT.get(x, 0) for x in (settings.method, settings.layers)))
+        step = plan.rows * half * (kept + footprint.text_training * settings.learns_text)
         step += plan.rows * half * footprint.scores * plan.keep_attention
         # The gradient of the largest tensor on its way to fp32, or a LoRA's cast weights and their gradients.
         step += min(self._trained // 16, 2**26) * (half + 4) if self._full else self._trained * (3 * half + 4)

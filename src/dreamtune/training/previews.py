@@ -12,7 +12,7 @@ class Previews:
     def __init__(self, model: Model, settings: Resolved, reporter: Reporter) -> None:
         self._model, self._settings, self._reporter = model, settings, reporter
         self._wanted = settings.each_preview()
-        self._frozen = None if settings.train_text_encoder else self._encode()
+        self._frozen = None if settings.learns_text else self._encode()
 
     def due(self, step: int) -> bool:
         settings = self._settings

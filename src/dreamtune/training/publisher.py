@@ -8,7 +8,7 @@ from pathlib import Path
 from dreamtune.events import Reporter
 from dreamtune.files import InUseError, remove_files, replacing, scratch
 from dreamtune.layout import Files, Layout, Series
-from dreamtune.runs import LORA_FILE, MODEL_FOLDER, PUBLISHED_FILE, RunFolder, fresh_aside, move_into
+from dreamtune.runs import PUBLISHED_FILE, RunFolder, fresh_aside, move_into, result_files
 from dreamtune.sampling import Picture
 from dreamtune.settings import Resolved
 from dreamtune.training.exports import Snapshot
@@ -39,9 +39,9 @@ class Publisher:
             path = self._spread(write) if template == "." else self._place(self._path(template, step), write)
             self.results += [path] * (last and template in layout.result)
         if last and not (full and layout.result):  # a whole model is too large to write twice
-            own = self._settings.output / (MODEL_FOLDER if full else LORA_FILE)
-            path = self._replace(own, partial(snapshot.write, kind="pipeline" if full else "kohya"))
-            self.results = self.results or [path]
+            own, folder = result_files(self._settings), self._settings.output
+            paths = [self._replace(folder / name, partial(snapshot.write, kind=own[name])) for name in own]
+            self.results = self.results or paths
         for template, text in layout.beside.items() if files else ():
             self._write_text(template, step, text)
         for series in layout.series:

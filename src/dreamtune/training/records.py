@@ -9,7 +9,7 @@ from torch import Tensor
 from dreamtune.errors import counted
 from dreamtune.events import Reporter
 from dreamtune.layout import Layout
-from dreamtune.runs import METRICS_FILE, SAMPLES, RunFolder
+from dreamtune.runs import METRICS_FILE, SAMPLES, RunFolder, result_files
 from dreamtune.sampling import Picture
 from dreamtune.settings import Resolved
 from dreamtune.stopping import Stopped
@@ -84,9 +84,9 @@ class RunRecords(Records):
             self.checkpoint(snapshot)
 
     def checkpoint(self, snapshot: Snapshot) -> None:
-        with save_checkpoint(self._run, snapshot.step, snapshot.state, self._settings.keep_checkpoints) as lora:
-            if self._settings.method != "full":
-                snapshot.write(lora, "kohya")
+        with save_checkpoint(self._run, snapshot.step, snapshot.state, self._settings.keep_checkpoints) as folder:
+            for name, kind in result_files(self._settings).items() if self._settings.method != "full" else ():
+                snapshot.write(folder / name, kind)
 
     def previews(self, step: int, pictures: Sequence[Picture]) -> None:
         for index, picture in enumerate(pictures):

@@ -12,7 +12,7 @@ from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.runtime.tensors import Tensors, overwrite, prefixed, under
 from dreamtune.settings import Resolved
-from dreamtune.training.optimizers import gradients, make_optimizer
+from dreamtune.training.optimizers import gradients, is_text, make_optimizer
 
 FIRST_LOSS_SCALE, CLEAN_STEPS_TO_DOUBLE = 2.0**16, 2000
 MOST_EMA_DECAY = 0.9999
@@ -36,7 +36,9 @@ class Step:
         self.optimizer = make_optimizer(self.weights, settings, device, plan)
         self.ema = {name: weight.detach().clone() for name, weight in self.weights.items()} if settings.ema else {}
         self.ema_age = 0
-        self._gain = 1
+        self._gain, self._constrain = 1, trainable.constrain
+        self.text_learns = torch.ones((), device=device)
+        self._stopping = {name: x for name, x in self.weights.items() if settings.text_encoder_steps and is_text(name)}
         self.tallies = torch.zeros(2, device=device)  # what processes add up besides gradients
         self.loss_sum, self.overflows = self.tallies
         self.rate_factor, self.updates, self.clean_steps, self.loss_scale = (
@@ -57,13 +59,16 @@ class Step:
 
     @torch.no_grad()
     def update(self) -> None:
+        if self._stopping:  # or they would go on counting towards the clipping
+            torch._foreach_mul_(gradients(self._stopping), self.text_learns)
         norms = self.gradient_norms()
         norm = torch.linalg.vector_norm(norms) / self.loss_scale
         finite = norm.isfinite() & self.loss_sum.isfinite() & (self.overflows == 0)
         skip = (~finite).float()
         # One division undoes the loss scale and clips.
         divisor = self.loss_scale * ((norm + 1e-6) / self._max_norm).clamp(min=1)
-        self.optimizer.step(self.rate_factor, divisor, skip)
+        self.optimizer.step(self.rate_factor, divisor, skip, self.text_learns)
+        self._constrain()
         self.refresh()
         self.updates += finite
         self.peak_norms.copy_(torch.where(finite, self.peak_norms.maximum(norms), self.peak_norms))

@@ -1,6 +1,7 @@
 """The one trainer: encode, release the encoders, then loop. Every process of a team runs it."""
 
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from dreamtune.runtime.graphs import CudaRecorder
 from dreamtune.settings import Resolved
 from dreamtune.stopping import Watch
 from dreamtune.training.checkpoints import read_state
+from dreamtune.training.encodings import Encodings
 from dreamtune.training.exchange import make_exchange
 from dreamtune.training.exports import Snapshot
 from dreamtune.training.feed import Feed
@@ -44,9 +46,11 @@ class Trainer:
         self._steps, self._previews = range(start, settings.steps), Previews(model, settings, watch)
         self._team, plan = model.runtime.team, model.plan
         objective = Objective(model.source.noise_schedule, model.runtime.device, settings)
-        self.feed, loss = Feed(schedule, objective, model, cache, settings), partial(objective.loss, model)
-        self.feed.fill(self._steps, watch)
+        encodings, loss = Encodings(model, cache, settings), partial(objective.loss, model)
+        validation = schedule.validation_rows() if settings.validate_every and self._steps else []
+        encodings.fill(chain(chain.from_iterable(map(schedule.rows, self._steps)), validation), watch)
         self._trainable = trainable = make_trainable(model, settings, plan)
+        self.feed, self._loss = Feed(schedule, encodings, objective, trainable.draw, model, settings), loss
         self.step = (ShardedStep if plan.sharded else Step)(loss, trainable, settings, model.runtime, plan)
         self._health = Health(self.step, loss)
         if settings.ema_style == "ldm":
@@ -79,8 +83,8 @@ class Trainer:
         for index in steps:
             factor, done = rate_factor(settings, index), index + 1
             self._take(index, factor)
-            records.log(done, settings.lr * factor, self.step.metrics, {})
             stop, publish = self._team.any(done < settings.steps and self._watch.requested(), records.due(done))
+            records.log(done, settings.lr * factor, self.step.metrics, self._validate(done))
             checkpoint = stop or done % settings.checkpoint_every == 0 or done == settings.steps
             if checkpoint or publish or self._previews.due(done):
                 with records.paused():
@@ -92,6 +96,8 @@ class Trainer:
         return records.end(stopped=stop)
 
     def _take(self, index: int, factor: float) -> None:
+        if self.settings.text_encoder_steps:
+            self.step.text_learns.fill_(index < self.settings.text_encoder_steps)
         try:
             self.runner(self.feed.batches(index), factor)
         except torch.OutOfMemoryError:
@@ -100,6 +106,15 @@ class Trainer:
                 with self._records.paused():
                     self._records.checkpoint(self._snapshot(index))
             raise
+
+    def _validate(self, step: int) -> dict[str, float]:
+        every, runtime = self.settings.validate_every, self.model.runtime
+        if not every or (step % every and step != self.settings.steps):
+            return {}
+        self.step.updates.item()  # waits for the step, whose time this pause must not swallow
+        with self._records.paused(), self.step.result_in_place(), torch.no_grad():
+            own = sum(self._loss(runtime.send(batch)).item() for batch in self.feed.validation_batches())
+            return {"validation_loss": sum(self._team.gather(own))}
 
     def _save(self, step: int, *, checkpoint: bool) -> None:
         if recent := range(self._steps.start, step)[:-3:-1]:

@@ -1,7 +1,6 @@
 """LoRA files in kohya's, diffusers' and cloneofsimo's layouts."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,7 +9,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.families.source import Source
 from dreamtune.formats.lora import cloneofsimo, kohya, peft
-from dreamtune.formats.lora.layers import Lora, LoraLayer, Place, family_of_lora
+from dreamtune.formats.lora.layers import Lora, LoraLayer, Place, family_of_lora, low_rank, tensors_of, with_tensors
 from dreamtune.runtime.tensors import save_pickle, save_tensors
 from dreamtune.runtime.weight_files import WeightFile
 
@@ -24,6 +23,7 @@ __all__ = [
     "peft",
     "read_lora",
     "read_lora_file",
+    "tensors_of",
     "write_lora",
 ]
 
@@ -63,8 +63,10 @@ def write_lora(path: Path, lora: Lora, layout: str, family: str, metadata: Mappi
         return
     if layout == "kohya":
         tensors, needed = kohya.to_tensors(lora, family), dict[str, str]()
+    elif layout == "diffusers":
+        tensors, needed = peft.to_tensors(low_rank(lora, layout, ("lora", "dora")))
     else:
-        tensors, needed = (peft if layout == "diffusers" else cloneofsimo).to_tensors(lora)
+        tensors, needed = cloneofsimo.to_tensors(lora)
     if pickled:
         save_pickle(tensors, path)
     else:
@@ -72,4 +74,8 @@ def write_lora(path: Path, lora: Lora, layout: str, family: str, metadata: Mappi
 
 
 def cast(lora: Lora, dtype: torch.dtype | None) -> Lora:
-    return {place: replace(layer, down=layer.down.to(dtype), up=layer.up.to(dtype)) for place, layer in lora.items()}
+    """A DoRA's magnitudes stay as they are: rounding them would move the whole weight."""
+    return {
+        place: with_tensors(layer, {role: x.to(dtype) for role, x in tensors_of(layer).items() if role != "magnitude"})
+        for place, layer in lora.items()
+    }

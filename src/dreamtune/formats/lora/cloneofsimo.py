@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.source import Source
-from dreamtune.formats.lora.layers import Lora, LoraLayer, pair_up
+from dreamtune.formats.lora.layers import Layer, Lora, low_rank, pair_up
 from dreamtune.runtime.tensors import Tensors
 
 KEY = r"(?P<name>(unet|text_encoder):\d+):(?P<role>down|up)"
@@ -20,9 +20,9 @@ TEXT = [f"self_attn.{name}_proj" for name in ("k", "v", "q", "out")]
 SIDES = ("down", "up", "mid")
 
 
-def to_lists(lora: Lora) -> dict[str, list[Tensor]]:
+def to_lists(adapter: Lora) -> dict[str, list[Tensor]]:
     """Up, down, up, down... for each network, in the order of diffusers 0.15 and later. Alpha is folded into up."""
-    blocks, places = _blocks_of(lora), set(lora)
+    lora, blocks, places = low_rank(adapter, "cloneofsimo"), _blocks_of(adapter), set(adapter)
     inside = SELF + CROSS + GEGLU * any(path.endswith(GEGLU[0]) for _, path in places)
     paths = {
         "unet": [f"{block}.{layer}" for block in blocks for layer in inside],
@@ -70,11 +70,11 @@ def from_tensors(tensors: Tensors, metadata: Mapping[str, str], base: Source | N
     return lora
 
 
-def _order(layers: Sequence[LoraLayer], blocks: int) -> list[str]:
+def _order(layers: Sequence[Layer], blocks: int) -> list[str]:
     """Before diffusers 0.15 the GEGLU, the one wide layer, came between the two attentions."""
     if len(layers) != 9 * blocks:
         return SELF + CROSS
-    return SELF + GEGLU + CROSS if len(layers[4].up) > len(layers[0].up) else SELF + CROSS + GEGLU
+    return SELF + GEGLU + CROSS if layers[4].shape[0] > layers[0].shape[0] else SELF + CROSS + GEGLU
 
 
 def _text_paths(count: int) -> list[str]:

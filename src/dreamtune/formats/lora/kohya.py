@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from dreamtune.families.published import CONFIGS
-from dreamtune.formats.lora.layers import Lora, Place, pair_up
+from dreamtune.formats.lora.layers import KronLayer, Layer, Lora, Place, pair_up
 from dreamtune.formats.original_names import unet_name
-from dreamtune.runtime.tensors import Tensors
+from dreamtune.runtime.tensors import Tensors, prefixed
 
-KEY = r"lora_(?P<name>(unet|te[12]?)_\w+)\.(lora_)?(?P<role>down|up|alpha)(\.weight)?"
+KEY = r"lora_(?P<name>(unet|te[12]?)_\w+)\.(lora_|lokr_|dora_)?(?P<role>down|up|alpha|scale|w1|w2(_[ab])?)(\.weight)?"
 # A name has an underscore for every dot. These are the words that had one already.
 WORDS = re.compile(
     r"(down|up|transformer)_blocks|mid_block|to_(q|k|v|out)|proj_(in|out)|time_emb_proj|conv_(shortcut|in|out)"
@@ -32,12 +32,22 @@ def layer_name(place: Place, family: str) -> str:
 
 
 def to_tensors(lora: Lora, family: str) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for place, layer in lora.items():
         name = layer_name(place, family)
-        tensors[f"{name}.lora_down.weight"] = layer.down
-        tensors[f"{name}.lora_up.weight"] = layer.up
+        tensors |= prefixed(f"{name}.", _keyed(layer))
         tensors[f"{name}.alpha"] = torch.tensor(layer.alpha, dtype=torch.float32)
+    return tensors
+
+
+def _keyed(layer: Layer) -> Tensors:
+    """DoRA and LoKr are under the keys of LyCORIS."""
+    if isinstance(layer, KronLayer):
+        inner = {"lokr_w2": layer.down} if layer.up is None else {"lokr_w2_a": layer.up, "lokr_w2_b": layer.down}
+        return {"lokr_w1": layer.outer} | inner
+    tensors = {"lora_down.weight": layer.down, "lora_up.weight": layer.up}
+    if layer.magnitude is not None:
+        tensors["dora_scale"] = layer.magnitude.view(-1, *[1] * (layer.down.ndim - 1))
     return tensors
 
 

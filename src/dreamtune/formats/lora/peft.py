@@ -9,15 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
-from dreamtune.formats.lora.layers import Lora, LoraLayer, pair_up
+from dreamtune.formats.lora.layers import Lora, LoraLayer, PlainLora, pair_up
 from dreamtune.runtime.tensors import Tensors
 
 FILE = "pytorch_lora_weights.safetensors"
 CONFIG = "lora_adapter_metadata"  # the header entry in which diffusers looks for an alpha
-KEY = r"(?P<name>.+?)(\.lora\.|_lora\.|\.lora_linear_layer\.|\.lora_)(?P<role>down|up|A|B)\.weight"
+KEY = r"(?P<name>.+?)(\.lora\.|_lora\.|\.lora_linear_layer\.|\.lora_)(?P<role>down|up|A|B|magnitude_vector)(\.weight)?"
 
 
-def to_tensors(lora: Lora) -> tuple[dict[str, Tensor], dict[str, str]]:
+def to_tensors(lora: PlainLora) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors, and the metadata that they need."""
     tensors: dict[str, Tensor] = {}
     config: dict[str, Any] = {}
@@ -27,13 +27,17 @@ def to_tensors(lora: Lora) -> tuple[dict[str, Tensor], dict[str, str]]:
         for path, layer in layers.items():
             tensors[f"{part}.{level}{path}.{infix}.down.weight"] = layer.down
             tensors[f"{part}.{level}{path}.{infix}.up.weight"] = layer.up
+            if layer.magnitude is not None:
+                shape = (-1,) if layer.down.ndim == 2 else (1, -1, 1, 1)
+                tensors[f"{part}.{level}{path}.lora_magnitude_vector"] = layer.magnitude.view(shape)
         config |= {f"{part}.{key}": value for key, value in _peft_config(layers).items()}
     return tensors, {CONFIG: json.dumps(config)} if any(layer.scale != 1 for layer in lora.values()) else {}
 
 
 def from_tensors(tensors: Tensors, metadata: Mapping[str, str]) -> Lora:
     config, lora = json.loads(metadata.get(CONFIG, "{}")), {}
-    for name, layer in pair_up(tensors, KEY).items():
+    upright = {key: x.flatten() if "magnitude" in key else x for key, x in tensors.items()}
+    for name, layer in pair_up(upright, KEY).items():
         match = re.fullmatch(r"(?:base_model\.model\.)?(?:(unet|text_encoder(?:_2)?)\.)?(?:text_model\.)?(.*)", name)
         part, path = (match[1] or "unet", match[2].replace(".processor", "")) if match else ("unet", name)
         path = re.sub(r"to_out$", "to_out.0", path) if part == "unet" else re.sub(r"to_(\w+)$", r"\1_proj", path)
@@ -49,6 +53,7 @@ def _peft_config(layers: Mapping[str, LoraLayer]) -> dict[str, Any]:
     return {
         "r": rank,
         "lora_alpha": alpha,
+        "use_dora": any(layer.magnitude is not None for layer in layers.values()),
         "target_modules": list(layers),
         "rank_pattern": {path: layer.rank for path, layer in layers.items() if layer.rank != rank},
         "alpha_pattern": {path: layer.alpha for path, layer in layers.items() if layer.alpha != alpha},

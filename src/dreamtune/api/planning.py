@@ -1,0 +1,132 @@
+"""Everything that can be settled, and found wrong, before a model loads."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from dreamtune.api.destination import check_inputs_are_safe
+from dreamtune.api.plan import Group, Plan
+from dreamtune.data.dataset import Dataset, read_dataset, refuse_broken
+from dreamtune.data.schedule import epoch_length
+from dreamtune.data.views import Framing
+from dreamtune.data.wording import word_pattern
+from dreamtune.errors import DreamtuneError, counted, listed
+from dreamtune.events import Reporter
+from dreamtune.families.locate import locate
+from dreamtune.families.source import Source
+from dreamtune.files import cache_root, check_writable, user_path
+from dreamtune.layout import Layout
+from dreamtune.runs import RunFolder
+from dreamtune.settings import Settings
+from dreamtune.settings.recipes import held_out, output_folder, resolve
+
+if TYPE_CHECKING:
+    from dreamtune.runtime.device import Runtime
+    from dreamtune.runtime.team import Team
+
+PATHS = ("class_dir", "mask_dir", "metadata", "dataset_cache", "log_dir")
+PATHS_OR_IDS = ("data", "vae", "tokenizer")
+
+
+def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, team: "Team | None" = None) -> Plan:
+    given = replace(given, **_anchored(vars(given)), concepts=tuple(t | _anchored(t) for t in given.concepts))
+    check_inputs_are_safe(given, layout)
+    datasets = [read_dataset(concept, given.seed, reporter) for concept in given.each_concept()]
+    _review(datasets, given, reporter)
+    source = locate(given.model, given)
+    for note in source.notes:
+        reporter.say(note)
+    runtime = _runtime(given, team)
+    given = replace(given, model=source.name, **_start(source, given, reporter))
+    plan, run = _settle(given, source, datasets, runtime, layout), RunFolder(output_folder(given))
+    # A run goes on with the defaults that it began with. Any other run in its folder gets today's.
+    inherited = {name: value for name, value in run.earlier_defaults().items() if getattr(given, name) is None}
+    if inherited := runtime.team.gather(inherited)[0]:
+        as_before = _settle(replace(given, **inherited), source, datasets, runtime, layout)
+        same = runtime.team.leads and not run.differences(as_before.identity(), ["class_dir", *as_before.may_differ])
+        plan = as_before if runtime.team.any(same)[0] else plan
+    for folder in filter(None, (*(group.concept.class_dir for group in plan.groups), run.path, cache_root())):
+        check_writable(folder)
+    return plan
+
+
+def _runtime(given: Settings, team: "Team | None") -> "Runtime":
+    # Importing torch takes seconds, so the likelier mistakes are reported first.
+    from dreamtune.runtime.device import Runtime
+    from dreamtune.runtime.health import eight_bit_problem, idle_card_problem
+    from dreamtune.training.libraries import check_optimizer
+
+    if given.device == "auto" and (problem := idle_card_problem()):
+        raise DreamtuneError(f"{problem}\nOr add --device cpu to train without the card, which is far slower.")
+    runtime = Runtime.choose(given, team) if team else Runtime.choose(given)
+    if given.optimizer == "adamw8bit" and (problem := eight_bit_problem(runtime.device)):
+        raise DreamtuneError(problem)
+    if given.optimizer_arg:
+        check_optimizer(given)
+    return runtime
+
+
+def _settle(
+    given: Settings, source: Source, datasets: list[Dataset], runtime: "Runtime", layout: Layout | None
+) -> Plan:
+    counts, concepts = [len(dataset.examples) for dataset in datasets], given.each_concept()
+    held = [
+        0 if given.validate_every == 0 and x.hold_out is None else held_out(x, n)
+        for x, n in zip(concepts, counts, strict=True)
+    ]
+    tables = tuple(table | {"hold_out": number} for table, number in zip(given.concepts, held, strict=False))
+    settings = resolve(
+        replace(given, precision=runtime.precision, concepts=tables, hold_out=given.hold_out if tables else held[0]),
+        family=source.family,
+        resolution=source.size(given.resolution)[0],
+        images=sum(epoch_length(n - spared, x) for n, spared, x in zip(counts, held, concepts, strict=True)),
+        captioned=any(dataset.captioned for dataset in datasets),
+    )
+    groups = [
+        Group(replace(dataset, concept=x), Framing(source.size(x.resolution, x.height), source.stride, x))
+        for x, dataset in zip(settings.each_concept(), datasets, strict=True)
+    ]
+    return Plan(settings, source, groups, runtime, layout or Layout(settings.output), given.precision == "auto")
+
+
+def _review(datasets: list[Dataset], given: Settings, reporter: Reporter) -> None:
+    skipped = [item for dataset in datasets for item in dataset.skipped]
+    refuse_broken(skipped)
+    if unused := [str(item) for item in skipped if not item.litter]:
+        reporter.say(f"Skipped {counted(len(unused), 'file')}:{listed(unused, most=5)}")
+    for dataset in datasets:
+        if problem := dataset.problem():
+            raise DreamtuneError(problem)
+        for remark in dataset.remarks():
+            reporter.say(remark)
+    captions = (text for dataset in datasets for example in dataset.examples for text in example.entry.captions)
+    if given.token and not any(map(word_pattern(given.token).search, captions)):
+        raise DreamtuneError(f"No caption holds the token {given.token}. Put it in a prompt, or make it a trigger.")
+
+
+def _anchored(values: dict[str, Any]) -> dict[str, Any]:
+    """Absolute paths, so that the saved settings work from any folder."""
+    paths = {name: user_path(values[name]) for name in (*PATHS, *PATHS_OR_IDS) if values.get(name)}
+    return {name: str(path.absolute()) for name, path in paths.items() if name in PATHS or path.exists()}
+
+
+def _start(source: Source, given: Settings, reporter: Reporter) -> dict[str, Any]:
+    """What follows from the adapter that the run starts from."""
+    if not given.start_from:
+        return {}
+    from dreamtune.adapters.methods import starting_lora
+    from dreamtune.formats.lora.layers import method_of
+
+    lora, paths = starting_lora(source, given, reporter), tuple(path.absolute() for path in given.start_from)
+    if (method := method_of(lora)) != given.method:
+        raise DreamtuneError(f"{paths[0]} is a {method}. Give --method {method}.")
+    if idle := {part for part, _ in lora} - set(source.trained_parts(given)):
+        reporter.say(f"The starting LoRA's layers for the {min(idle)} are left out, as that is not being trained.")
+    if method == "lokr":  # its layers' shapes are their own
+        return {"start_from": paths}
+    (rank, alpha), _ = Counter((layer.rank, layer.alpha) for layer in lora.values()).most_common(1)[0]
+    if given.rank not in (None, rank):
+        raise DreamtuneError(f"{given.start_from[0]} has rank {rank}, not {given.rank}.")
+    if given.alpha not in (None, alpha):
+        reporter.say(f"The starting LoRA keeps its alpha of {alpha:g}, so that it goes on at the strength it had.")
+    return {"rank": rank, "alpha": alpha, "start_from": paths}

@@ -1,0 +1,37 @@
+"""What is done to a caption before the model reads it."""
+
+import re
+
+import numpy as np
+
+from dreamtune.settings import Concept
+
+
+def word_pattern(word: str) -> re.Pattern[str]:
+    """Finds it in any case, as CLIP reads text, but not inside a longer word."""
+    before, after = (r"(?<!\w)" * bool(re.match(r"\w", word)), r"(?!\w)" * bool(re.search(r"\w$", word)))
+    return re.compile(before + re.escape(word) + after, re.IGNORECASE)
+
+
+def completed(caption: str, concept: Concept) -> str:
+    """With what is added to it every time."""
+    caption = " ".join(filter(None, (concept.caption_prefix.strip(), caption, concept.caption_suffix.strip())))
+    trigger = (concept.trigger or "").strip()
+    return ", ".join(filter(None, (trigger, caption))) if trigger and not _has_trigger(caption, concept) else caption
+
+
+def varied(caption: str, concept: Concept, rng: np.random.Generator) -> str:
+    """As it is shown this time. A tag that holds the trigger is never dropped, and stays first if it is first."""
+    if rng.random() < concept.caption_dropout:
+        return ""
+    if not concept.varies_tags or not (tags := [tag.strip() for tag in caption.split(",") if tag.strip()]):
+        return caption
+    kept = concept.keep_tags + _has_trigger(tags[0], concept)
+    free = [tag for tag in tags[kept:] if rng.random() >= concept.tag_dropout or _has_trigger(tag, concept)]
+    if concept.shuffle_tags:
+        rng.shuffle(free)
+    return ", ".join(tags[:kept] + free)
+
+
+def _has_trigger(text: str, concept: Concept) -> bool:
+    return bool(concept.trigger and word_pattern(concept.trigger.strip()).search(text))

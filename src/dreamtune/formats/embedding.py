@@ -1,0 +1,32 @@
+"""A learnt token's file, as ComfyUI, A1111 and diffusers' load_textual_inversion read it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.families.source import Source
+from dreamtune.runtime.tensors import Tensors, save_tensors
+from dreamtune.runtime.weight_files import WeightFile
+
+WORD = "dreamtune.token"
+SDXL_KEYS = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
+
+
+def write_embedding(path: Path, word: str, vectors: Tensors, metadata: Mapping[str, str]) -> None:
+    """diffusers takes a lone tensor's name as the word."""
+    names = SDXL_KEYS if len(vectors) > 1 else {"text_encoder": word}
+    save_tensors({names[part]: tensor for part, tensor in vectors.items()}, path, {**metadata, WORD: word})
+
+
+def read_embedding(path: Path, source: Source) -> tuple[str, Tensors]:
+    """The word, and its vectors in each text encoder. A file that names no word is called by its own name."""
+    if not path.is_file():
+        raise DreamtuneError(f"There is no embedding file {path}.")
+    tensors = (file := WeightFile(path)).tensors()
+    names = SDXL_KEYS if len(tensors) != 1 else {"text_encoder": min(tensors)}
+    vectors = {part: tensors[name].view(-1, tensors[name].shape[-1]) for part, name in names.items() if name in tensors}
+    widths = {part: source.config(part)["hidden_size"] for part in source.text_encoders}
+    if {part: tensor.shape[1] for part, tensor in vectors.items()} != widths:
+        raise DreamtuneError(f"{path} is not an embedding for {source.name}.")
+    named = [name for name in tensors if name not in ("emb_params", *SDXL_KEYS.values())]
+    return file.metadata.get(WORD) or next(iter(named), path.stem), vectors

@@ -1,0 +1,80 @@
+"""The options that choose which weights learn."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.settings.options import Options, option
+from dreamtune.settings.shared import ADAPTER, MODEL
+
+Layers = Literal["cross-attention", "attention", "attention-geglu", "transformer", "all"]
+
+ANY, LOW_RANK, CONVOLUTIONS = "method=lora|dora|lokr", "method=lora|dora", "layers=all"
+TEXT = "train_text_encoder"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method(Options):
+    method: Literal["lora", "dora", "lokr", "embedding", "full"] = option(
+        "lora", MODEL, "Train a small adapter, a new token alone, or every weight."
+    )
+    train_text_encoder: bool = option(False, MODEL, "Train the text encoder too (both of SDXL's).", needs=f"{ANY}|full")
+    freeze_unet: bool = option(False, MODEL, "Train the text encoder alone.", needs=TEXT)
+
+    rank: int | None = option(None, ADAPTER, "Width of the adapter. Default: 4.", least=1, below=10**6, needs=ANY)
+    alpha: float | None = option(None, ADAPTER, "It acts at alpha / rank. Default: the rank.", above=0, needs=ANY)
+    layers: Layers = option(
+        "attention", ADAPTER, "transformer adds feed-forward and projection layers; all, convolutions too.", needs=ANY
+    )
+    only_layers: tuple[str, ...] = option((), ADAPTER, "Of those, the ones that match. Repeatable.", needs=ANY)
+    skip_layers: tuple[str, ...] = option((), ADAPTER, "Leave out those that match. Repeatable.", needs=ANY)
+    conv_rank: int | None = option(
+        None, ADAPTER, "Of 3x3 convolutions. Default: the rank.", least=1, below=10**6, needs=CONVOLUTIONS
+    )
+    conv_alpha: float | None = option(
+        None, ADAPTER, "Default: to act as strongly as the rest.", above=0, needs=CONVOLUTIONS
+    )
+    lokr_factor: int | None = option(
+        None, ADAPTER, "Longest side of the outer matrix. Default: near the square root.", least=1, needs="method=lokr"
+    )
+    lora_init: Literal["normal", "uniform"] = option(
+        "normal", ADAPTER, "As diffusers starts it, or kohya.", needs=LOW_RANK
+    )
+    start_from: tuple[Path, ...] = option((), ADAPTER, "Go on from this file, in any layout.", free=True, needs=ANY)
+    dropout: float = option(0.0, ADAPTER, "Of the adapter's inner values.", least=0, below=1, needs=LOW_RANK)
+    rank_dropout: float = option(0.0, ADAPTER, "Of its ranks, for a whole image.", least=0, below=1, needs=LOW_RANK)
+    module_dropout: float = option(0.0, ADAPTER, "Of its layers, for a whole image.", least=0, below=1, needs=LOW_RANK)
+    max_weight_norm: float | None = option(
+        None, ADAPTER, "Shrink a layer's change whenever its norm passes this.", above=0, needs=LOW_RANK
+    )
+
+    token: str | None = option(None, ADAPTER, "Learn this as a new word, as in <my-dog>.", needs=f"{ANY}|embedding")
+    token_init: str | None = option(
+        None, ADAPTER, "Words whose meaning it starts with. Default: its own spelling.", needs="token"
+    )
+    token_vectors: int = option(1, ADAPTER, "How many vectors stand for it.", least=1, below=76, needs="token")
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.method in ("lora", "dora", "lokr")
+
+    @property
+    def learns_text(self) -> bool:
+        return self.train_text_encoder or self.token is not None
+
+    def check_method(self) -> None:
+        if self.method == "embedding" and self.token is None:
+            raise DreamtuneError('--method embedding needs the word to learn: --token "<my-dog>"')
+        if self.token is not None and not re.fullmatch(r"[^\s,]*\w[^\s,]*", self.token):
+            raise DreamtuneError(f"--token must be one word, without spaces or commas, not {self.token!r}.")
+        if self.token_init is not None and not self.token_init.strip():
+            raise DreamtuneError("--token-init is empty.")
+        if self.method != "lokr" and max(self.rank or 0, self.conv_rank or 0) > 4096:
+            raise DreamtuneError("--rank and --conv-rank must be below 4097.")
+        for pattern in (*self.only_layers, *self.skip_layers):
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise DreamtuneError(f"The layer pattern {pattern!r} is no regular expression: {error}.") from error

@@ -1,0 +1,88 @@
+"""The options of the optimizer and of the loss."""
+
+import ast
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.settings.method import LOW_RANK, TEXT
+from dreamtune.settings.options import Options, option
+from dreamtune.settings.shared import LOSS, OPTIMIZER
+
+Schedule = Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial", "piecewise"]
+
+ADAMS, HUBER = "optimizer=adamw|adamw8bit|prodigy", "loss=huber|smooth_l1"
+MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16, "lion": 4, "adafactor": 2}  # for each trained parameter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimization(Options):
+    lr: float | None = option(None, OPTIMIZER, "Learning rate. Default: from the recipe.", above=0)
+    text_encoder_lr: float | None = option(None, OPTIMIZER, "Default: the learning rate.", above=0, needs=TEXT)
+    token_lr: float | None = option(None, OPTIMIZER, "Of a new token beside an adapter.", above=0, needs="token")
+    text_encoder_steps: int | None = option(
+        None, OPTIMIZER, "The text encoder and a new token learn only this long.", least=1, needs=f"{TEXT}|token"
+    )
+    lora_plus: float = option(1.0, OPTIMIZER, "The up matrices learn this many times faster.", above=0, needs=LOW_RANK)
+    schedule: Schedule = option("constant", OPTIMIZER, "How the rate moves after the warm-up.")
+    warmup_steps: int = option(0, OPTIMIZER, "Steps over which the rate rises from zero.", least=0)
+    warmup_share: float = option(0.0, OPTIMIZER, "The same as a share of all steps.", least=0, below=1)
+    schedule_cycles: int = option(1, OPTIMIZER, "Number of cycles.", least=1, needs="schedule=cosine_with_restarts")
+    schedule_power: float = option(1.0, OPTIMIZER, "The exponent.", above=0, needs="schedule=polynomial")
+    schedule_points: str = option(
+        "0:1", OPTIMIZER, "STEP:SHARE of the rate, joined by straight lines: 0:0,100:1.", needs="schedule=piecewise"
+    )
+    optimizer: Literal["adamw", "adamw8bit", "prodigy", "lion", "adafactor"] = option(
+        "adamw", OPTIMIZER, "adamw8bit keeps its moments in 8 bits. prodigy finds its own rate."
+    )
+    optimizer_arg: tuple[str, ...] = option(
+        (),
+        OPTIMIZER,
+        "NAME=VALUE for its library, as in d_coef=2. Repeatable.",
+        needs="optimizer=prodigy|lion|adafactor",
+    )
+    beta1: float = option(0.9, OPTIMIZER, "Decay of the first moment.", least=0, below=1, needs=ADAMS)
+    beta2: float = option(0.999, OPTIMIZER, "Decay of the second moment.", least=0, below=1, needs=ADAMS)
+    epsilon: float = option(1e-8, OPTIMIZER, "Added to the denominator.", above=0, needs=ADAMS)
+    weight_decay: float = option(0.01, OPTIMIZER, "Applies to every trained weight.", least=0)
+    text_encoder_weight_decay: float | None = option(None, OPTIMIZER, "Default: the same.", least=0, needs=TEXT)
+    max_grad_norm: float = option(1.0, OPTIMIZER, "Clip the gradient to this length; 0 does not clip.", least=0)
+    ema: bool = option(False, OPTIMIZER, "Make a moving average of the weights the result.")
+    ema_style: Literal["diffusers", "ldm"] = option(
+        "diffusers", OPTIMIZER, "ldm goes on from the average in a single-file base model.", needs="ema"
+    )
+
+    loss: Literal["l2", "huber", "smooth_l1", "l1"] = option("l2", LOSS, "All but l2 forgive large errors.")
+    huber_c: float = option(0.1, LOSS, "The error at which it turns from square to linear.", above=0, needs=HUBER)
+    huber_schedule: Literal["snr", "exponential", "constant"] = option(
+        "snr", LOSS, "How that falls from 1 to --huber-c as the noise grows.", needs=HUBER
+    )
+    min_snr: float | None = option(None, LOSS, "Turns on min-SNR weighting with this cap; 5 is usual.", above=0)
+    debiased: bool = option(False, LOSS, "Weight the loss by 1 / sqrt(SNR).")
+    min_timestep: int = option(0, LOSS, "The least noise to train on.", least=0)
+    max_timestep: int | None = option(None, LOSS, "Train below this timestep only.", least=1)
+    noise_offset: float = option(0.0, LOSS, "Shift the noise of each image and channel by this much.", least=0)
+    multires_noise: int = option(0, LOSS, "Add this many ever coarser layers of noise; 6 is usual.", least=0)
+    multires_discount: float = option(
+        0.3, LOSS, "Each is weaker than the last by this factor.", least=0, needs="multires_noise"
+    )
+    input_perturbation: float = option(0.0, LOSS, "Add this much noise that the target leaves out.", least=0)
+
+    def points(self) -> list[tuple[int, float]]:
+        matches = [re.fullmatch(r"\s*(\d+):(\d+\.?\d*(e-?\d+)?)\s*", word) for word in self.schedule_points.split(",")]
+        if not all(matches):
+            raise DreamtuneError(f"--schedule-points must look like 0:0,100:1,500:0.1, not {self.schedule_points!r}.")
+        return sorted((int(match[1]), float(match[2])) for match in matches if match)
+
+    def optimizer_arguments(self) -> dict[str, Any]:
+        return dict(named_value(word, "--optimizer-arg") for word in self.optimizer_arg)
+
+
+def named_value(word: str, flag: str) -> tuple[str, Any]:
+    """Of NAME=VALUE, where the value is a Python literal."""
+    name, _, text = word.partition("=")
+    try:
+        return name.strip(), ast.literal_eval({"true": "True", "false": "False"}.get(text, text).strip())
+    except (ValueError, SyntaxError) as error:
+        raise DreamtuneError(f"{flag} must look like d_coef=2 or betas=(0.9,0.99), not {word!r}.") from error
