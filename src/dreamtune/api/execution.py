@@ -65,6 +65,10 @@ class _Attempt:
             self.memory = self._planner.choose(self._budget, self._host, tuple(fixed), self._leeway)
         memory = self.memory
         watch.say(f"Memory: about {memory.peak / GIB:.1f} of {self._budget / GIB:.1f} GiB; {memory.describe()}")
+        if memory.graphs and settings.optimizer != "adamw":
+            watch.say(f"The passes are captured, but not the update, as {settings.optimizer} is steered from the host.")
+        if settings.encodes_text_live and not settings.learns_text:
+            watch.say("Captions whose tags vary cannot be cached, so the text encoder stays loaded.")
         subjects = [group.subject(images, settings.seed) for group, images in zip(plan.groups, classes, strict=True)]
         schedule = Schedule(subjects, total_batch=settings.total_batch, seed=settings.seed)
         model = open_model(plan.source, plan.runtime, memory)
