@@ -1,0 +1,98 @@
+"""How each of PyTorch's operators is written as a call to `operators`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+DTYPES = {torch.float32: "mindspore.float32", torch.float16: "mindspore.float16"}
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor in the source that is being written."""
+
+    code: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __repr__(self) -> str:
+        return self.code
+
+    def to(self, dtype: torch.dtype) -> "Value":
+        return self if dtype == self.dtype else Value(f"cast({self}, {DTYPES[dtype]})", self.shape, dtype)
+
+    def view(self, shape: tuple[int, ...]) -> "Value":
+        return self if shape == self.shape else Value(f"reshape({self}, {shape})", shape, self.dtype)
+
+
+# From the arguments, under their names in ATen, and an example of the result. None if the arguments are too unusual.
+Rule = Callable[[SimpleNamespace, Any], str | Value | None]
+
+
+def _call(function: str, *names: str, **required: object) -> Rule:
+    def rule(given: SimpleNamespace, _: Any) -> str | None:
+        usual = all(getattr(given, name) == value for name, value in required.items())
+        return f"{function}({', '.join(repr(getattr(given, name)) for name in names)})" if usual else None
+
+    return rule
+
+
+def _swap(given: SimpleNamespace, result: Any) -> str:
+    order = list(range(result.ndim))
+    order[given.dim0], order[given.dim1] = order[given.dim1], order[given.dim0]
+    return f"transpose({given.self}, {tuple(order)})"
+
+
+def _slice(given: SimpleNamespace, result: Any) -> str | None:
+    corner = [0] * result.ndim
+    corner[given.dim] = slice(given.start, given.end).indices(given.self.shape[given.dim])[0]
+    return f"cut({given.self}, {tuple(corner)}, {tuple(result.shape)})" if given.step == 1 else None
+
+
+def _concatenate(given: SimpleNamespace, result: Any) -> str:
+    return f"concatenate({tuple(piece.to(result.dtype) for piece in given.tensors)}, {given.dim})"
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(
+        ("view", "reshape", "flatten", "unflatten", "unsqueeze", "contiguous", "to"),
+        lambda given, result: given.self.view(tuple(result.shape)).to(result.dtype),
+    ),
+    **dict.fromkeys(("cat", "concat"), _concatenate),
+    "slice": _slice,
+    "transpose": _swap,
+    "permute": _call("transpose", "self", "dims"),
+    "numpy_T": lambda given, result: f"transpose({given.self}, {tuple(range(result.ndim))[::-1]})",
+    "expand": lambda given, result: f"expand({given.self}, {tuple(result.shape)})",
+    "upsample_nearest2d": lambda given, result: f"enlarge({given.input}, {tuple(result.shape[2:])})",
+    "dropout": lambda given, _: None if given.train and given.p else given.input,
+    "index_select": _call("gather", "self", "dim", "index"),
+    "add": _call("add", "self", "other", "alpha"),
+    "sub": _call("subtract", "self", "other", "alpha"),
+    "mul": _call("multiply", "self", "other"),
+    "div": _call("divide", "self", "other", rounding_mode=None),
+    "square": _call("square", "self"),
+    "sqrt": _call("root", "self"),
+    "abs": _call("absolute", "self"),
+    "sin": _call("sin", "self"),
+    "cos": _call("cos", "self"),
+    "silu": _call("silu", "self"),
+    "gelu": _call("exact_gelu", "self", approximate="none"),
+    "sum": _call("total", "self", "dim", "keepdim", dtype=None),
+    "mean": _call("mean", "self", "dim", "keepdim", dtype=None),
+    "matmul": _call("product", "self", "other"),
+    # Safe although in place: later nodes take its result, and a LoRA layer keeps no other view of that tensor.
+    "addmm_": _call("add_product", "self", "mat1", "mat2", "alpha", beta=1),
+    "linear": _call("linear", "input", "weight", "bias"),
+    "conv2d": _call("convolve", "input", "weight", "bias", "stride", "padding", dilation=(1, 1), groups=1),
+    "group_norm": _call("group_norm", "input", "num_groups", "weight", "bias", "eps"),
+    "layer_norm": _call("layer_norm", "input", "normalized_shape", "weight", "bias", "eps"),
+    "scaled_dot_product_attention": _call(
+        "attend", "query", "key", "value", attn_mask=None, dropout_p=0, is_causal=False, scale=None
+    ),
+}
+# What the shorter forms of an operator leave out.
+IMPLIED = {"dim": None, "keepdim": False, "rounding_mode": None}
