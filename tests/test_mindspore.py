@@ -24,7 +24,7 @@ from dreamtune.runtime.tensors import under
 from dreamtune.settings import Settings
 from dreamtune.training import step
 from dreamtune.training.checkpoints import read_state
-from dreamtune.training.mindspore import host, limits
+from dreamtune.training.mindspore import host
 from dreamtune.training.planner import Planner
 from tests.helpers import distance, losses, metrics, relative_error, result, stock_pipeline
 
@@ -113,6 +113,14 @@ def test_ten_steps_of_a_full_fine_tune_match_the_torch_engine(both, small, monke
     assert distance(*(Image.open(max(run.glob("samples/**/*.png"))) for run in (found, expected))) < 0.5
 
 
+def test_masks_a_huber_loss_dropout_and_adapted_convolutions_match_too(both, photos):
+    picture = Image.open(photos / "0.png")
+    picture.putalpha(Image.linear_gradient("L").resize(picture.size))
+    picture.save(photos / "0.png")
+    expected, found = both(layers="all", loss="huber", mask="alpha", dropout=0.1, rank_dropout=0.2)
+    assert difference(found, expected) < EXACT
+
+
 def test_buckets_of_several_shapes_add_up_to_one_step(both, listener):
     """The oblongs' latents have sides of odd length, which the UNet has to enlarge to a given size."""
     expected, found = both(crop="bucket", resolution=72, bucket_step=8, batch_size=5, steps=3)
@@ -144,6 +152,12 @@ def test_a_run_moves_from_one_engine_to_the_other_and_back(train, small, listene
         found = train(engine=engine, steps=steps, **usual)
     assert listener.said.count("Continuing from") == 2
     assert difference(found, expected) < EXACT
+
+
+def test_validation_sees_the_weights_of_its_own_step(both):
+    runs = both(steps=4, lr=1e-2, loss="l1", hold_out=2, validate_every=1)
+    expected, found = (column(run, "validation_loss").diff() for run in runs)
+    assert relative_error(found, expected) < 0.01
 
 
 def test_a_run_with_8_bit_moments_stays_with_the_torch_engine(train, small, monkeypatch):
@@ -237,13 +251,14 @@ def test_an_operator_without_a_translation_is_named(function, name):
         translated(lambda batch: function(weight * batch["inputs"]).sum(), weight, {"inputs": torch.ones(4)})
 
 
-def test_all_that_the_engine_lacks_is_named_before_the_model_is_looked_for(train, monkeypatch):
-    monkeypatch.setitem(limits.ALLOWED, "flip", (False,))
+def test_all_that_the_engine_lacks_is_named_before_the_model_is_looked_for(train):
     lacking = {"train_text_encoder": True, "optimizer": "adamw8bit", "ema": True, "precision": "bf16", "processes": 2}
     with pytest.raises(DreamtuneError) as refusal:
-        train(None, concepts=[{"data": "photos", "flip": True}], engine="mindspore", model="./absent", **lacking)
+        train(
+            None, concepts=[{"data": "photos", "shuffle_tags": True}], engine="mindspore", model="./absent", **lacking
+        )
     expected = ["--train-text-encoder", "--optimizer adamw8bit", "--ema", "--precision bf16", "--processes 2"]
-    assert sorted(str(refusal.value).split("\n  ")[1:]) == sorted([*expected, "--flip"])
+    assert sorted(str(refusal.value).split("\n  ")[1:]) == sorted([*expected, "--shuffle-tags"])
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,11 @@ from dreamtune.settings.options import flag
 ALLOWED: dict[str, tuple[object, ...]] = {
     "method": ("lora", "full"),
     "train_text_encoder": (False,),
+    "token": (None,),
+    "shuffle_tags": (False,),  # these two put the text encoder into the step
+    "tag_dropout": (0,),
+    "max_weight_norm": (None,),
+    "lora_plus": (1,),
     "optimizer": ("adamw",),
     "ema": (False,),
     "precision": ("auto", "fp32", "fp16"),

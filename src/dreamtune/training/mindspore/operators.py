@@ -14,7 +14,7 @@ Sizes = Sequence[int]
 
 cast, reshape, transpose, split, cut = ops.Cast(), ops.Reshape(), ops.Transpose(), SplitWithSize(), ops.Slice()
 multiply, divide, square, root, product = ops.Mul(), ops.RealDiv(), ops.Square(), ops.Sqrt(), ops.MatMul()
-absolute, sin, cos, silu = ops.Abs(), ops.Sin(), ops.Cos(), SiLU()
+tile, absolute, sin, cos, silu = ops.Tile(), ops.Abs(), ops.Sin(), ops.Cos(), SiLU()
 
 
 def add(first: Array, second: Array, alpha: float) -> Array:

@@ -69,6 +69,7 @@ RULES: dict[str, Rule] = {
     "expand": lambda given, result: f"expand({given.self}, {tuple(result.shape)})",
     "upsample_nearest2d": lambda given, result: f"enlarge({given.input}, {tuple(result.shape[2:])})",
     "dropout": lambda given, _: None if given.train and given.p else given.input,
+    "repeat": _call("tile", "self", "repeats"),
     "index_select": _call("gather", "self", "dim", "index"),
     "add": _call("add", "self", "other", "alpha"),
     "sub": _call("subtract", "self", "other", "alpha"),
@@ -84,8 +85,8 @@ RULES: dict[str, Rule] = {
     "sum": _call("total", "self", "dim", "keepdim", dtype=None),
     "mean": _call("mean", "self", "dim", "keepdim", dtype=None),
     "matmul": _call("product", "self", "other"),
-    # Safe although in place: later nodes take its result, and a LoRA layer keeps no other view of that tensor.
-    "addmm_": _call("add_product", "self", "mat1", "mat2", "alpha", beta=1),
+    # In place is safe: later nodes take its result, and a LoRA layer keeps no other view of that tensor.
+    **dict.fromkeys(("addmm", "addmm_"), _call("add_product", "self", "mat1", "mat2", "alpha", beta=1)),
     "linear": _call("linear", "input", "weight", "bias"),
     "conv2d": _call("convolve", "input", "weight", "bias", "stride", "padding", dilation=(1, 1), groups=1),
     "group_norm": _call("group_norm", "input", "num_groups", "weight", "bias", "eps"),
