@@ -55,7 +55,10 @@ def _runtime(given: Settings, team: "Team | None") -> "Runtime":
     from dreamtune.runtime.device import Runtime
     from dreamtune.runtime.health import eight_bit_problem, idle_card_problem
     from dreamtune.training.libraries import check_optimizer
+    from dreamtune.training.mindspore import host
 
+    if given.engine == "mindspore":
+        return host.start(given)
     if given.device == "auto" and (problem := idle_card_problem()):
         raise DreamtuneError(f"{problem}\nOr add --device cpu to train without the card, which is far slower.")
     runtime = Runtime.choose(given, team) if team else Runtime.choose(given)

@@ -20,6 +20,7 @@ from dreamtune.runs import SETTINGS_FILE, RunFolder
 from dreamtune.settings import Settings
 from dreamtune.settings.file import gather_settings, write_settings
 from dreamtune.stopping import Watch
+from dreamtune.training.mindspore.limits import refuse_lacking
 
 if TYPE_CHECKING:
     from dreamtune.runtime.team import Team
@@ -47,6 +48,7 @@ def run_training(given: Settings, layout: Layout | None, reporter: Reporter) -> 
         given = replace(given, processes=size)
     if given.shard and (given.processes == 1 or given.optimizer != "adamw"):
         raise DreamtuneError("--shard needs several --processes, and --optimizer adamw.")
+    refuse_lacking(given)
     with _team(given) as team:
         plan = make_plan(given, layout, reporter, team)
         reporter.plan(plan.rows())

@@ -47,7 +47,7 @@ def fit_to_devices(job: Job, launch: Given) -> None:
     elif [device.index for device in allowed] not in ([None], list(range(len(allowed)))):
         options["device"] = f"{allowed[0].type}:{','.join(str(device.index) for device in allowed[:processes])}"
     runtime = Runtime.choose(HardwareSettings(device=str(allowed[Place.launched().local_rank % len(allowed)])))
-    if not runtime.runs_well_in(options["precision"]):
+    if options.get("engine") != "mindspore" and not runtime.runs_well_in(options["precision"]):
         notes.append(f"{runtime.describe()} has no usable {options['precision']}. Training in {runtime.precision}.")
         options["precision"] = "auto"
 

@@ -91,6 +91,10 @@ class Planner:
             runtime.can.eight_bit and not settings.shard and "adamw" in settings.optimizer
         )
         recomputed = range(len(self._peaks))[-1 if settings.gradient_checkpointing else 0 :]
+        if settings.engine == "mindspore":
+            numerics, recomputed = numerics[:1], recomputed[:1]
+            # The card's memory is not known, so accumulated batches are not joined.
+            rows = [size for size in rows if size <= settings.batch_size * (1 + self._paired)]
         in_chunks = self._footprint.source.attends_in_chunks(runtime.device.type, runtime.precision)
         for (eight_bit, rounded), size, blocks in product(
             [fixed] if fixed else dict.fromkeys(numerics), rows, recomputed

@@ -1,5 +1,7 @@
 """The one trainer: encode, release the encoders, then loop. Every process of a team runs it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -63,6 +65,11 @@ class Trainer:
         full = settings.method == "full"
         exchange = make_exchange(trainable, self.step.tallies, self._team, full=full, sharded=plan.sharded)
         self.runner = StepRunner(self.step, watch, exchange)
+        self.engine = None
+        if settings.engine == "mindspore":
+            from dreamtune.training.mindspore.engine import Engine
+
+            self.engine = Engine(self.step, loss, trainable.leaves, model, settings, watch)
 
     def warm_up(self) -> None:
         """Tries the largest batch first, so that a run which starts also finishes. Then captures the step."""
@@ -87,7 +94,7 @@ class Trainer:
             records.log(done, settings.lr * factor, self.step.metrics, self._validate(done))
             checkpoint = stop or done % settings.checkpoint_every == 0 or done == settings.steps
             if checkpoint or publish or self._previews.due(done):
-                with records.paused():
+                with self._pause():
                     if (checkpoint or publish) and self._team.any(records.stalled()) == [False]:
                         self._save(done, checkpoint=checkpoint)
                     if stop:
@@ -95,11 +102,19 @@ class Trainer:
                     self._preview(done)
         return records.end(stopped=stop)
 
+    @contextmanager
+    def _pause(self) -> Iterator[None]:
+        """Within this, the torch model and step are up to date, whichever engine trains."""
+        with self._records.paused():
+            if self.engine:
+                self.engine.write_back()
+            yield
+
     def _take(self, index: int, factor: float) -> None:
         if self.settings.text_encoder_steps:
             self.step.text_learns.fill_(index < self.settings.text_encoder_steps)
         try:
-            self.runner(self.feed.batches(index), factor)
+            (self.engine or self.runner)(self.feed.batches(index), factor)
         except torch.OutOfMemoryError:
             # What has been done is saved, for a leaner plan to go on from.
             if index > self._steps.start and not self.runner.updating and not self.model.plan.sharded:
@@ -112,7 +127,7 @@ class Trainer:
         if not every or (step % every and step != self.settings.steps):
             return {}
         self.step.updates.item()  # waits for the step, whose time this pause must not swallow
-        with self._records.paused(), self.step.result_in_place(), torch.no_grad():
+        with self._pause(), self.step.result_in_place(), torch.no_grad():
             own = sum(self._loss(runtime.send(batch)).item() for batch in self.feed.validation_batches())
             return {"validation_loss": sum(self._team.gather(own))}
 
