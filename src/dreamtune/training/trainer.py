@@ -1,6 +1,9 @@
 """The one trainer: encode, release the encoders, then loop. Every process of a team runs it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -15,6 +18,7 @@ from dreamtune.runtime.graphs import CudaRecorder
 from dreamtune.settings import Resolved
 from dreamtune.stopping import Watch
 from dreamtune.training.checkpoints import read_state
+from dreamtune.training.encodings import Encodings
 from dreamtune.training.exchange import make_exchange
 from dreamtune.training.exports import Snapshot
 from dreamtune.training.feed import Feed
@@ -44,9 +48,11 @@ class Trainer:
         self._steps, self._previews = range(start, settings.steps), Previews(model, settings, watch)
         self._team, plan = model.runtime.team, model.plan
         objective = Objective(model.source.noise_schedule, model.runtime.device, settings)
-        self.feed, loss = Feed(schedule, objective, model, cache, settings), partial(objective.loss, model)
-        self.feed.fill(self._steps, watch)
+        encodings, loss = Encodings(model, cache, settings), partial(objective.loss, model)
+        validation = schedule.validation_rows() if settings.validate_every and self._steps else []
+        encodings.fill(chain(chain.from_iterable(map(schedule.rows, self._steps)), validation), watch)
         self._trainable = trainable = make_trainable(model, settings, plan)
+        self.feed, self._loss = Feed(schedule, encodings, objective, trainable.draw, model, settings), loss
         self.step = (ShardedStep if plan.sharded else Step)(loss, trainable, settings, model.runtime, plan)
         self._health = Health(self.step, loss)
         if settings.ema_style == "ldm":
@@ -59,6 +65,11 @@ class Trainer:
         full = settings.method == "full"
         exchange = make_exchange(trainable, self.step.tallies, self._team, full=full, sharded=plan.sharded)
         self.runner = StepRunner(self.step, watch, exchange)
+        self.engine = None
+        if settings.engine == "mindspore":
+            from dreamtune.training.mindspore.engine import Engine
+
+            self.engine = Engine(self.step, loss, trainable.leaves, model, settings, watch)
 
     def warm_up(self) -> None:
         """Tries the largest batch first, so that a run which starts also finishes. Then captures the step."""
@@ -79,11 +90,11 @@ class Trainer:
         for index in steps:
             factor, done = rate_factor(settings, index), index + 1
             self._take(index, factor)
-            records.log(done, settings.lr * factor, self.step.metrics, {})
             stop, publish = self._team.any(done < settings.steps and self._watch.requested(), records.due(done))
+            records.log(done, settings.lr * factor, self.step.metrics, self._validate(done))
             checkpoint = stop or done % settings.checkpoint_every == 0 or done == settings.steps
             if checkpoint or publish or self._previews.due(done):
-                with records.paused():
+                with self._pause():
                     if (checkpoint or publish) and self._team.any(records.stalled()) == [False]:
                         self._save(done, checkpoint=checkpoint)
                     if stop:
@@ -91,15 +102,34 @@ class Trainer:
                     self._preview(done)
         return records.end(stopped=stop)
 
+    @contextmanager
+    def _pause(self) -> Iterator[None]:
+        """Within this, the torch model and step are up to date, whichever engine trains."""
+        with self._records.paused():
+            if self.engine:
+                self.engine.write_back()
+            yield
+
     def _take(self, index: int, factor: float) -> None:
+        if self.settings.text_encoder_steps:
+            self.step.text_learns.fill_(index < self.settings.text_encoder_steps)
         try:
-            self.runner(self.feed.batches(index), factor)
+            (self.engine or self.runner)(self.feed.batches(index), factor)
         except torch.OutOfMemoryError:
             # What has been done is saved, for a leaner plan to go on from.
             if index > self._steps.start and not self.runner.updating and not self.model.plan.sharded:
                 with self._records.paused():
                     self._records.checkpoint(self._snapshot(index))
             raise
+
+    def _validate(self, step: int) -> dict[str, float]:
+        every, runtime = self.settings.validate_every, self.model.runtime
+        if not every or (step % every and step != self.settings.steps):
+            return {}
+        self.step.updates.item()  # waits for the step, whose time this pause must not swallow
+        with self._pause(), self.step.result_in_place(), torch.no_grad():
+            own = sum(self._loss(runtime.send(batch)).item() for batch in self.feed.validation_batches())
+            return {"validation_loss": sum(self._team.gather(own))}
 
     def _save(self, step: int, *, checkpoint: bool) -> None:
         if recent := range(self._steps.start, step)[:-3:-1]:
