@@ -19,7 +19,6 @@ from benchmarks import choice, dreambooth, likeness
 from dreamtune import DreamtuneError
 from dreamtune.api import evaluate as recipe
 from dreamtune.cli import main
-from dreamtune.evaluation.prompts import default_prompts
 from dreamtune.evaluation.rule import recommend
 from dreamtune.families.locate import SHORT_NAMES
 from dreamtune.families.published import TOKENIZER
@@ -168,14 +167,15 @@ def test_each_concept_is_compared_with_its_own_images(train, evaluate, photos, t
     assert [prompt.partition(",")[0] for prompt in prompts] == [PROMPT] * 4 + ["zwx pot"] * 4
 
 
-def test_default_prompts_name_the_subject_once():
-    assert default_prompts(["sks dog"] * 9, ["sks"])[:2] == ["sks dog", "sks dog, in deep snow"]
-    assert default_prompts([f"tasks {number}." for number in range(7)], ["sks"]) == [
-        "sks, tasks 0",
-        "sks, tasks 2, in deep snow",
-        "sks, tasks 4",
-        "sks, tasks 6, in a meadow of flowers",
-    ]
+def test_default_prompts_hold_the_runs_token_which_clip_does_not_read(train, evaluate, photos):
+    for number in range(5):
+        (photos / f"{number}.txt").write_text(f"dog {number}.")
+    run = train(method="embedding", token="<rex>", prompt=None, steps=2)
+    scores = evaluate(run, prompt=(), count=1, steps=1)
+    plain = ["dog 0", "dog 1, in deep snow", "dog 2", "dog 4, in a meadow of flowers"]
+    assert scores["prompts"] == [f"<rex>, {text}" for text in plain]
+    trials = recipe._trials(RunFolder(run).settings(), EvaluateSettings(run="run"), dreamtune.Reporter())
+    assert [trial.meaning for trial in trials] == plain
 
 
 def test_mistakes_are_named_and_a_damaged_checkpoint_costs_only_itself(train, evaluate, photos, listener):
@@ -245,14 +245,16 @@ def test_real_dino_tells_subjects_apart(real_dino, tmp_path, capsys):
     assert capsys.readouterr().out.count("| 3 of 3 |") == 2
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("method", [{"method": "lokr", "token": "<rex>"}, {"method": "full"}], ids=str)
 def test_keep_best_changes_the_result_and_nothing_else(train, prefer_step_2, method, tmp_path):
-    options = {"method": method, "checkpoint_every": 1, "keep_checkpoints": 9}
+    options = method | {"checkpoint_every": 1, "keep_checkpoints": 9}
     short, long = (result(train(steps=steps, output=tmp_path / str(steps), **options)) for steps in (2, 4))
     for steps in (3, 4):
         run = train(steps=steps, keep="best", **options)
         assert identical(result(run), short)
         assert RunFolder(run).scores()["kept"] == 2
+        for file in (tmp_path / "2").glob("embedding.safetensors"):
+            assert identical(load_file(run / file.name), load_file(file))
     assert identical(result(train(steps=4, **options)), long)
     assert RunFolder(run).scores()["kept"] is None
     assert not list(run.glob("previous-*"))

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file
 
 import dreamtune
 from dreamtune.cli import main
@@ -44,13 +44,6 @@ class Page(HTMLParser):
 
     def pictures(self):
         return [Image.open(BytesIO(b64decode(image["src"].partition(",")[2]))) for image in self.all("img")]
-
-
-def run_code(code):
-    """Returns the pipeline that a snippet makes. Its last line, which draws, is only compiled."""
-    compile(code, "snippet", "exec")
-    exec(code.rpartition("\n")[0], names := {})
-    return names["pipeline"]
 
 
 def rows(steps, **more):
@@ -163,32 +156,33 @@ def test_a_long_run_has_a_small_report_that_needs_no_torch(train):
     assert len(page.all("polyline")) == 3
 
 
-@pytest.mark.parametrize("method", ["lora", "full", "dora"])
-def test_the_reports_diffusers_instructions_load_the_result(train, method):
-    run = RunFolder(train(method="full" if method == "full" else "lora", lr=1e-2))
-    vars(settings := run.settings())["method"] = method  # only the wording depends on the kind of adapter
-    *commands, code = (instruction.code for instruction in usage(run, settings)["diffusers"])
-    assert len(commands) == (method == "dora")
+def follow(run):
+    """Does what the report says for diffusers. Its last line, which draws, is only compiled."""
+    *commands, code = (step.code for step in usage(RunFolder(run), RunFolder(run).settings())["diffusers"])
+    assert code in Page(run).texts
     for command in commands:
         main(shlex.split(command)[1:])
-    pipeline = run_code(code)
+    compile(code, "report", "exec")
+    exec(code.rpartition("\n")[0], names := {})
+    return names["pipeline"]
+
+
+@pytest.mark.parametrize("method", ["lora", "full", "dora", "lokr"])
+def test_the_reports_diffusers_instructions_load_the_result(train, method):
+    pipeline = follow(run := train(method=method, lr=1e-2))
     if method == "lora":
         pipeline.fuse_lora()
         pipeline.unload_lora_weights()
-    dreamtune.convert(run.path, "expected", merge=method != "full", reporter=dreamtune.Reporter())
+    dreamtune.convert(run, "expected", merge=method != "full", reporter=dreamtune.Reporter())
     expected = type(pipeline.unet).from_pretrained("expected/unet").state_dict()
     torch.testing.assert_close(pipeline.unet.state_dict(), expected, atol=5e-4, rtol=1e-3)  # stored in fp16
 
 
-@pytest.mark.parametrize(("kind", "keys"), [("sd15", ["emb_params"]), ("sdxl", ["clip_l", "clip_g"])])
-def test_the_reports_instructions_load_an_embedding(tiny, kind, keys, tmp_path):
-    settings = dreamtune.settings.Resolved(data="photos", model=str(tiny(kind)), name="my dog")
-    vars(settings)["token"] = "<rex>"
-    vectors = {key: torch.randn(2, 16) for key in keys}
-    save_file(vectors, tmp_path / "embedding.safetensors")
-    found = usage(RunFolder(tmp_path), settings)
-    assert [x.code for x in found["ComfyUI"]] == ["models/embeddings/rex.safetensors", "embedding:rex"]
-    pipeline = run_code(found["diffusers"][0].code)
-    for key, suffix in zip(keys, ("", "_2"), strict=False):
+@pytest.mark.parametrize(("kind", "method"), [("sd15", "dora"), ("sdxl", "embedding")])
+def test_the_reports_instructions_load_a_token(train, tiny, kind, method):
+    run = train(model=str(tiny(kind)), method=method, token="<rex>", token_vectors=2, steps=2, accumulate=1)
+    assert {"models/embeddings/rex.safetensors", "embedding:rex"} <= {*Page(run).texts}
+    pipeline, vectors = follow(run), load_file(run / "embedding.safetensors")
+    for key, suffix in zip(sorted(vectors, reverse=True), ("", "_2"), strict=False):
         ids = getattr(pipeline, f"tokenizer{suffix}").convert_tokens_to_ids(["<rex>", "<rex>_1"])
         assert torch.equal(getattr(pipeline, f"text_encoder{suffix}").get_input_embeddings().weight[ids], vectors[key])

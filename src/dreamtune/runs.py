@@ -1,6 +1,5 @@
 """A run folder: what is in it, whose it is, and who may write to it."""
 
-import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +12,8 @@ from filelock import FileLock, Timeout
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
-from dreamtune.files import check_format, check_writable, read_json, read_text, remove_drafts, replacing
+from dreamtune.files import check_format, check_writable, read_json, remove_drafts
+from dreamtune.files.records import read_record, write_record
 from dreamtune.layout import Files, Format
 from dreamtune.settings import Resolved
 from dreamtune.settings.file import FORMAT_1_DEFAULTS, read_settings, write_settings
@@ -73,7 +73,7 @@ class RunFolder:
         return [name for name in sorted({*stored, *identity} - {*may_differ}) if stored.get(name) != identity.get(name)]
 
     def _stored_identity(self) -> dict[str, Any]:
-        stored = _stored_json(file := self.path / IDENTITY_FILE)
+        stored = read_record(file := self.path / IDENTITY_FILE)
         check_format(file, stored.get("format", FORMAT), FORMAT)
         return stored
 
@@ -94,12 +94,12 @@ class RunFolder:
 
     def scores(self) -> dict[str, Any] | None:
         """What `evaluate` last found, if it has run."""
-        stored = _stored_json(file := self.path / SCORES_FILE)
+        stored = read_record(file := self.path / SCORES_FILE)
         check_format(file, stored.get("format", SCORES_FORMAT), SCORES_FORMAT)
         return stored or None
 
     def write_scores(self, scores: Mapping[str, Any]) -> None:
-        _write_json(self.path / SCORES_FILE, {"format": SCORES_FORMAT, **scores})
+        write_record(self.path / SCORES_FILE, {"format": SCORES_FORMAT, **scores})
 
     @contextmanager
     def locked(self, advice: str = "Give this one its own --output.") -> Iterator[None]:
@@ -138,7 +138,7 @@ class RunFolder:
         if settings.resume and not steps:
             reporter.say(f"There is nothing to resume in {root}, so training starts from the beginning.")
         version = self._stored_identity().get("format", FORMAT)  # a run that goes on keeps its own
-        _write_json(self.path / IDENTITY_FILE, {"format": version, **identity})
+        write_record(self.path / IDENTITY_FILE, {"format": version, **identity})
         write_settings(self.path / SETTINGS_FILE, settings)
 
     def published(self) -> dict[str, list[str]]:
@@ -184,18 +184,6 @@ class RunFolder:
         for path in filter(Path.exists, present):  # one may have gone along with its folder
             move_into(aside, path, root)
         return aside
-
-
-def _stored_json(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(read_text(file)))
-    except (FileNotFoundError, ValueError, TypeError):
-        return {}
-
-
-def _write_json(file: Path, content: Mapping[str, Any]) -> None:
-    with replacing(file) as draft:
-        draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def move_into(aside: Path, path: Path, root: Path) -> None:

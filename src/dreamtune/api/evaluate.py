@@ -84,7 +84,7 @@ def _trials(trained: Resolved, settings: EvaluateSettings, reporter: Reporter) -
     subjects = [
         Subject(
             _references(concept, trained.seed, reporter),
-            [word for word in (getattr(trained, "token", None), getattr(concept, "trigger", None)) if word],
+            [word.strip() for word in (trained.token, concept.trigger) if word],
             concept.prompt,
         )
         for concept in trained.each_concept()

@@ -6,7 +6,7 @@ from dreamtune.api.convert import convert
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.files import replacing
-from dreamtune.runs import MODEL_FOLDER, STATE_FILE, RunFolder
+from dreamtune.runs import MODEL_FOLDER, RunFolder, result_files
 from dreamtune.training.checkpoints import newest_good
 
 
@@ -19,11 +19,9 @@ def check_replaceable(run: RunFolder) -> None:
 
 
 def keep(run: RunFolder, step: int) -> None:
-    if run.settings().method == "full":
-        with replacing(run.path / MODEL_FOLDER) as draft:
-            convert(run.path, draft, checkpoint=step, dtype="fp32", reporter=Reporter())
-        return
-    for file in run.checkpoint(step).glob("*.safetensors"):
-        if file.name != STATE_FILE:
-            with replacing(run.path / file.name) as draft:
-                shutil.copyfile(file, draft)
+    for name in result_files(run.settings()):
+        with replacing(run.path / name) as draft:
+            if name == MODEL_FOLDER:
+                convert(run.path, draft, checkpoint=step, dtype="fp32", reporter=Reporter())
+            else:
+                shutil.copyfile(run.checkpoint(step) / name, draft)

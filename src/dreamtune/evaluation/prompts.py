@@ -1,11 +1,11 @@
 """What a run is asked to draw."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
 from dreamtune.data.views import View
+from dreamtune.data.wording import word_pattern
 from dreamtune.sheets import spaced
 
 # The first asks for just what was trained. The others show whether the subject can still be put somewhere new.
@@ -30,7 +30,7 @@ class Subject:
     prompt: str | None
 
     def named_in(self, text: str) -> bool:
-        return any(_mentions(text, name) for name in (*self.words, self.prompt) if name)
+        return any(word_pattern(name).search(text) for name in (*self.words, self.prompt) if name)
 
     def captions(self) -> list[str]:
         return [caption for view in self.views for caption in view.example.entry.captions]
@@ -41,34 +41,22 @@ def trials_for(subjects: Sequence[Subject], prompts: Sequence[str], identifier: 
     if prompts:
         asked = [(text, [x for x in subjects if x.named_in(text)] or list(subjects)) for text in prompts]
     else:
-        asked = [(text, [x]) for x in subjects for text in default_prompts(x.captions(), x.words)]
+        asked = [(text, [x]) for x in subjects for text in default_prompts(x.captions())]
     hidden = [identifier] if identifier else [word for subject in subjects for word in subject.words]
     trials = (Trial(text, _without(text, hidden), sum((x.views for x in shown), ())) for text, shown in asked)
     return list(dict.fromkeys(trials))
 
 
-def default_prompts(captions: Sequence[str], words: Sequence[str]) -> list[str]:
-    """`words` are those that call up the subject, which captions on disk may leave out."""
+def default_prompts(captions: Sequence[str]) -> list[str]:
+    """`captions` are as training saw them, so they hold its token and trigger."""
     distinct = spaced(list(dict.fromkeys(captions)), len(SCENES)) or [""]
     # Captions that differ bring scenes of their own, so only half of them are given another.
     scenes = [scene if place % 2 or place >= len(distinct) else "" for place, scene in enumerate(SCENES)]
-    parts = (
-        [*(word for word in words if not _mentions(caption, word)), caption.rstrip(".,"), scene]
-        for caption, scene in zip(cycle(distinct), scenes)
-    )
-    return [", ".join(filter(None, some)) for some in parts]
-
-
-def _mentions(text: str, phrase: str) -> bool:
-    return bool(re.search(_whole(phrase), text))
+    return [", ".join(filter(None, (text.rstrip(".,"), scene))) for text, scene in zip(cycle(distinct), scenes)]
 
 
 def _without(text: str, words: Sequence[str]) -> str:
     """CLIP has never met the run's made-up word, so it reads the prompt without it."""
     for word in words:
-        text = re.sub(_whole(word), "", text)
+        text = word_pattern(word).sub("", text)
     return " ".join(text.split()).strip(", ")
-
-
-def _whole(phrase: str) -> str:
-    return rf"(?i)(?<!\w){re.escape(phrase)}(?!\w)"

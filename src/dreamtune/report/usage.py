@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dreamtune.families.locate import SHORT_NAMES
-from dreamtune.runs import LORA_FILE, MODEL_FOLDER, RunFolder
+from dreamtune.runs import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, RunFolder
 from dreamtune.runtime.weight_files import WeightFile
 from dreamtune.settings import Resolved
 from dreamtune.settings.recipes import folder_name
 
-EMBEDDING_FILE = "embedding.safetensors"
 UNREAD_BY_DIFFUSERS = {"dora": "diffusers would drop DoRA's magnitudes", "lokr": "diffusers cannot read this LoKr"}
 
 
@@ -28,7 +27,7 @@ def usage(run: RunFolder, settings: Resolved) -> dict[str, list[Instruction]]:
         convert = Instruction("Make a single file:", f'dreamtune convert "{folder}" {name}.safetensors')
         comfy += [convert, Instruction("Put it in models/checkpoints, and choose it in the Load Checkpoint node.")]
         a1111 += [convert, Instruction("Put it in models/Stable-diffusion, and choose it as the checkpoint.")]
-    if (folder / LORA_FILE).exists():
+    if settings.has_adapter:
         comfy += [
             Instruction(f"Copy {LORA_FILE} to", f"models/loras/{name}.safetensors"),
             Instruction("Choose it in a Load LoRA node after Load Checkpoint, with both MODEL and CLIP through it."),
@@ -37,7 +36,7 @@ def usage(run: RunFolder, settings: Resolved) -> dict[str, list[Instruction]]:
             Instruction(f"Copy {LORA_FILE} to", f"models/Lora/{name}.safetensors"),
             Instruction("Add to the prompt:", f"<lora:{name}:1>"),
         ]
-    if token := _token(folder, settings):
+    if token := settings.token:
         word = folder_name(token.strip("<>")).replace(" ", "_")
         comfy += [
             Instruction(f"Copy {EMBEDDING_FILE} to", f"models/embeddings/{word}.safetensors"),
@@ -50,10 +49,6 @@ def usage(run: RunFolder, settings: Resolved) -> dict[str, list[Instruction]]:
     return {"ComfyUI": comfy, "A1111": a1111, "diffusers": _diffusers(folder, settings, f"{name}-merged")}
 
 
-def _token(folder: Path, settings: Resolved) -> str:
-    return str(getattr(settings, "token", None) or "") if (folder / EMBEDDING_FILE).exists() else ""
-
-
 def _diffusers(folder: Path, settings: Resolved, merged: str) -> list[Instruction]:
     model, before, loads = SHORT_NAMES.get(settings.model, settings.model), [], []
     if settings.method == "full" and (folder / MODEL_FOLDER).exists():
@@ -63,17 +58,16 @@ def _diffusers(folder: Path, settings: Resolved, merged: str) -> list[Instructio
     elif reason := UNREAD_BY_DIFFUSERS.get(settings.method):
         model, command = merged, f'dreamtune convert "{folder}" {merged} --merge'
         before = [Instruction(f"{reason}, so merge it into the base model first:", command)]
-    else:
-        if (folder / LORA_FILE).exists():
-            loads.append(f"pipeline.load_lora_weights({str(folder)!r}, weight_name={LORA_FILE!r})")
-        if token := _token(folder, settings):
-            loads += _embedding_code(folder / EMBEDDING_FILE, token)
+    elif settings.has_adapter:
+        loads.append(f"pipeline.load_lora_weights({str(folder)!r}, weight_name={LORA_FILE!r})")
+    if settings.token:
+        loads += _embedding_code(folder / EMBEDDING_FILE, settings.token)
     if Path(model).is_file():
         opening = f"StableDiffusionPipeline.from_single_file({model!r})  # SDXL: StableDiffusionXLPipeline"
     else:
         opening = f"DiffusionPipeline.from_pretrained({model!r})"
     prompts = [*(preview.prompt for preview in settings.each_preview()), *(x.prompt for x in settings.each_concept())]
-    prompt = next(filter(None, prompts), "your prompt")
+    prompt = next(filter(None, prompts), settings.token or "your prompt")
     code = [
         "import diffusers",
         "",
@@ -86,10 +80,12 @@ def _diffusers(folder: Path, settings: Resolved, merged: str) -> list[Instructio
 
 def _embedding_code(file: Path, token: str) -> list[str]:
     load = "pipeline.load_textual_inversion"
-    code = ["from safetensors.torch import load_file", f"vectors = load_file({str(file)!r})"]
     if "clip_g" not in WeightFile(file).shapes:
-        return [*code, f"{load}(vectors['emb_params'], {token!r})"]
-    return code + [
-        f"{load}(vectors[{key!r}], {token!r}, pipeline.tokenizer{suffix}, pipeline.text_encoder{suffix})"
-        for key, suffix in (("clip_l", ""), ("clip_g", "_2"))
+        return [f"{load}({str(file)!r}, {token!r})"]
+    return [
+        "from safetensors.torch import load_file",
+        f"vectors = load_file({str(file)!r})",
+        f"{load}(vectors['clip_l'], {token!r}, pipeline.tokenizer, pipeline.text_encoder)",
+        f"{load}(vectors['clip_g'], {token!r}, pipeline.tokenizer_2, pipeline.text_encoder_2)",
+        "pipeline.text_encoder_2.text_model.eos_token_id = 49407  # or it would pool at the new token",
     ]
