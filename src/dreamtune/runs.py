@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -15,12 +15,12 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.files import check_format, check_writable, read_json, read_text, remove_drafts, replacing
 from dreamtune.settings import Resolved
-from dreamtune.settings.file import read_settings, write_settings
+from dreamtune.settings.file import SETTINGS_FILE, read_settings, write_settings
 
 FORMAT = 1
 SCORES_FORMAT = 1
 LORA_FILE, MODEL_FOLDER, STATE_FILE = "lora.safetensors", "model", "state.safetensors"
-SETTINGS_FILE, IDENTITY_FILE, METRICS_FILE = "settings.toml", "run.json", "metrics.jsonl"
+IDENTITY_FILE, METRICS_FILE, FAILURE_FILE, LOCK_FILE = "run.json", "metrics.jsonl", "failure.txt", ".lock"
 CHECKPOINTS, SAMPLES, LOGS, PUBLISHED_FILE = "checkpoints", "samples", "logs", "published.json"
 EVALUATION, SCORES_FILE, REPORT_FILE, SHEET_FILE = "evaluation", "scores.json", "report.html", "dataset.jpg"
 NESTED = ".dreamtune"  # the run folder inside a replaced tool's output folder
@@ -84,13 +84,35 @@ class RunFolder:
     def locked(self, advice: str = "Give this one its own --output.") -> Iterator[None]:
         check_writable(self.path)
         try:
-            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+            lock = FileLock(self.path / LOCK_FILE).acquire(timeout=0.5)  # `busy` takes it for an instant
         except Timeout as error:
             raise DreamtuneError(f"Another run is writing to {self.path}. {advice}") from error
         with lock:
             remove_drafts(self.path)
             remove_drafts(self.path / SAMPLES)
             yield
+
+    def busy(self) -> bool:
+        """Whether some process holds the folder now."""
+        try:
+            if (self.path / LOCK_FILE).exists():
+                with FileLock(self.path / LOCK_FILE, timeout=0):
+                    pass
+        except OSError as error:  # a folder that may only be read is nobody's
+            return isinstance(error, Timeout)
+        return False
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        """Leaves the reason in the folder, where it outlives the terminal, until the next attempt."""
+        note = self.path / FAILURE_FILE
+        note.unlink(missing_ok=True)
+        try:
+            yield
+        except Exception as error:
+            with suppress(OSError):  # the reason may be a full disk
+                note.write_text(str(error) or type(error).__name__, encoding="utf-8", errors="replace")
+            raise
 
     def claim(
         self,

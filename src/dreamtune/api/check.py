@@ -82,9 +82,7 @@ def read_group(concept: Concept, seed: int, reporter: Reporter) -> Group:
 
 
 def typical_views(group: Group) -> list[View]:
-    """Unmirrored, and from the middle."""
-    choices = ([view for view in group.framing.views(example) if not view.flip] for example in group.dataset.examples)
-    return [views[len(views) // 2] for views in choices]
+    return [group.framing.typical(example) for example in group.dataset.examples]
 
 
 def _described(view: View, dump: Path | None) -> dict[str, Any]:

@@ -15,9 +15,9 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.layout import Layout
 from dreamtune.ranks import Place
-from dreamtune.runs import SETTINGS_FILE, RunFolder
+from dreamtune.runs import RunFolder
 from dreamtune.settings import Settings
-from dreamtune.settings.file import gather_settings, write_settings
+from dreamtune.settings.file import SETTINGS_FILE, gather_settings, write_settings
 from dreamtune.stopping import Watch
 
 if TYPE_CHECKING:
@@ -74,7 +74,8 @@ def _team(given: Settings) -> Iterator["Team | None"]:
 def _lead(plan: Plan, reporter: Reporter) -> None:
     settings, upload = plan.settings, None
     watch = Watch([settings.output, plan.layout.root], reporter)
-    with RunFolder(settings.output).locked(), watch.listening():
+    run = RunFolder(settings.output)
+    with run.locked(), run.noting_failure(), watch.listening():
         if settings.push_to_hub:
             from dreamtune.api.upload import Upload
 

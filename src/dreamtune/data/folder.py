@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from dreamtune.data.captions import READERS, TABLES, as_captions, read_table
@@ -48,7 +48,7 @@ class Folder:
         return [Entry(str(path), partial(read_image, path)) for path in self.images]
 
     def captioned_entries(self) -> list[Entry]:
-        from_tables, alone, entries = self._table_captions(), self._concept.metadata, []
+        from_tables, alone, entries = self.table_captions, self._concept.metadata, []
         for image in sorted(from_tables) if alone else self.images:
             found = {*from_tables.get(image, []), *(() if alone else self._side_car_captions(image))}
             if len(found) > 1:
@@ -115,7 +115,7 @@ class Folder:
         matches = self._by_name.get(_plain(path), [])
         return path if path in matches else next(iter(matches), None)
 
-    def _side_car_captions(self, image: Path) -> Iterator[tuple[str, ...]]:
+    def side_cars(self, image: Path) -> list[Path]:
         """The chosen extension is a preference: an image that lacks it still gets the caption it has."""
         chosen = self._concept.caption_extension
         found: list[Path] = []
@@ -123,14 +123,18 @@ class Folder:
         for suffixes in ([_suffix(chosen)] if chosen else [], (*SIDE_CARS, ".txt.txt")):
             names = [stem + suffix for stem in (image.stem, image.name) for suffix in suffixes]
             found = found or [path for name in names if (path := self._find(image.with_name(name)))]
-        for path in found:
+        return found
+
+    def _side_car_captions(self, image: Path) -> Iterator[tuple[str, ...]]:
+        for path in self.side_cars(image):
             self._uses[path] += 1
             try:
                 yield as_captions(read_text(path, MOST_SIDE_CAR_BYTES))
             except (DreamtuneError, OSError) as error:
                 self._skip(path, str(error), broken=True)
 
-    def _table_captions(self) -> dict[Path, list[tuple[str, ...]]]:
+    @cached_property
+    def table_captions(self) -> dict[Path, list[tuple[str, ...]]]:
         concept, captions = self._concept, defaultdict(list)
         if concept.caption_column and not self._tables:
             raise DreamtuneError(f"--caption-column needs one of {', '.join(TABLES)} in {self.root}.")

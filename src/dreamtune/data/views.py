@@ -101,3 +101,8 @@ class Framing:
             for offset in offsets
             for flip in flips
         ]
+
+    def typical(self, example: Example) -> View:
+        """Unmirrored, and from the middle."""
+        views = [view for view in self.views(example) if not view.flip]
+        return views[len(views) // 2]

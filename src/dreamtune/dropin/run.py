@@ -2,8 +2,6 @@
 
 import os
 import re
-import shlex
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +15,8 @@ from dreamtune.dropin.shared import Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.layout import Layout
-from dreamtune.runs import SETTINGS_FILE
 from dreamtune.settings import Settings
+from dreamtune.settings.command_line import native_command
 from dreamtune.settings.options import flag
 
 # Of two tools with one script name, the earlier is meant unless a flag of the later appears.
@@ -100,19 +98,6 @@ def translate(words: Sequence[str]) -> Translation:
         theirs = {flag(known.to): f"--{name}" for name, known in tool.flags.items() if known.to}
         raise DreamtuneError(re.sub(r"--[a-z-]+", lambda word: theirs.get(word[0], word[0]), str(error))) from error
     return Translation(tool, settings, layout, [choice, *launch.unused([]), *given.unused(idle), *given.notes])
-
-
-def native_command(settings: Settings) -> str:
-    words, plain = ["dreamtune", "train"], settings.to_mapping()
-    if settings.concepts or settings.previews:  # tables have no flags
-        words += ["--config", str(Path(plain["output"], SETTINGS_FILE))]
-    else:
-        words.append(plain.pop("data"))
-        for name, value in plain.items():
-            if getattr(settings, name) != getattr(Settings, name):
-                values = value if isinstance(value, list) else [value]
-                words += [flag(name) if item is True else f"{flag(name)}={item}" for item in values]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def _launcher(words: Sequence[str]) -> Given:

@@ -23,15 +23,17 @@ class Grid:
 
 
 def preview_grid(run: RunFolder) -> Grid:
+    previews = run.previews()
+    return _grid({step: by_prompt(previews[step]) for step in spaced(list(previews), MOST_STEPS)})
+
+
+def by_prompt(pictures: Sequence[Path]) -> dict[str, list[Path]]:
     """A run may be continued with other prompts, so each picture is asked for its own."""
-    previews, columns = run.previews(), {}
-    for step in spaced(list(previews), MOST_STEPS):
-        by_prompt: dict[str, list[Path]] = {}
-        for path in previews[step]:
-            if (prompt := _prompt(path)) is not None:
-                by_prompt.setdefault(prompt, []).append(path)
-        columns[step] = by_prompt
-    return _grid(columns)
+    found: dict[str, list[Path]] = {}
+    for path in pictures:
+        if (prompt := _prompt(path)) is not None:
+            found.setdefault(prompt, []).append(path)
+    return found
 
 
 def evaluation_grid(run: RunFolder, scores: Mapping[str, Any]) -> Grid:

@@ -38,7 +38,7 @@ def usage(run: RunFolder, settings: Resolved) -> dict[str, list[Instruction]]:
             Instruction("Add to the prompt:", f"<lora:{name}:1>"),
         ]
     if token := _token(folder, settings):
-        word = folder_name(token.strip("<>")).replace(" ", "_")
+        word = embedding_name(token)
         comfy += [
             Instruction(f"Copy {EMBEDDING_FILE} to", f"models/embeddings/{word}.safetensors"),
             Instruction(f"Where the prompt has {token}, write", f"embedding:{word}"),
@@ -48,6 +48,11 @@ def usage(run: RunFolder, settings: Resolved) -> dict[str, list[Instruction]]:
             Instruction("Its name in a prompt calls it up:", word),
         ]
     return {"ComfyUI": comfy, "A1111": a1111, "diffusers": _diffusers(folder, settings, f"{name}-merged")}
+
+
+def embedding_name(token: str) -> str:
+    """ComfyUI and A1111 call an embedding up by its file's name."""
+    return folder_name(token.strip("<>")).replace(" ", "_")
 
 
 def _token(folder: Path, settings: Resolved) -> str:

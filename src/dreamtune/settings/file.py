@@ -9,6 +9,7 @@ from dreamtune.files import check_format, read_toml, replacing, user_path
 from dreamtune.settings.train import Settings
 
 FORMAT = 1
+SETTINGS_FILE = "settings.toml"
 
 
 def read_settings(path: Path) -> dict[str, Any]:
