@@ -1,0 +1,1 @@
+"""`dreamtune ui`. What is in `pages` draws; the rest knows no NiceGUI."""

@@ -1,0 +1,39 @@
+"""Buttons that hand over a run's weights."""
+
+from pathlib import Path
+
+from dreamtune.runs import LORA_FILE
+from dreamtune.web.files import file_url
+from dreamtune.web.jobs import JobState
+from dreamtune.web.pages.parts import Problem, Region, busy, button, link_button
+from dreamtune.web.run import Run
+
+
+class Download(Region):
+    def __init__(self, run: Run, version: int, *, main: bool = False) -> None:
+        super().__init__(self._buttons, "row")
+        self._run, self._version, self._main, self._asked = run, version, main, False
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.show(self._run.files(self._version), self._run.converting.state())
+
+    def _buttons(self, files: list[Path], job: JobState) -> None:
+        run = self._run
+        for file in files:
+            # Other programs list these by file name, so it has to say which run it is.
+            kind = file.stem if files[1:] and file.name != LORA_FILE else ""
+            name = "-".join(filter(None, [run.name, kind, str(self._version or "")])) + file.suffix
+            link_button(f"Download {kind}".strip(), file_url(run, file), "download", main=self._main, download=name)
+        if not files and job.running:
+            busy("Making the file")
+        elif not files and run.options().get("method") == "full":
+            button("Make a single file", self._convert, "inventory_2", main=self._main)
+            self._problem = Problem(job.error if self._asked else "")
+
+    def _convert(self) -> None:
+        self._asked = True
+        with self._problem.catching():
+            if not self._run.converting.state().running:
+                self._run.convert(self._version)
+        self.refresh()

@@ -1,0 +1,103 @@
+"""Form fields, generated from the declarations of options."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from nicegui import ui
+
+from dreamtune.settings.options import Options, flag
+from dreamtune.web.pages.parts import FIELD, Problem, box
+
+
+class Field:
+    """A widget whose value is the option's. What cannot be read is passed on as it is, for the option to refuse."""
+
+    def __init__(self, kind: Any, default: Any, label: str, about: str) -> None:
+        if get_origin(kind) in (UnionType, Union):
+            (kind,) = set(get_args(kind)) - {NoneType}
+        self._several, self._default = get_origin(kind) is tuple, default
+        self._kind = get_args(kind)[0] if self._several else kind
+        self._typed = get_origin(self._kind) is not Literal and self._kind is not bool
+        with box("field") as self.box:
+            self.widget = self._widget(label)
+            ui.label(about).classes("hint")
+            self.problem = Problem()
+
+    @property
+    def value(self) -> Any:
+        """None if it is left at its default."""
+        value = self.widget.value
+        if self._typed:
+            items = [self._read(line) for line in (value.splitlines() if self._several else [value]) if line.strip()]
+            value = items if self._several else next(iter(items), None)
+        return None if value in ([], self._default) else value
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        if self._typed:
+            self.widget.value = "" if value is None else "\n".join(map(str, value if self._several else [value]))
+        else:
+            self.widget.value = value if value is not None else [] if self._several else self._default
+
+    def _read(self, text: str) -> Any:
+        if self._kind in (int, float):
+            with suppress(ValueError):
+                return self._kind(text)
+        # Explorer's "Copy as path" adds quotes.
+        return re.sub(r'^"((?:\w:|\\)\\[^"]*)"$', r"\1", text.strip())
+
+    def _widget(self, label: str) -> ui.checkbox | ui.select | ui.input:
+        if self._kind is bool and self._default is not None:
+            return ui.checkbox(label, value=self._default).props("dense")
+        if not self._typed:
+            choices, several = [*get_args(self._kind)] or [True, False], self._several
+            value = [*self._default] if several else self._default
+            return ui.select(choices, label=label, value=value, multiple=several, clearable=value is None).props(FIELD)
+        if self._several:
+            return ui.textarea(label, placeholder="One on each line").props(f"{FIELD} autogrow")
+        return ui.input(label, placeholder=None if self._default is None else str(self._default)).props(FIELD)
+
+
+class Form:
+    def __init__(self, options: type[Options], on_change: Callable[[], Any] = lambda: None) -> None:
+        self._declared = {declared.name: (declared, rules) for declared, rules in options.declarations()}
+        self._on_change, self.fields = on_change, dict[str, Field]()
+
+    def add(self, name: str, label: str = "", about: str | None = None) -> Field:
+        declared, rules = self._declared[name]
+        field = Field(declared.type, declared.default, label or flag(name), rules.help if about is None else about)
+        field.widget.on_value_change(self._on_change)
+        self.fields[name] = field
+        return field
+
+    def add_the_rest(self, without: Collection[str]) -> None:
+        """Every option that has no field yet, folded away by group."""
+        groups: dict[str, list[str]] = {}
+        for name, (_, rules) in self._declared.items():
+            if name not in self.fields and name not in without:
+                groups.setdefault(rules.group, []).append(name)
+        for group, names in groups.items():
+            with ui.expansion(group).classes("fold"), box("fields"):
+                for name in names:
+                    self.add(name)
+
+    def values(self) -> dict[str, Any]:
+        return {name: value for name, field in self.fields.items() if (value := field.value) is not None}
+
+    def fill(self, values: Mapping[str, Any]) -> None:
+        for name in self.fields.keys() & values.keys():
+            self.fields[name].value = values[name]
+
+    def blame(self, message: str) -> Field | None:
+        """Shows the message at the first field that it names, and unfolds that. Clears any earlier one."""
+        names = (name.replace("-", "_") for name in re.findall(r"--([a-z][a-z\d-]*)", message))
+        cause = next((self.fields[name] for name in names if name in self.fields), None)
+        for field in self.fields.values():
+            field.problem.text = message if field is cause else ""
+        for element in cause.box.ancestors() if cause else ():
+            if isinstance(element, ui.expansion):
+                element.open()
+        return cause

@@ -1,0 +1,162 @@
+"""The photos on the form: where they come from, and each as training will see it."""
+
+import asyncio
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nicegui import events, run, ui
+from nicegui.elements.upload_files import FileUpload
+
+from dreamtune.api.check import STRIDE
+from dreamtune.data.examples import Entry
+from dreamtune.data.images import MOST_BYTES
+from dreamtune.data.views import Framing, on_grid
+from dreamtune.errors import counted, listed
+from dreamtune.settings import Concept
+from dreamtune.settings.shared import FRAMING, SELECTION
+from dreamtune.web import uploads
+from dreamtune.web.album import Album, problem_with
+from dreamtune.web.files import Files
+from dreamtune.web.library import Library
+from dreamtune.web.pages.parts import Problem, Region, box, busy, button, picture
+from dreamtune.web.pages.picker import Picker
+
+PAGE = 20
+MOST_IN_A_DROP = 1000  # Starlette's limit for one request
+
+
+class Gallery:
+    def __init__(self, library: Library, files: Files, data: str, on_change: Callable[[], Any]) -> None:
+        self.data, self._library, self._files, self._on_change = data, library, files, on_change
+        self._listed: Concept | None = None
+        self._album: Album | None = None
+        self._prompt, self._boxes, self._turn = "", list[ui.textarea](), asyncio.Lock()
+        self._picker = Picker("Choose a folder of photos")
+        with box("sources"):
+            self._upload = ui.upload(
+                multiple=True, auto_upload=True, max_files=MOST_IN_A_DROP, max_file_size=MOST_BYTES
+            )
+            self._upload.on_multi_upload(self._receive).on_rejected(self._rejected).classes("drop")
+            self._upload.on("failed", self._rejected, args=[])
+            with self._upload.add_slot("header"):
+                ui.icon("add_photo_alternate")
+                ui.label("Drop photos here, or click to choose them")
+                ui.element("q-uploader-add-trigger")
+            button("Use a folder", self._pick, "folder_open")
+        self.problem, self._waiting, self._region = Problem(), Region(busy), Region(self._draw)
+
+    async def follow(self, concept: Concept, resolution: int) -> None:
+        """Does no more than the change calls for, as listing a large folder takes seconds."""
+        async with self._turn:
+            self._prompt = concept.prompt or ""
+            listing = replace(_only(concept, SELECTION), data=self.data, ignore_captions=concept.ignore_captions)
+            if listing != self._listed:
+                self._listed, self._album = listing, None
+                if self.data:
+                    self._waiting.show("Reading the folder")
+                    with self.problem.catching():
+                        self._album = await run.io_bound(Album, listing)
+                    self._waiting.show("")
+            size = on_grid(concept.resolution or resolution, concept.height, STRIDE)
+            self._region.show(self._album, Framing(size, STRIDE, _only(concept, FRAMING)))
+            for caption in self._boxes:
+                caption.props["placeholder"] = self._prompt
+
+    @property
+    def dropped(self) -> bool:
+        """Files are added and removed only in the page's own folders."""
+        return Path(self.data).parent == self._library.uploads
+
+    async def _use(self, data: Path | str) -> None:
+        self.data, self._listed = str(data), None
+        await self._on_change()
+
+    async def _pick(self) -> None:
+        if folder := await self._picker:
+            await self._use(folder)
+
+    async def _receive(self, event: events.MultiUploadEventArguments) -> None:
+        pairs: dict[str, list[tuple[str, FileUpload]]] = defaultdict(list)
+        for file in event.files:
+            stem, suffix = uploads.split_name(file.name)
+            pairs[stem].append((suffix, file))
+        refused = []
+        async with self._turn:
+            folder = Path(self.data) if self.dropped else self._library.new_upload_folder()
+            for done, (stem, pair) in enumerate(pairs.items()):
+                self._waiting.show(f"Adding {done + 1:,} of {len(pairs):,}")
+                with self.problem.catching():
+                    contents = [(suffix, await file.read()) for suffix, file in pair]
+                    refused += await run.io_bound(uploads.store, folder, stem, contents)
+                refused += [self.problem.text] * bool(self.problem.text)
+            self._waiting.show("")
+            self.data = str(folder) if folder.exists() else self.data
+        self._upload.run_method("removeUploadedFiles")
+        await self._use(self.data)
+        if refused:
+            self.problem.text = f"Left out:{listed(refused)}"
+
+    def _rejected(self) -> None:
+        self.problem.text = (
+            f"Not all arrived. A drop takes {MOST_IN_A_DROP:,} files of 1 GB at most. For more, use a folder."
+        )
+
+    async def _remove(self, entry: Entry) -> None:
+        with self.problem.catching():
+            uploads.remove(Path(entry.name))
+            await self._use(self.data)
+
+    def _draw(self, album: Album | None, framing: Framing) -> None:
+        self._boxes = []
+        if not album:
+            return
+        with box("row"):
+            ui.label(counted(len(album.entries), "photo")).classes("strong")
+            ui.label("" if self.dropped else f"in {album.root}").classes("quiet grow")
+            ui.button("Start over", on_click=partial(self._use, "")).props("flat dense no-caps")
+        if users := [other.name for other in self._library.runs() if other.options().get("data") == self.data]:
+            ui.label(f"If these photos or captions change, {', '.join(users)} cannot be resumed.").classes("note")
+        names = [(item.broken, str(item).removeprefix(str(album.root)).lstrip("/\\")) for item in album.skipped]
+        if broken := [name for is_broken, name in names if is_broken]:
+            Problem(f"To be mended before training:{listed(broken)}")
+        if unused := [name for is_broken, name in names if not is_broken]:
+            ui.label(f"Not used:{listed(unused, most=4)}").classes("note")
+        tiles = Region(partial(self._draw_page, album, framing), "tiles")
+        tiles.show(1)
+        if (pages := math.ceil(len(album.entries) / PAGE)) > 1:
+            pager = ui.pagination(1, pages, direction_links=True, on_change=lambda event: tiles.show(event.value))
+            pager.props("max-pages=7 boundary-numbers")
+
+    def _draw_page(self, album: Album, framing: Framing, page: int) -> None:
+        self._boxes = [self._tile(album, entry, framing) for entry in album.entries[(page - 1) * PAGE : page * PAGE]]
+
+    def _tile(self, album: Album, entry: Entry, framing: Framing) -> ui.textarea:
+        def save() -> None:
+            with problem.catching():
+                album.set_caption(entry, caption.value or "")
+                note.text = "Saved"
+
+        async def explain() -> None:
+            problem.text = await run.io_bound(problem_with, entry)
+
+        name, fixed = Path(entry.name).name, album.why_fixed(entry)
+        with box("tile"):
+            picture(self._files.thumbnail_url(entry, framing), name).on("error", explain, args=[])
+            if self.dropped:
+                remove = ui.button(icon="close", color="white", on_click=partial(self._remove, entry))
+                remove.props("round dense unelevated size=sm text-color=dark").props["aria-label"] = f"Remove {name}"
+            caption = ui.textarea(value=album.captions[entry.name], placeholder=self._prompt, on_change=save)
+            caption.props("borderless dense autogrow debounce=500")
+            caption.props.update({"readonly": bool(fixed), "aria-label": f"Caption of {name}"})
+            note, problem = ui.label(fixed or name).classes("hint"), Problem()
+        return caption
+
+
+def _only(concept: Concept, group: str) -> Concept:
+    names = [declared.name for declared, rules in Concept.declarations() if rules.group == group]
+    return Concept(**{name: getattr(concept, name) for name in names})

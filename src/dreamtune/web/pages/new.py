@@ -1,0 +1,183 @@
+"""The form for a new run."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from nicegui import ui
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.settings import Concept, Settings
+from dreamtune.settings.command_line import native_command
+from dreamtune.settings.train import TABLES
+from dreamtune.web.files import Files, run_url
+from dreamtune.web.jobs import read_note
+from dreamtune.web.library import Library
+from dreamtune.web.pages.fields import Form
+from dreamtune.web.pages.gallery import Gallery
+from dreamtune.web.pages.parts import (
+    FIELD,
+    Problem,
+    Region,
+    box,
+    busy,
+    button,
+    card,
+    choice_cards,
+    command_box,
+    heading,
+)
+from dreamtune.web.pages.picker import Picker
+from dreamtune.web.presets import BASES, OTHER, SUBJECTS, short_name
+from dreamtune.web.run import Run
+
+
+def form_like(run: Run) -> dict[str, Any]:
+    form = read_note(run.form_file) or {"options": run.options()}
+    options = form["options"]
+    return form | {"options": options | {"name": None, "model": short_name(options.get("model", Settings.model))}}
+
+
+class NewRun:
+    def __init__(self, library: Library, files: Files, draft: dict[str, Any]) -> None:
+        self._library, self._draft, before = library, draft, draft.get("options", {})
+        self._form, self._changed = Form(Settings, self._touch), True
+        heading("Train a new model", 1)
+        with card(
+            "1. Photos", "Each is shown as training will see it. Type under one to give it a caption of its own."
+        ):
+            self._gallery = Gallery(library, files, before.get("data", ""), self._refresh)
+        with card("2. What do they show?"):
+            self._draw_subject()
+        with card("3. Base model", "The model that learns. It is downloaded the first time that it is used."):
+            self._draw_base(before.get("model", Settings.model))
+        with card("4. Train"):
+            self._draw_start()
+        self._preset = self._suggested()
+        self._form.fill(before or self._preset)
+        for choice in (self._subject, self._word, self._noun, self._base):
+            choice.on_value_change(self._apply_preset)
+        # One look at the form serves a burst of changes.
+        ui.timer(0.25, lambda: self._refresh() if self._changed else None)
+
+    def _draw_subject(self) -> None:
+        add, draft = self._form.add, self._draft
+        self._subject = choice_cards(SUBJECTS, draft.get("subject", "object"))
+        with box("fields"):
+            with box("field"):
+                self._word = ui.input("Trigger word", value=draft.get("word", "sks")).props(FIELD)
+                ui.label("A rare word that will call it up in your prompts.").classes("hint")
+            with box("field"):
+                self._noun = ui.input("What it is", value=draft.get("noun", "")).props(FIELD)
+                ui.label("One plain word: dog, teapot, woman, style.").classes("hint")
+            add("prompt", "Prompt", "The caption of each photo that has none. Put the trigger word in those that do.")
+            add("class_prompt", "Class prompt", "Optional, and slower. Keeps others of its kind from looking like it.")
+        add(
+            "sample_prompt", "Preview prompts", "Drawn again and again during training, so that you can watch it learn."
+        )
+
+    def _draw_base(self, model: str) -> None:
+        async def browse() -> None:
+            if path := await picker:
+                field.value = path
+
+        self._base = choice_cards(BASES, model if model in BASES else OTHER)
+        picker = Picker("Choose a model's file or folder", (".safetensors", ".ckpt"))
+        with box("row top-aligned").bind_visibility_from(self._base, "value", value=OTHER):
+            field = self._form.add("model", "Model", "A .safetensors or .ckpt file, a diffusers folder, or a Hub id.")
+            field.box.classes("grow")
+            button("Browse", browse, "folder_open")
+        self._model_problem = Problem()
+
+    def _draw_start(self) -> None:
+        with box("fields"):
+            self._form.add("name", "Name", "Of the run and of its file.")
+            self._form.add("steps", "Steps", "Leave it empty for what suits the model. You can add more later.")
+        with ui.expansion("Expert settings", icon="tune").classes("fold outer"):
+            self._form.add_the_rest(without=("data", "output", "resume", *TABLES))
+        with ui.expansion("The same as a command", icon="terminal").classes("fold outer"):
+            self._command = Region(
+                lambda text: command_box(text) if text else ui.label("It appears once all is in order.")
+            )
+        self._problem = Problem()
+        with box("row"):
+            self._button = button("Start training", self._start, "play_arrow", main=True).props("size=lg")
+            self._waiting = Region(busy)
+
+    def _suggested(self) -> dict[str, Any]:
+        subject = SUBJECTS[self._subject.value]
+        self._noun.props["placeholder"] = subject.noun
+        return subject.options(self._word.value or "", self._noun.value or "") | BASES[self._base.value].options
+
+    def _apply_preset(self) -> None:
+        """What the user has typed over stays."""
+        old, self._preset, now = self._preset, self._suggested(), self._form.values()
+        self._form.fill({name: self._preset.get(name) for name in old | self._preset if now.get(name) == old.get(name)})
+        self._touch()
+
+    def _touch(self) -> None:
+        self._changed = True
+
+    def _options(self) -> dict[str, Any]:
+        values = self._form.values() | {"data": self._gallery.data}
+        if self._base.value != OTHER:
+            values["model"] = self._base.value
+        # A preset must not be the cause of an error.
+        idle = [*Settings.idle(values), *["sample_first"] * ("sample_prompt" not in values)]
+        return {name: value for name, value in values.items() if name not in idle or value != self._preset.get(name)}
+
+    def _named(self) -> dict[str, Any]:
+        wanted = self._noun.value or ("my-model" if self._gallery.dropped else Path(self._gallery.data).name)
+        name = self._form.fields["name"].widget.props["placeholder"] = self._library.free_name(wanted or "my-model")
+        return {"name": name} | self._options()
+
+    def _as_left(self, options: dict[str, Any]) -> dict[str, Any]:
+        return {"subject": self._subject.value, "word": self._word.value, "noun": self._noun.value, "options": options}
+
+    async def _refresh(self) -> None:
+        self._changed, options, command, problem = False, self._named(), "", ""
+        self._draft.update(self._as_left(self._options()))
+        try:
+            command = native_command(self._library.settings(options)) if options["data"] else ""
+        except (DreamtuneError, OSError) as error:
+            problem = str(error)
+        self._command.show(command)
+        self._show(problem)
+        concept = Concept()
+        with suppress(DreamtuneError):  # it is shown above, and meanwhile the photos are shown as by default
+            wanted = Concept.from_mapping({name: value for name, value in options.items() if hasattr(Concept, name)})
+            wanted.check()
+            concept = wanted
+        await self._gallery.follow(concept, BASES[self._base.value].resolution)
+
+    def _show(self, problem: str) -> None:
+        """Beside its cause, and beside the button too, as the cause may be out of sight."""
+        self._problem.text, model = problem, self._options().get("model", "")
+        about_model = not self._form.blame(problem) and model and model in problem
+        self._model_problem.text = problem if about_model else ""
+
+    async def _start(self) -> None:
+        self._button.disable()
+        await self._refresh()
+        with self._problem.catching():
+            await self._launch()
+        self._show(self._problem.text)
+        self._waiting.show("")
+        self._button.enable()
+
+    async def _launch(self) -> None:
+        """Stays on the form until training has checked everything, so that mistakes can be put right here."""
+        if not self._gallery.data:
+            raise DreamtuneError("Add some photos first.")
+        if "model" not in self._options():
+            raise DreamtuneError("Say which --model to train.")
+        run = self._library.start(self._as_left(self._named()))
+        while (state := run.training.state()).running and not run.training.plan():
+            self._waiting.show(state.activity)
+            await asyncio.sleep(0.25)
+        if state.error and not run.training.plan():
+            self._library.withdraw(run)
+            raise DreamtuneError(state.error)
+        self._draft.clear()
+        ui.navigate.to(run_url(run))

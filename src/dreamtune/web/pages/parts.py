@@ -1,0 +1,135 @@
+"""What the pages are built from. Text only ever reaches the browser as text."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from nicegui import html, ui
+
+from dreamtune.console import reporting
+from dreamtune.errors import DreamtuneError, counted
+from dreamtune.events import Reporter
+from dreamtune.web.jobs import JobState
+from dreamtune.web.run import State, Status
+
+FIELD = "outlined dense stack-label hide-bottom-space no-error-icon"
+
+
+def box(classes: str) -> ui.element:
+    return ui.element().classes(classes)
+
+
+@contextmanager
+def frame() -> Iterator[None]:
+    with html.header().classes("top"), box("page row"):
+        with ui.link(target="/").classes("brand"):
+            ui.icon("bedtime")
+            ui.label("dreamtune")
+        ui.link("Your models", "/")
+        ui.link("New model", "/new")
+    with html.main().classes("page stack"):
+        yield
+
+
+def heading(text: str, level: int = 2) -> None:
+    with ui.element(f"h{level}"):
+        ui.label(text)
+
+
+@contextmanager
+def card(title: str, about: str = "") -> Iterator[None]:
+    with html.section().classes("card stack"):
+        with box("titles"):
+            heading(title)
+            if about:
+                ui.label(about).classes("quiet")
+        yield
+
+
+def button(
+    text: str, on_click: Callable[[], Any] | None = None, icon: str | None = None, *, main: bool = False
+) -> ui.button:
+    return ui.button(text, on_click=on_click, icon=icon).props(f"no-caps {'unelevated' if main else 'outline'}")
+
+
+def link_button(text: str, url: str, icon: str, *, main: bool = False, **attributes: str) -> None:
+    button(text, icon=icon, main=main).props.update(href=url, **attributes)
+
+
+def picture(url: str, alt: str) -> ui.element:
+    image = ui.element("img")
+    image.props.update(loading="lazy", src=url, alt=alt)
+    return image
+
+
+def badge(state: State) -> None:
+    ui.label(state.capitalize()).classes(f"badge {state}")
+
+
+def busy(text: str) -> None:
+    if text:
+        with box("row quiet"):
+            ui.spinner(size="1.2em")
+            ui.label(text)
+
+
+def job_line(state: JobState) -> None:
+    busy(state.activity)
+    if state.error:
+        Problem(state.error)
+
+
+def command_box(command: str) -> None:
+    with box("command"):
+        ui.label(command)
+        copy = ui.button(icon="content_copy", on_click=lambda: ui.clipboard.write(command))
+        copy.props('flat round dense size=sm aria-label="Copy the command"')
+
+
+def progress_words(status: Status) -> str:
+    if status.state == "finished":
+        return counted(status.steps, "step")
+    words = [f"Step {status.step:,} of {status.steps:,}"] if status.steps else []
+    if status.seconds_left is not None:
+        hours, minutes = divmod(round(status.seconds_left / 60), 60)
+        words.append(f"about {f'{hours} h ' * bool(hours)}{minutes} min left" if hours or minutes else "nearly done")
+    return " · ".join(words) or "No steps yet"
+
+
+class Region(ui.element):
+    """Draws itself again only when what it shows has changed, so that polling disturbs nothing."""
+
+    def __init__(self, draw: Callable[..., Any], classes: str = "stack") -> None:
+        super().__init__()
+        self.classes(f"region {classes}")
+        self._draw = draw
+        self._shown: tuple[Any, ...] | None = None
+
+    def show(self, *content: Any) -> None:
+        if content != self._shown:
+            self._shown = content
+            with self.clear():
+                self._draw(*content)
+
+
+class Problem(ui.label):
+    """An error in words. It takes no room while there is none."""
+
+    def __init__(self, text: str = "") -> None:
+        super().__init__(text)
+        self.classes("problem").props("role=alert")
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        self.text = ""
+        try:
+            with reporting(Reporter()):
+                yield
+        except DreamtuneError as error:
+            self.text = str(error)
+
+
+def choice_cards(options: Mapping[str, Any], value: str) -> ui.radio:
+    """Each of `options` has a title and a line about it."""
+    radio = ui.radio({key: f"{each.title}\n{each.about}" for key, each in options.items()}, value=value)
+    return radio.props("dense").classes("choices")

@@ -1,0 +1,67 @@
+"""How training is going: the bar, the previews and the loss."""
+
+from pathlib import Path
+from typing import Any
+
+from nicegui import ui
+
+from dreamtune.web.pages.parts import Region, box, busy, card, progress_words
+from dreamtune.web.pages.pictures import picture_table, spread, step_name
+from dreamtune.web.run import Run, Status
+
+CURVES = {"loss": "Training loss", "validation_loss": "Validation loss"}
+MOST_PREVIEWS = 7
+
+
+class Progress:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        with box("card stack"):
+            with box("row spread"):
+                self._words, self._activity = ui.label().classes("strong"), Region(busy)
+            self._bar = ui.linear_progress(show_value=False, size="8px").props("rounded")
+        with box("beside"):
+            with card("Previews", "The same prompts and the same noise each time."):
+                self._previews = Region(self._draw_previews)
+            with card("Loss", "It is noisy and falls slowly. Judge by the previews."):
+                self._chart = ui.echart(_chart(), renderer="svg").classes("chart")
+
+    def show(self, status: Status, curves: list[list[tuple[int, float]]]) -> None:
+        self._words.text, self._bar.value = progress_words(status), status.step / (status.steps or 1)
+        self._activity.show("Saving, then stopping" if status.state == "stopping" else status.activity)
+        self._previews.show({step: status.previews[step] for step in spread([*status.previews], MOST_PREVIEWS)})
+        series = [
+            {
+                "name": name,
+                "type": "line",
+                "showSymbol": False,
+                "data": [[step, float(f"{y:.4g}")] for step, y in curve],
+            }
+            for name, curve in zip(CURVES.values(), curves, strict=True)
+            if curve
+        ]
+        options = self._chart.options
+        if series != options["series"] or options["xAxis"]["max"] != (status.steps or None):
+            options["series"], options["xAxis"]["max"] = series, status.steps or None
+            options["legend"]["show"] = len(series) > 1
+            self._chart.update()
+
+    def _draw_previews(self, previews: dict[int, list[Path]]) -> None:
+        if previews:
+            picture_table(self._run, previews, lambda step: ui.label(step_name(step)))
+        else:
+            ui.label("None yet. A run with preview prompts draws them at each checkpoint.").classes("empty")
+
+
+def _chart() -> dict[str, Any]:
+    axis = {"type": "value", "axisLine": {"show": False}, "axisTick": {"show": False}, "splitNumber": 4}
+    return {
+        "animation": False,
+        "color": ["#5046c8", "#d97706"],
+        "grid": {"left": 4, "right": 16, "top": 28, "bottom": 4},
+        "legend": {"show": False, "top": 0},
+        "tooltip": {"trigger": "axis"},
+        "xAxis": axis | {"min": 0, "max": None, "splitLine": {"show": False}, "axisLabel": {"hideOverlap": True}},
+        "yAxis": axis | {"scale": True, "splitLine": {"lineStyle": {"color": "#ecebf1"}}},
+        "series": [],
+    }

@@ -1,0 +1,65 @@
+"""Which address shows what."""
+
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI
+from nicegui import app, ui
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.web.files import Files
+from dreamtune.web.library import Library
+from dreamtune.web.pages.home import Home
+from dreamtune.web.pages.new import NewRun, form_like
+from dreamtune.web.pages.parts import frame
+from dreamtune.web.pages.run import RunPage
+
+ICON = (
+    '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 32 32"><rect width="32" height="32" rx="8" fill="#5046c8"/>'
+    '<path d="M18 7a9 9 0 1 0 7 12 8 8 0 0 1-7-12z" fill="#fff"/></svg>'
+)
+
+
+def build_site(library: Library) -> FastAPI:
+    if app.config.has_run_config:
+        raise DreamtuneError("NiceGUI serves only once in a process. Restart Python to open the page again.")
+    files = Files(library)
+    draft: dict[str, Any] = {}  # the form as it was left, so that a reload loses nothing
+
+    @ui.page("/")
+    def home() -> None:
+        with frame():
+            Home(library)
+
+    @ui.page("/new", title="New model · dreamtune")
+    def new(like: str = "") -> None:
+        if run := library.find(like):
+            draft.clear()
+            draft.update(form_like(run))
+            ui.navigate.history.replace("/new")
+        with frame():
+            NewRun(library, files, draft)
+
+    @ui.page("/runs/{name}")
+    def one_run(name: str) -> None:
+        with frame():
+            if run := library.find(name):
+                RunPage(library, run)
+            else:
+                ui.label(f"There is no run named {name}.").classes("empty")
+
+    site = FastAPI(openapi_url=None)
+    site.include_router(files.router)
+    app.colors(primary="#5046c8", negative="#b42318")
+    ui.add_css(Path(__file__).with_name("pages") / "style.css", shared=True)
+    ui.run_with(
+        site,
+        title="dreamtune",
+        favicon=ICON,
+        language="en-US",
+        reconnect_timeout=30,
+        tailwind=False,
+        gzip_middleware_factory=None,  # it would spend minutes on weights, which do not shrink
+        show_welcome_message=False,
+    )
+    return site
