@@ -7,13 +7,13 @@ from pathlib import Path
 from PIL import ImageOps
 
 from dreamtune.data.captions import as_captions
-from dreamtune.data.dataset import MOST_CAPTION_CHARACTERS
+from dreamtune.data.dataset import DATASET_SUFFIXES, MOST_CAPTION_CHARACTERS
 from dreamtune.data.examples import Entry, inspect
 from dreamtune.data.folder import Folder
 from dreamtune.data.views import Framing
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
-from dreamtune.files import read_text, replacing, user_path
+from dreamtune.files import may_be_hub_id, read_text, replacing, user_path
 from dreamtune.settings import Concept
 
 THUMBNAIL = (384, 384)
@@ -24,7 +24,12 @@ class Album:
 
     def __init__(self, concept: Concept) -> None:
         self.root, self._concept = user_path(concept.data), concept
+        unseen = DreamtuneError(f"{concept.data} can be trained on, but only folders of photos are shown here.")
+        if not self.root.exists() and may_be_hub_id(concept.data):
+            raise unseen
         self._folder = folder = Folder(self.root / (concept.dataset_dir or ""), concept)
+        if not folder.images and any(file.suffix in DATASET_SUFFIXES for file in folder.files):
+            raise unseen
         self.entries = folder.entries() if concept.ignore_captions else folder.captioned_entries()
         self.skipped = [item for item in folder.skipped() if not item.litter]
         self.captions = {entry.name: " | ".join(entry.captions) for entry in self.entries}

@@ -43,6 +43,7 @@ class Run:
             Job(path / JOBS / command) for command in ("train", "sample", "evaluate", "convert")
         )
         self._settings_file, self._metrics = self.folder.path / SETTINGS_FILE, self.folder.path / METRICS_FILE
+        self._stop_file = self.folder.path / NAMES[0]
         self._history, self._reading = History(self._metrics), threading.Lock()
 
     @property
@@ -70,7 +71,7 @@ class Run:
                 step, pace = (self._history.last or {}).get("step", saved), self._history.seconds_a_step
             stepping = self._is_stepping() and step < steps
             left = (steps - step) * pace if stepping and pace else None
-            state: State = "stopping" if (self.folder.path / NAMES[0]).exists() and stepping else "training"
+            state: State = "stopping" if modified(self._stop_file) > self.training.started else "training"
             return Status(state, step, steps, left, "" if stepping else job.activity, "", checkpoints, previews)
         error = job.error
         if modified(self._settings_file, failure) > self.training.last_heard:  # the command line had it last
@@ -87,7 +88,7 @@ class Run:
         if self.training.state().running and not self._is_stepping():
             self.training.kill()  # there is nothing to save yet, and a download would not look for the file
         elif self.folder.busy():
-            (self.folder.path / NAMES[0]).touch()
+            self._stop_file.touch()
 
     def resume(self, steps: int | None = None) -> None:
         """With `resume`, training refuses other photos or captions instead of starting afresh on them."""

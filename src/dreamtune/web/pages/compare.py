@@ -27,7 +27,7 @@ class Compare:
         with card(
             "Compare checkpoints", "The last is not always the best: in time, a model starts to copy its photos."
         ):
-            with box("row top-aligned"):
+            with box("line top-aligned"):
                 self._chosen = ui.select([], label="Checkpoints", value=[], multiple=True, on_change=self._redraw)
                 self._chosen.props(f"{FIELD} use-chips").classes("grow")
                 self._button = button("Score checkpoints", self._score, "insights")
@@ -69,7 +69,7 @@ class Compare:
             row: dict[str, Any] = next((row for row in scores.get("checkpoints", []) if row["step"] == step), {})
             for key, (name, about) in SCORES.items():
                 if row.get(key) is not None:
-                    with box("row spread").tooltip(about):
+                    with box("line spread").tooltip(about):
                         ui.label(name).classes("quiet")
                         ui.label(f"{row[key]:.3f}")
             self._downloads.append(Download(self._run, step))

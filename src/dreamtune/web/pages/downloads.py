@@ -11,7 +11,7 @@ from dreamtune.web.run import Run
 
 class Download(Region):
     def __init__(self, run: Run, version: int, *, main: bool = False) -> None:
-        super().__init__(self._buttons, "row")
+        super().__init__(self._buttons, "line")
         self._run, self._version, self._main, self._asked = run, version, main, False
         self.refresh()
 

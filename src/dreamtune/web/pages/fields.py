@@ -3,13 +3,17 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from operator import itemgetter
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from nicegui import ui
 
-from dreamtune.settings.options import Options, flag
+from dreamtune.settings.options import Options
+from dreamtune.settings.shared import GROUPS
 from dreamtune.web.pages.parts import FIELD, Problem, box
+
+FLAG = re.compile(r"(?<!\S)--([a-z][a-z\d-]*)")
 
 
 class Field:
@@ -18,7 +22,7 @@ class Field:
     def __init__(self, kind: Any, default: Any, label: str, about: str) -> None:
         if get_origin(kind) in (UnionType, Union):
             (kind,) = set(get_args(kind)) - {NoneType}
-        self._several, self._default = get_origin(kind) is tuple, default
+        self.label, self._several, self._default = label, get_origin(kind) is tuple, default
         self._kind = get_args(kind)[0] if self._several else kind
         self._typed = get_origin(self._kind) is not Literal and self._kind is not bool
         with box("field") as self.box:
@@ -68,18 +72,19 @@ class Form:
 
     def add(self, name: str, label: str = "", about: str | None = None) -> Field:
         declared, rules = self._declared[name]
-        field = Field(declared.type, declared.default, label or flag(name), rules.help if about is None else about)
+        label = label or name.replace("_", " ").capitalize()
+        field = Field(declared.type, declared.default, label, rules.help if about is None else about)
         field.widget.on_value_change(self._on_change)
         self.fields[name] = field
         return field
 
     def add_the_rest(self, without: Collection[str]) -> None:
         """Every option that has no field yet, folded away by group."""
-        groups: dict[str, list[str]] = {}
+        groups: dict[str, list[str]] = {group: [] for group in GROUPS}
         for name, (_, rules) in self._declared.items():
             if name not in self.fields and name not in without:
                 groups.setdefault(rules.group, []).append(name)
-        for group, names in groups.items():
+        for group, names in filter(itemgetter(1), groups.items()):
             with ui.expansion(group).classes("fold"), box("fields"):
                 for name in names:
                     self.add(name)
@@ -93,11 +98,17 @@ class Form:
 
     def blame(self, message: str) -> Field | None:
         """Shows the message at the first field that it names, and unfolds that. Clears any earlier one."""
-        names = (name.replace("-", "_") for name in re.findall(r"--([a-z][a-z\d-]*)", message))
-        cause = next((self.fields[name] for name in names if name in self.fields), None)
+        cause = next(filter(None, map(self._field_of, FLAG.finditer(message))), None)
         for field in self.fields.values():
-            field.problem.text = message if field is cause else ""
+            field.problem.text = self.reworded(message) if field is cause else ""
         for element in cause.box.ancestors() if cause else ():
             if isinstance(element, ui.expansion):
                 element.open()
         return cause
+
+    def reworded(self, message: str) -> str:
+        """With the labels of fields in place of flags."""
+        return FLAG.sub(lambda flag: f"“{field.label}”" if (field := self._field_of(flag)) else flag[0], message)
+
+    def _field_of(self, flag: re.Match[str]) -> Field | None:
+        return self.fields.get(flag[1].replace("-", "_"))

@@ -115,7 +115,7 @@ class Gallery:
         self._boxes = []
         if not album:
             return
-        with box("row"):
+        with box("line"):
             ui.label(counted(len(album.entries), "photo")).classes("strong")
             ui.label("" if self.dropped else f"in {album.root}").classes("quiet grow")
             ui.button("Start over", on_click=partial(self._use, "")).props("flat dense no-caps")

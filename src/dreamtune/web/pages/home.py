@@ -30,7 +30,7 @@ class Home:
         if not runs:
             _welcome()
             return
-        with box("row spread"):
+        with box("line spread"):
             heading("Your models", 1)
             link_button("New model", "/new", "add", main=True)
         with box("runs"):
@@ -54,7 +54,7 @@ def _summary(run: Run, status: Status) -> None:
         else:
             ui.icon("image")
     with box("titles"):
-        with box("row spread"):
+        with box("line spread"):
             ui.label(run.name).classes("strong")
             badge(status.state)
         ui.label(status.error.partition("\n")[0] or status.activity or progress_words(status)).classes("brief")

@@ -8,6 +8,7 @@ from typing import Any
 from nicegui import ui
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.families.locate import SHORT_NAMES
 from dreamtune.settings import Concept, Settings
 from dreamtune.settings.command_line import native_command
 from dreamtune.settings.train import TABLES
@@ -42,12 +43,13 @@ def form_like(run: Run) -> dict[str, Any]:
 class NewRun:
     def __init__(self, library: Library, files: Files, draft: dict[str, Any]) -> None:
         self._library, self._draft, before = library, draft, draft.get("options", {})
-        self._form, self._changed = Form(Settings, self._touch), True
+        self._form, self._changed, self._concept = Form(Settings, self._touch), True, Concept()
         heading("Train a new model", 1)
         with card(
             "1. Photos", "Each is shown as training will see it. Type under one to give it a caption of its own."
         ):
             self._gallery = Gallery(library, files, before.get("data", ""), self._refresh)
+            self._data_problem = Problem()
         with card("2. What do they show?"):
             self._draw_subject()
         with card("3. Base model", "The model that learns. It is downloaded the first time that it is used."):
@@ -59,7 +61,7 @@ class NewRun:
         for choice in (self._subject, self._word, self._noun, self._base):
             choice.on_value_change(self._apply_preset)
         # One look at the form serves a burst of changes.
-        ui.timer(0.25, lambda: self._refresh() if self._changed else None)
+        ui.timer(0.25, lambda: self._refresh() if self._changed and self._button.enabled else None)
 
     def _draw_subject(self) -> None:
         add, draft = self._form.add, self._draft
@@ -84,7 +86,7 @@ class NewRun:
 
         self._base = choice_cards(BASES, model if model in BASES else OTHER)
         picker = Picker("Choose a model's file or folder", (".safetensors", ".ckpt"))
-        with box("row top-aligned").bind_visibility_from(self._base, "value", value=OTHER):
+        with box("line top-aligned").bind_visibility_from(self._base, "value", value=OTHER):
             field = self._form.add("model", "Model", "A .safetensors or .ckpt file, a diffusers folder, or a Hub id.")
             field.box.classes("grow")
             button("Browse", browse, "folder_open")
@@ -101,8 +103,8 @@ class NewRun:
                 lambda text: command_box(text) if text else ui.label("It appears once all is in order.")
             )
         self._problem = Problem()
-        with box("row"):
-            self._button = button("Start training", self._start, "play_arrow", main=True).props("size=lg")
+        with box("line"):
+            self._button = button("Start training", self._start, "play_arrow", main=True).classes("start")
             self._waiting = Region(busy)
 
     def _suggested(self) -> dict[str, Any]:
@@ -144,18 +146,21 @@ class NewRun:
             problem = str(error)
         self._command.show(command)
         self._show(problem)
-        concept = Concept()
-        with suppress(DreamtuneError):  # it is shown above, and meanwhile the photos are shown as by default
+        with suppress(DreamtuneError):  # it has just been shown, and meanwhile the photos stay as they are
             wanted = Concept.from_mapping({name: value for name, value in options.items() if hasattr(Concept, name)})
             wanted.check()
-            concept = wanted
-        await self._gallery.follow(concept, BASES[self._base.value].resolution)
+            self._concept = wanted
+        await self._gallery.follow(self._concept, BASES[self._base.value].resolution)
 
     def _show(self, problem: str) -> None:
         """Beside its cause, and beside the button too, as the cause may be out of sight."""
-        self._problem.text, model = problem, self._options().get("model", "")
-        about_model = not self._form.blame(problem) and model and model in problem
-        self._model_problem.text = problem if about_model else ""
+        self._problem.text, model = self._form.reworded(problem), self._options().get("model", "")
+        at_field = self._form.blame(problem)
+        for place, name in (
+            (self._model_problem, SHORT_NAMES.get(model, model)),
+            (self._data_problem, self._gallery.data),
+        ):
+            place.text = self._problem.text if name and name in problem and not at_field else ""
 
     async def _start(self) -> None:
         self._button.disable()

@@ -12,7 +12,7 @@ from dreamtune.events import Reporter
 from dreamtune.web.jobs import JobState
 from dreamtune.web.run import State, Status
 
-FIELD = "outlined dense stack-label hide-bottom-space no-error-icon"
+FIELD = "outlined stack-label hide-bottom-space no-error-icon"
 
 
 def box(classes: str) -> ui.element:
@@ -21,7 +21,7 @@ def box(classes: str) -> ui.element:
 
 @contextmanager
 def frame() -> Iterator[None]:
-    with html.header().classes("top"), box("page row"):
+    with html.header().classes("top"), box("page line"):
         with ui.link(target="/").classes("brand"):
             ui.icon("bedtime")
             ui.label("dreamtune")
@@ -68,7 +68,7 @@ def badge(state: State) -> None:
 
 def busy(text: str) -> None:
     if text:
-        with box("row quiet"):
+        with box("line quiet"):
             ui.spinner(size="1.2em")
             ui.label(text)
 
@@ -91,9 +91,15 @@ def progress_words(status: Status) -> str:
         return counted(status.steps, "step")
     words = [f"Step {status.step:,} of {status.steps:,}"] if status.steps else []
     if status.seconds_left is not None:
-        hours, minutes = divmod(round(status.seconds_left / 60), 60)
-        words.append(f"about {f'{hours} h ' * bool(hours)}{minutes} min left" if hours or minutes else "nearly done")
+        words.append(f"about {_duration(status.seconds_left)} left")
     return " · ".join(words) or "No steps yet"
+
+
+def _duration(seconds: float) -> str:
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return (
+        f"{hours} h {minutes} min" if hours else f"{minutes} min" if seconds > 55 else f"{seconds // 5 * 5 + 5:.0f} s"
+    )
 
 
 class Region(ui.element):

@@ -25,7 +25,7 @@ class Picker(ui.dialog):
         with self, box("picker"), card(title):
             self._typed = ui.input("Folder").props(FIELD).on("keydown.enter", lambda: self._open(self._path()))
             self._problem, self._listing = Problem(), Region(self._draw)
-            with box("row end"):
+            with box("line end"):
                 button("Cancel", self.close)
                 button("Use this folder", self._choose, main=True)
         self.on("before-show", lambda: self._open(self._path()))
@@ -59,12 +59,12 @@ class Picker(ui.dialog):
     def _draw(self, folder: Path, rows: list[tuple[str, Path]], pictures: int) -> None:
         drives = [disk.mountpoint for disk in psutil.disk_partitions()] if os.name == "nt" else []
         places = {"Up": folder.parent, "Home": Path.home()} | {drive: Path(drive) for drive in drives}
-        with box("row"):
+        with box("line"):
             for label, path in places.items():
                 button(label, partial(self._open, path)).props("size=sm")
         with ui.list().props("dense").classes("listing"):
             for icon, path in rows[:MOST_ROWS]:
-                with ui.item(on_click=partial(self._open, path)).classes("row"):
+                with ui.item(on_click=partial(self._open, path)).classes("line"):
                     ui.icon(icon)
                     ui.label(path.name)
         if rows[MOST_ROWS:]:

@@ -32,7 +32,7 @@ def picture_table(
                 draw(version)
 
     with box("scroll"), box("table").style(f"--columns: {len(columns)}"):
-        cells(head, "head row")
+        cells(head, "head line")
         above = None
         for row in range(max(map(len, columns.values()))):
             paths = [column[row] if column[row:] else None for column in columns.values()]
@@ -41,9 +41,21 @@ def picture_table(
                 ui.label(above := prompt).classes("across")
             for path in paths:
                 if path:
-                    with ui.link(target=file_url(run, path), new_tab=True):
-                        picture(file_url(run, path), prompt)
+                    _linked(run, path, prompt)
                 else:
                     ui.label("No picture").classes("gap hint")
         if foot:
             cells(foot, "foot")
+
+
+def picture_row(run: Run, paths: Sequence[Path]) -> None:
+    with box("figures"):
+        for path, prompt in zip(paths, map(prompt_of, paths), strict=True):
+            with box("field"):
+                _linked(run, path, prompt)
+                ui.label(prompt).classes("hint")
+
+
+def _linked(run: Run, path: Path, prompt: str) -> None:
+    with ui.link(target=file_url(run, path), new_tab=True).classes("drawn"):
+        picture(file_url(run, path), prompt)

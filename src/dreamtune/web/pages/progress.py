@@ -17,14 +17,17 @@ class Progress:
     def __init__(self, run: Run) -> None:
         self._run = run
         with box("card stack"):
-            with box("row spread"):
+            with box("line spread"):
                 self._words, self._activity = ui.label().classes("strong"), Region(busy)
             self._bar = ui.linear_progress(show_value=False, size="8px").props("rounded")
         with box("beside"):
             with card("Previews", "The same prompts and the same noise each time."):
                 self._previews = Region(self._draw_previews)
-            with card("Loss", "It is noisy and falls slowly. Judge by the previews."):
+            with card("Loss", "Noisy by nature. Trust the previews."):
                 self._chart = ui.echart(_chart(), renderer="svg").classes("chart")
+                ui.label("It appears with the first step.").classes("empty").bind_visibility_from(
+                    self._chart, "visible", value=False
+                )
 
     def show(self, status: Status, curves: list[list[tuple[int, float]]]) -> None:
         self._words.text, self._bar.value = progress_words(status), status.step / (status.steps or 1)
@@ -40,7 +43,7 @@ class Progress:
             for name, curve in zip(CURVES.values(), curves, strict=True)
             if curve
         ]
-        options = self._chart.options
+        options, self._chart.visible = self._chart.options, bool(series)
         if series != options["series"] or options["xAxis"]["max"] != (status.steps or None):
             options["series"], options["xAxis"]["max"] = series, status.steps or None
             options["legend"]["show"] = len(series) > 1
@@ -58,7 +61,7 @@ def _chart() -> dict[str, Any]:
     return {
         "animation": False,
         "color": ["#5046c8", "#d97706"],
-        "grid": {"left": 4, "right": 16, "top": 28, "bottom": 4},
+        "grid": {"left": 4, "right": 20, "top": 28, "bottom": 28},
         "legend": {"show": False, "top": 0},
         "tooltip": {"trigger": "axis"},
         "xAxis": axis | {"min": 0, "max": None, "splitLine": {"show": False}, "axisLabel": {"hideOverlap": True}},

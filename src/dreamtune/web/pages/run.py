@@ -39,8 +39,8 @@ class RunPage:
         self._library, self._run = library, run
         self._download: Download | None = None
         ui.page_title(f"{run.name} · dreamtune")
-        with box("row spread"):
-            self._title, self._actions = Region(self._draw_title, "titles"), Region(self._draw_actions, "row")
+        with box("line spread"):
+            self._title, self._actions = Region(self._draw_title, "titles"), Region(self._draw_actions, "line")
         self._refusal, self._failure, self._unreadable = Problem(), Problem(), Problem()
         with ui.tabs().props("no-caps align=left dense active-color=primary").classes("tabs") as tabs:
             progress, compare, trying, details = map(ui.tab, ("Progress", "Compare", "Try prompts", "Details"))
@@ -71,7 +71,7 @@ class RunPage:
             self._compare.show(status)
 
     def _draw_title(self, state: State, about: str) -> None:
-        with box("row"):
+        with box("line"):
             heading(self._run.name, 1)
             badge(state)
         ui.label(about).classes("quiet")
@@ -100,7 +100,7 @@ class RunPage:
                 raise DreamtuneError("Say how many more steps to train: 1 or more.")
             self._resume(steps + int(more.value or 0))
 
-        with button("Train longer", icon="more_time"), ui.menu(), box("menu row"):
+        with button("Train longer", icon="more_time"), ui.menu(), box("menu line"):
             more = ui.number("More steps", value=max(1, steps // 2), precision=0).props(FIELD)
             button("Go on", partial(self._attempt, go_on), main=True)
 

@@ -9,10 +9,11 @@ from dreamtune.settings import SampleSettings
 from dreamtune.web.library import Library
 from dreamtune.web.pages.fields import Form
 from dreamtune.web.pages.parts import FIELD, Problem, Region, box, button, card, job_line
-from dreamtune.web.pages.pictures import picture_table, step_name
+from dreamtune.web.pages.pictures import picture_row, picture_table, step_name
 from dreamtune.web.run import RESULT, Run, Status
 
 MOST_SHOWN = 10
+MORE_OPTIONS = ("negative_prompt", "count", "seed", "strength", "guidance", "steps", "resolution", "height")
 
 
 def version_name(version: int) -> str:
@@ -27,24 +28,16 @@ class Trying:
                 self._form.add("prompt", "What to draw", "One prompt on each line. Include the trigger word.")
                 self._chosen = ui.select([], label="With", value=[], multiple=True).props(f"{FIELD} use-chips")
             with ui.expansion("More options", icon="tune").classes("fold outer"), box("fields"):
-                for name in (
-                    "negative_prompt",
-                    "count",
-                    "seed",
-                    "strength",
-                    "guidance",
-                    "steps",
-                    "resolution",
-                    "height",
-                ):
-                    self._form.add(name, name.replace("_", " ").capitalize())
+                for name in MORE_OPTIONS:
+                    self._form.add(name)
             self._problem = Problem()
-            with box("row"):
+            with box("line"):
                 self._button = button("Draw", self._start, "brush", main=True)
                 self._cancel = button("Cancel", run.sampling.kill)
                 self._job = Region(job_line)
         self._drawn = Region(self._draw)
-        self._form.fill({"prompt": [*filter(None, [run.options().get("prompt")])]})
+        prompts = [*run.options().get("sample_prompt", []), run.options().get("prompt", "")]
+        self._form.fill({"prompt": prompts[:1]})
 
     def show(self, status: Status) -> None:
         versions = [RESULT] * (status.state == "finished") + status.checkpoints[::-1]
@@ -79,5 +72,9 @@ class Trying:
     def _draw(self, tries: list[dict[int, list[Path]]]) -> None:
         for drawn in tries:
             columns = dict(sorted(drawn.items(), key=lambda column: (column[0] == RESULT, column[0])))
-            with box("card"):
-                picture_table(self._run, columns, lambda version: ui.label(version_name(version)))
+            with box("card stack"):
+                if len(columns) > 1:
+                    picture_table(self._run, columns, lambda version: ui.label(version_name(version)))
+                else:
+                    ui.label(version_name(*columns)).classes("strong")
+                    picture_row(self._run, *columns.values())

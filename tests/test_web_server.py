@@ -1,0 +1,137 @@
+"""Whom a real server answers, and with what."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
+
+import pytest
+
+import dreamtune
+from tests.test_web import PATIENCE, png
+
+pytest.importorskip("nicegui")
+
+TOKEN = "a-token-for-tests"
+SOCKET = "/_nicegui_ws/socket.io/?EIO=4&transport="
+UPGRADE = {
+    "Connection": "Upgrade",
+    "Upgrade": "websocket",
+    "Sec-WebSocket-Version": "13",
+    "Sec-WebSocket-Key": "c2l4dGVlbiBieXRlcyEhIQ==",
+}
+
+
+@contextmanager
+def serving(folder, *flags):
+    """Yields the link that it printed. Afterwards it must have raised nothing, and never have imported torch."""
+    words = [sys.executable, "-X", "importtime", "-m", "dreamtune", "ui", "--port=0", "--no-browser", *flags]
+    environment = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+    with (folder / "server.log").open("w+") as log:
+        server = subprocess.Popen(words, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=log, text=True)
+        try:
+            yield re.search(r"http://\S+", server.stdout.readline())[0]
+        finally:
+            # Under nohup and in background jobs, Ctrl-C is ignored.
+            heeded = os.name == "posix" and signal.getsignal(signal.SIGINT) != signal.SIG_IGN
+            server.send_signal(signal.SIGINT if heeded else signal.SIGTERM)
+            server.communicate(timeout=PATIENCE)
+        log.seek(0)
+        said = log.read()
+    assert "Traceback" not in said, said[said.index("Traceback") :]
+    assert re.search(r"\| +nicegui$", said, re.MULTILINE) and not re.search(r"\| +torch$", said, re.MULTILINE)
+
+
+def ask(link, path="/", **headers):
+    with closing(HTTPConnection(urlsplit(link).netloc, timeout=PATIENCE)) as connection:
+        connection.request("GET", path, headers=headers)
+        response = connection.getresponse()
+        response.body = response.read()
+        return response
+
+
+@pytest.fixture(scope="module")
+def link(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    for name in ("private.png", "runs/private.png", "runs/other/private.png", "runs/dog/samples/a.png"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(png())
+    for name in ("run.json", "notes.txt", "report.html"):
+        (folder / "runs/dog" / name).write_text("{}")
+    (folder / "runs/dog/link.png").symlink_to(folder / "private.png")
+    with serving(folder) as link:
+        yield link
+
+
+def test_it_listens_on_loopback_and_cannot_be_framed(link):
+    assert re.fullmatch(r"http://127\.0\.0\.1:\d+/", link)
+    for host in ("localhost:1", "127.0.0.1", "[::1]:1"):
+        response = ask(link, Host=host)
+        assert response.status == 200
+        assert "frame-ancestors 'none'" in response.getheader("Content-Security-Policy")
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Host": "other.example"},
+        {"Host": "localhost.other.example", "Origin": "http://localhost.other.example"},
+        {"Origin": "http://other.example"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Sec-Fetch-Site": "same-site"},
+    ],
+)
+def test_another_site_gets_no_answer(link, headers):
+    for path in ("/", "/files/dog/samples/a.png", SOCKET + "polling"):
+        assert ask(link, path, **headers).status == 403
+    assert ask(link, SOCKET + "websocket", **UPGRADE, **headers).status == 403
+
+
+def test_its_own_page_and_a_link_to_the_front_are_let_in(link):
+    assert ask(link, SOCKET + "websocket", **UPGRADE, Origin=link.rstrip("/")).status == 101
+    followed = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
+    assert [ask(link, path, **followed).status for path in ("/", "/new?like=dog")] == [200, 403]
+
+
+def test_it_serves_only_the_files_of_runs(link):
+    assert ask(link, "/files/dog/samples/a.png").body == png()
+    assert "sandbox" in ask(link, "/files/dog/report.html").getheader("Content-Security-Policy")
+    outside = ("dog/../private.png", "dog/%2e%2e/private.png", "dog/..%5cprivate.png", "../private.png", "dog/link.png")
+    for path in (*outside, "./private.png", "other/private.png", "dog/notes.txt", "dog/a%00.png"):
+        assert ask(link, f"/files/{path}").status == 404, path
+    assert ask(link, "/thumbnails/unknown").status == 404
+
+
+def test_a_token_is_asked_for_everything(tmp_path):
+    with serving(tmp_path, "--token", TOKEN) as link:
+        assert link.endswith(f"/?token={TOKEN}")
+        for path in ("/", "/?token=wrong", "/?token=%C3%A9", "/favicon.ico", SOCKET + "polling"):
+            assert ask(link, path).status == 403
+        assert ask(link, SOCKET + "websocket", **UPGRADE).status == 403
+        cookie = ask(link, f"/?token={TOKEN}").getheader("Set-Cookie").partition(";")[0]
+        assert ask(link, Cookie=cookie, Host="workstation:1").status == 200
+        assert ask(link, SOCKET + "websocket", **UPGRADE, Cookie=cookie).status == 101
+        assert ask(link, Cookie=cookie, Origin="http://other.example").status == 403
+
+
+def test_any_other_address_gets_a_token_unasked(monkeypatch, listener):
+    tokens = []
+    monkeypatch.setattr(socket.socket, "getsockname", lambda self: ("192.0.2.1", 7860))  # it stays on loopback
+    monkeypatch.setattr("dreamtune.web.site.build_site", lambda library: None)
+    monkeypatch.setattr("uvicorn.Server.run", lambda self, sockets: tokens.append(self.config.app._token))
+    dreamtune.ui(port=0, browser=False, reporter=listener)
+    assert len(tokens[0]) >= 32 and f"?token={tokens[0]}" in listener.said
+
+
+def test_a_port_in_use_and_a_weak_token_are_refused_in_words(link):
+    with pytest.raises(dreamtune.DreamtuneError, match="may be open already"):
+        dreamtune.ui(port=urlsplit(link).port, browser=False)
+    with pytest.raises(dreamtune.DreamtuneError, match="12 or more"):
+        dreamtune.ui(token="1234")
