@@ -24,7 +24,7 @@ class JobReporter(ConsoleReporter):
 
     def plan(self, rows: Mapping[str, str]) -> None:
         super().plan(rows)
-        self._note("Fetching and loading the base model")
+        self._note("Loading the base model. The first time, that is a long download")
         write_note(self._folder / PLAN, rows)
 
     def progress(self, task: str, done: int, total: int, detail: str = "") -> None:

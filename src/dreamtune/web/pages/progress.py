@@ -19,7 +19,7 @@ class Progress:
         with box("card stack"):
             with box("line spread"):
                 self._words, self._activity = ui.label().classes("strong"), Region(busy)
-            self._bar = ui.linear_progress(show_value=False, size="8px").props("rounded")
+            self._bar = ui.linear_progress(show_value=False, size="8px").props("rounded instant-feedback")
         with box("beside"):
             with card("Previews", "The same prompts and the same noise each time."):
                 self._previews = Region(self._draw_previews)

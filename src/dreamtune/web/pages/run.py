@@ -61,7 +61,8 @@ class RunPage:
             status, curves = await threads.io_bound(lambda: (run.status(), run.curves(*CURVES)))
             self._failure.text = status.error
             self._title.show(status.state, description(run))
-            self._actions.show(status.state, status.steps, (run.folder.path / REPORT_FILE).exists())
+            report = run.folder.path / REPORT_FILE
+            self._actions.show(status.state, status.steps, file_url(run, report) if report.exists() else "")
             if self._download:
                 self._download.refresh()
             self._progress.show(status, curves)
@@ -76,10 +77,10 @@ class RunPage:
             badge(state)
         ui.label(about).classes("quiet")
 
-    def _draw_actions(self, state: State, steps: int, has_report: bool) -> None:
+    def _draw_actions(self, state: State, steps: int, report_url: str) -> None:
         run, self._download = self._run, None
-        if has_report:
-            link_button("Report", file_url(run, run.folder.path / REPORT_FILE), "description", target="_blank")
+        if report_url:
+            link_button("Report", report_url, "description", target="_blank")
         if state in ("training", "stopping"):
             button("Stop", partial(self._attempt, run.stop), "pause").set_enabled(state == "training")
             return
