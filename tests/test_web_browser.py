@@ -172,21 +172,28 @@ def test_the_form_shows_each_mistake_at_its_cause(page, photos, tmp_path):
     assert not any((tmp_path / "runs").iterdir())
 
 
-def test_a_full_run_from_the_command_line_becomes_a_single_file(page, train, tmp_path):
+def test_a_full_run_from_the_command_line_is_scored_and_becomes_a_single_file(page, train, tmp_path):
     from diffusers import UNet2DConditionModel
 
     name = "dog #1 100% & co"
-    run = train(output=tmp_path / "runs" / name, method="full", steps=2, checkpoint_every=1, sample_prompt="a dog")
+    run = train(output=tmp_path / "runs" / name, method="full", steps=1)
     with serving(tmp_path) as link:
         page.goto(link)
         expect_state(page, "Finished")
         page.get_by_text(name).click()
         page.get_by_role("tab", name="Compare").click()
-        expect_pictures(page, ".table:has(.foot) img", 2)
-        page.get_by_role("button", name="Make a single file").first.click()
+        page.get_by_role("button", name="Make a single file").last.click()
         file = download(page)
+        press(page, "Score checkpoints")
+        expect(page.locator(".head")).to_contain_text("Recommended")
+        expect(page.locator(".foot")).to_contain_text("Likeness")
+        expect_pictures(page, ".table img", 4)
+        with page.expect_popup() as opened:
+            page.get_by_role("link", name="Report").click()
+        expect(opened.value.locator("body")).to_contain_text("ComfyUI")
+        opened.value.close()
         page.get_by_text("Start another like it").click()
-        expect(page.get_by_label("Preview prompts")).to_have_value("a dog")
+        expect(page.get_by_label("Steps", exact=True)).to_have_value("1")
         expect(page.get_by_role("radio", name="Miniature")).to_be_checked()
         page.goto("about:blank")
     loaded = UNet2DConditionModel.from_single_file(str(file), config=str(run / "model"), subfolder="unet")

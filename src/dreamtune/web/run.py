@@ -1,6 +1,5 @@
 """One run as the page sees it: its state, read from its folder, and what can be done with it."""
 
-import re
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,8 +7,6 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
-
-from PIL import Image
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.history import History
@@ -98,8 +95,11 @@ class Run:
     def sample(self, versions: Sequence[int], options: Mapping[str, Any]) -> None:
         tried = self.path / SAMPLES / TRIED
         folder = next(path for number in count(1) if not (path := tried / f"{number:04d}").exists())
-        shared = {"device": self.options().get("device", "auto"), **options}
+        shared = self._device() | {**options}
         self.sampling.start([self._source(step) | shared | {"output": folder / str(step)} for step in versions])
+
+    def score(self) -> None:
+        self.scoring.start([{"run": self.path} | self._device()])
 
     def tries(self, most: int) -> list[dict[int, list[Path]]]:
         """What `sample` drew, by version, newest first."""
@@ -119,6 +119,10 @@ class Run:
         self._export(version).unlink(missing_ok=True)  # it was made from weights that have since been replaced
         self.converting.start([self._source(version) | {"target": self._export(version), "dtype": "fp16"}])
 
+    def _device(self) -> dict[str, Any]:
+        """A run that had to do without the card goes on doing so."""
+        return {"device": self.options().get("device", "auto")}
+
     def _export(self, version: int) -> Path:
         return self.path / EXPORTS / (f"model-{version}.safetensors" if version else "model.safetensors")
 
@@ -128,10 +132,3 @@ class Run:
     def _is_stepping(self) -> bool:
         """The metrics are written anew just before the first step."""
         return modified(self._metrics) > max(self.training.started, modified(self._settings_file))
-
-
-def prompt_of(picture: Path) -> str:
-    """As the picture itself records it, since a run's preview prompts may change."""
-    with suppress(OSError), Image.open(picture) as image:
-        return re.split(r"\n(?:Negative prompt|Steps): ", image.info.get("parameters", ""))[0]
-    return ""

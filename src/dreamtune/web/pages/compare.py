@@ -5,19 +5,18 @@ from typing import Any
 
 from nicegui import ui
 
+from dreamtune.evaluation.table import absences, table
+from dreamtune.sheets import spaced
 from dreamtune.web.library import Library
 from dreamtune.web.pages.downloads import Download
 from dreamtune.web.pages.parts import FIELD, Problem, Region, box, button, card, job_line
-from dreamtune.web.pages.pictures import picture_table, spread, step_name
+from dreamtune.web.pages.pictures import picture_table, step_name
 from dreamtune.web.run import Run, Status
 
-SCORES = {
-    "dino": ("Likeness", "How like your photos its pictures are (DINO). Higher is better."),
-    "clip_i": ("Kinship", "How like your photos they are in kind (CLIP-I). Higher is better."),
-    "clip_t": ("Follows prompts", "How well they match their prompts (CLIP-T). Higher is better."),
-    "diversity": ("Variety", "How much its pictures differ from each other. Higher is better."),
-    "nearness": ("Copying", "How near its pictures come to one of your photos. Lower is better."),
-}
+LEGEND = (
+    "Likeness, DINO and CLIP-I say how like your photos the pictures are, and CLIP-T how well they follow a prompt. "
+    "Low diversity or high nearness is a sign of copying."
+)
 
 
 class Compare:
@@ -36,7 +35,7 @@ class Compare:
     def show(self, status: Status) -> None:
         self._status, job = status, self._run.scoring.state()
         best = (self._run.folder.scores() or {}).get("recommended")
-        usual = {best, *spread(status.checkpoints, 4)}
+        usual = {best, *spaced(status.checkpoints, 4)}
         suggested = [step for step in status.checkpoints if step in usual]
         names = {step: step_name(step) for step in status.checkpoints}
         if names != self._chosen.options or suggested != self._suggested:
@@ -50,13 +49,17 @@ class Compare:
             download.refresh()
 
     def _redraw(self) -> None:
-        columns = {step: self._status.previews.get(step, []) for step in sorted(self._chosen.value)}
-        self._table.show(columns, self._run.folder.scores() or {})
+        folder, scores = self._run.folder, self._run.folder.scores() or {}
+        # A run without previews has the pictures that scoring drew.
+        pictures = self._status.previews or {
+            row["step"]: [folder.path / names[0] for names in row["pictures"]] for row in scores.get("checkpoints", [])
+        }
+        self._table.show({step: pictures.get(step, []) for step in sorted(self._chosen.value)}, scores)
 
     def _score(self) -> None:
         with self._problem.catching():
             self._library.check_idle()
-            self._run.scoring.start([{"run": self._run.path}])
+            self._run.score()
         self.show(self._status)
 
     def _draw(self, columns: dict[int, list[Path]], scores: dict[str, Any]) -> None:
@@ -66,19 +69,18 @@ class Compare:
                 ui.label("Recommended").classes("badge finished")
 
         def foot(step: int) -> None:
-            row: dict[str, Any] = next((row for row in scores.get("checkpoints", []) if row["step"] == step), {})
-            for key, (name, about) in SCORES.items():
-                if row.get(key) is not None:
-                    with box("line spread").tooltip(about):
-                        ui.label(name).classes("quiet")
-                        ui.label(f"{row[key]:.3f}")
+            for title, cell in [*zip(titles, cells.get(step, []), strict=False)][1:]:
+                with box("line spread"):
+                    ui.label(title).classes("quiet")
+                    ui.label(cell)
             self._downloads.append(Download(self._run, step))
 
         self._downloads = []
+        titles, cells = table(scores) if scores else ([], {})
         if not columns:
             ui.label("Checkpoints appear here as training saves them.").classes("empty")
             return
         picture_table(self._run, columns, head, foot)
         if scores:
-            lacking = [f"{SCORES.get(key, [key])[0]} is missing: {why}" for key, why in scores["missing"].items()]
-            ui.label("\n".join([scores["rule"], *lacking])).classes("note")
+            advice = f"{step_name(scores['recommended'])} is recommended. {scores['rule']}"
+            ui.label("\n\n".join([advice, LEGEND, *absences(scores)])).classes("note")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dreamtune.runs import LORA_FILE
+from dreamtune.report.usage import EMBEDDING_FILE, embedding_name
 from dreamtune.web.files import file_url
 from dreamtune.web.jobs import JobState
 from dreamtune.web.pages.parts import Problem, Region, busy, button, link_button
@@ -21,10 +21,12 @@ class Download(Region):
     def _buttons(self, files: list[Path], job: JobState) -> None:
         run = self._run
         for file in files:
-            # Other programs list these by file name, so it has to say which run it is.
-            kind = file.stem if files[1:] and file.name != LORA_FILE else ""
-            name = "-".join(filter(None, [run.name, kind, str(self._version or "")])) + file.suffix
-            link_button(f"Download {kind}".strip(), file_url(run, file), "download", main=self._main, download=name)
+            # Other programs know these by their names.
+            embedding = file.name == EMBEDDING_FILE
+            stem = embedding_name(run.options().get("token", run.name)) if embedding else run.name
+            name = f"{stem}-{self._version}{file.suffix}" if self._version else stem + file.suffix
+            text = "Download embedding" if embedding else "Download"
+            link_button(text, file_url(run, file), "download", main=self._main, download=name)
         if not files and job.running:
             busy("Making the file")
         elif not files and run.options().get("method") == "full":

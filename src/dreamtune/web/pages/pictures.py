@@ -1,23 +1,20 @@
 """Pictures side by side: a column for each version of the model, a row for each prompt."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
 from nicegui import ui
 
+from dreamtune.report.pictures import by_prompt
 from dreamtune.web.files import file_url
 from dreamtune.web.pages.parts import box, picture
-from dreamtune.web.run import Run, prompt_of
+from dreamtune.web.run import Run
 
 
 def step_name(step: int) -> str:
     return f"Step {step:,}" if step else "Before"
-
-
-def spread(steps: Sequence[int], most: int) -> list[int]:
-    """Evenly spaced, with the first and the last."""
-    return sorted({steps[round(place * (len(steps) - 1) / (most - 1))] for place in range(most)}) if steps else []
 
 
 def picture_table(
@@ -33,13 +30,10 @@ def picture_table(
 
     with box("scroll"), box("table").style(f"--columns: {len(columns)}"):
         cells(head, "head line")
-        above = None
-        for row in range(max(map(len, columns.values()))):
-            paths = [column[row] if column[row:] else None for column in columns.values()]
-            prompt = prompt_of([*filter(None, paths)][-1])
-            if prompt != above:
-                ui.label(above := prompt).classes("across")
-            for path in paths:
+        grouped = [by_prompt(paths) for paths in columns.values()]
+        for prompt in dict.fromkeys(prompt for column in grouped for prompt in column):
+            ui.label(prompt).classes("across")
+            for path in chain(*zip_longest(*(column.get(prompt, []) for column in grouped))):
                 if path:
                     _linked(run, path, prompt)
                 else:
@@ -50,10 +44,11 @@ def picture_table(
 
 def picture_row(run: Run, paths: Sequence[Path]) -> None:
     with box("figures"):
-        for path, prompt in zip(paths, map(prompt_of, paths), strict=True):
-            with box("field"):
-                _linked(run, path, prompt)
-                ui.label(prompt).classes("hint")
+        for prompt, pictures in by_prompt(paths).items():
+            for path in pictures:
+                with box("field"):
+                    _linked(run, path, prompt)
+                    ui.label(prompt).classes("hint")
 
 
 def _linked(run: Run, path: Path, prompt: str) -> None:

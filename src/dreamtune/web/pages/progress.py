@@ -5,11 +5,13 @@ from typing import Any
 
 from nicegui import ui
 
+from dreamtune.evaluation.rule import LOSS
+from dreamtune.sheets import spaced
 from dreamtune.web.pages.parts import Region, box, busy, card, progress_words
-from dreamtune.web.pages.pictures import picture_table, spread, step_name
+from dreamtune.web.pages.pictures import picture_table, step_name
 from dreamtune.web.run import Run, Status
 
-CURVES = {"loss": "Training loss", "validation_loss": "Validation loss"}
+CURVES = {"loss": "Training loss", LOSS: "Validation loss"}
 MOST_PREVIEWS = 7
 
 
@@ -32,7 +34,7 @@ class Progress:
     def show(self, status: Status, curves: list[list[tuple[int, float]]]) -> None:
         self._words.text, self._bar.value = progress_words(status), status.step / (status.steps or 1)
         self._activity.show("Saving, then stopping" if status.state == "stopping" else status.activity)
-        self._previews.show({step: status.previews[step] for step in spread([*status.previews], MOST_PREVIEWS)})
+        self._previews.show({step: status.previews[step] for step in spaced([*status.previews], MOST_PREVIEWS)})
         series = [
             {
                 "name": name,
