@@ -172,9 +172,10 @@ def test_the_form_shows_each_mistake_at_its_cause(page, photos, tmp_path):
     assert not any((tmp_path / "runs").iterdir())
 
 
-def test_a_full_run_from_the_command_line_is_scored_and_becomes_a_single_file(page, train, tmp_path):
+def test_a_full_run_from_the_command_line_is_scored_and_becomes_a_single_file(page, train, tmp_path, monkeypatch):
     from diffusers import UNet2DConditionModel
 
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))  # scores as without DINO and CLIP, on any machine
     name = "dog #1 100% & co"
     run = train(output=tmp_path / "runs" / name, method="full", steps=1)
     with serving(tmp_path) as link:

@@ -43,7 +43,7 @@ class Compare:
             self._chosen.set_options(names, value=suggested if self._chosen.value == self._suggested else own_choice)
             self._suggested = suggested
         self._button.enabled = bool(names) and not job.running
-        self._job.show(job)
+        self._job.show(self._run.scoring, job)
         self._redraw()
         for download in self._downloads:
             download.refresh()
@@ -70,9 +70,10 @@ class Compare:
 
         def foot(step: int) -> None:
             for title, cell in [*zip(titles, cells.get(step, []), strict=False)][1:]:
-                with box("line spread"):
-                    ui.label(title).classes("quiet")
-                    ui.label(cell)
+                if cell != "-":
+                    with box("line spread"):
+                        ui.label(title).classes("quiet")
+                        ui.label(cell)
             self._downloads.append(Download(self._run, step))
 
         self._downloads = []
@@ -82,5 +83,5 @@ class Compare:
             return
         picture_table(self._run, columns, head, foot)
         if scores:
-            advice = f"{step_name(scores['recommended'])} is recommended. {scores['rule']}"
+            advice = f"Recommended: step {scores['recommended']:,}. {scores['rule']}"
             ui.label("\n\n".join([advice, LEGEND, *absences(scores)])).classes("note")

@@ -9,7 +9,7 @@ from nicegui import html, ui
 from dreamtune.console import reporting
 from dreamtune.errors import DreamtuneError, counted
 from dreamtune.events import Reporter
-from dreamtune.web.jobs import JobState
+from dreamtune.web.jobs import Job, JobState
 from dreamtune.web.run import State, Status
 
 FIELD = "outlined stack-label hide-bottom-space no-error-icon"
@@ -73,8 +73,11 @@ def busy(text: str) -> None:
             ui.label(text)
 
 
-def job_line(state: JobState) -> None:
-    busy(state.activity)
+def job_line(job: Job, state: JobState) -> None:
+    if state.running:
+        with box("line"):
+            busy(state.activity)
+            ui.button("Cancel", on_click=job.kill).props("flat dense no-caps")
     if state.error:
         Problem(state.error)
 

@@ -33,7 +33,6 @@ class Trying:
             self._problem = Problem()
             with box("line"):
                 self._button = button("Draw", self._start, "brush", main=True)
-                self._cancel = button("Cancel", run.sampling.kill)
                 self._job = Region(job_line)
         self._drawn = Region(self._draw)
         prompts = [*run.options().get("sample_prompt", []), run.options().get("prompt", "")]
@@ -50,8 +49,8 @@ class Trying:
 
     def _show_job(self) -> None:
         job = self._run.sampling.state()
-        self._button.enabled, self._cancel.visible = not job.running, job.running
-        self._job.show(job)
+        self._button.enabled = not job.running
+        self._job.show(self._run.sampling, job)
         self._drawn.show(self._run.tries(MOST_SHOWN))
 
     def _start(self) -> None:
