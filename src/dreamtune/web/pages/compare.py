@@ -9,7 +9,7 @@ from dreamtune.evaluation.table import absences, table
 from dreamtune.sheets import spaced
 from dreamtune.web.library import Library
 from dreamtune.web.pages.downloads import Download
-from dreamtune.web.pages.parts import FIELD, Problem, Region, box, button, card, job_line
+from dreamtune.web.pages.parts import FIELD, JobLine, Problem, Region, box, button, card
 from dreamtune.web.pages.pictures import picture_table, step_name
 from dreamtune.web.run import Run, Status
 
@@ -30,10 +30,10 @@ class Compare:
                 self._chosen = ui.select([], label="Checkpoints", value=[], multiple=True, on_change=self._redraw)
                 self._chosen.props(f"{FIELD} use-chips").classes("grow")
                 self._button = button("Score checkpoints", self._score, "insights")
-            self._problem, self._job, self._table = Problem(), Region(job_line), Region(self._draw)
+            self._problem, self._job, self._table = Problem(), JobLine(run.scoring, self._button), Region(self._draw)
 
     def show(self, status: Status) -> None:
-        self._status, job = status, self._run.scoring.state()
+        self._status = status
         best = (self._run.folder.scores() or {}).get("recommended")
         usual = {best, *spaced(status.checkpoints, 4)}
         suggested = [step for step in status.checkpoints if step in usual]
@@ -42,8 +42,8 @@ class Compare:
             own_choice = [step for step in self._chosen.value if step in names]
             self._chosen.set_options(names, value=suggested if self._chosen.value == self._suggested else own_choice)
             self._suggested = suggested
-        self._button.enabled = bool(names) and not job.running
-        self._job.show(self._run.scoring, job)
+        self._button.visible = bool(names)
+        self._job.refresh()
         self._redraw()
         for download in self._downloads:
             download.refresh()

@@ -9,7 +9,7 @@ from nicegui import html, ui
 from dreamtune.console import reporting
 from dreamtune.errors import DreamtuneError, counted
 from dreamtune.events import Reporter
-from dreamtune.web.jobs import Job, JobState
+from dreamtune.web.jobs import Job
 from dreamtune.web.run import State, Status
 
 FIELD = "outlined stack-label hide-bottom-space no-error-icon"
@@ -73,15 +73,6 @@ def busy(text: str) -> None:
             ui.label(text)
 
 
-def job_line(job: Job, state: JobState) -> None:
-    if state.running:
-        with box("line"):
-            busy(state.activity)
-            ui.button("Cancel", on_click=job.kill).props("flat dense no-caps")
-    if state.error:
-        Problem(state.error)
-
-
 def command_box(command: str) -> None:
     with box("command"):
         ui.label(command)
@@ -136,6 +127,22 @@ class Problem(ui.label):
                 yield
         except DreamtuneError as error:
             self.text = str(error)
+
+
+class JobLine:
+    """What a job is doing, a way to end it, and why it failed. `starter` is disabled meanwhile."""
+
+    def __init__(self, job: Job, starter: ui.button) -> None:
+        self._job, self._starter = job, starter
+        with box("line") as self._line:
+            self._activity = Region(busy)
+            ui.button("Cancel", on_click=job.kill).props("flat dense no-caps")
+        self._line.visible, self._problem = False, Problem()
+
+    def refresh(self) -> None:
+        state = self._job.state()
+        self._line.visible, self._starter.enabled, self._problem.text = state.running, not state.running, state.error
+        self._activity.show(state.activity)
 
 
 def choice_cards(options: Mapping[str, Any], value: str) -> ui.radio:

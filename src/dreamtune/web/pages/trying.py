@@ -8,7 +8,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.settings import SampleSettings
 from dreamtune.web.library import Library
 from dreamtune.web.pages.fields import Form
-from dreamtune.web.pages.parts import FIELD, Problem, Region, box, button, card, job_line
+from dreamtune.web.pages.parts import FIELD, JobLine, Problem, Region, box, button, card
 from dreamtune.web.pages.pictures import picture_row, picture_table, step_name
 from dreamtune.web.run import RESULT, Run, Status
 
@@ -32,8 +32,8 @@ class Trying:
                     self._form.add(name)
             self._problem = Problem()
             with box("line"):
-                self._button = button("Draw", self._start, "brush", main=True)
-                self._job = Region(job_line)
+                draw = button("Draw", self._start, "brush", main=True)
+            self._job = JobLine(run.sampling, draw)
         self._drawn = Region(self._draw)
         prompts = [*run.options().get("sample_prompt", []), run.options().get("prompt", "")]
         self._form.fill({"prompt": prompts[:1]})
@@ -48,9 +48,7 @@ class Trying:
         self._show_job()
 
     def _show_job(self) -> None:
-        job = self._run.sampling.state()
-        self._button.enabled = not job.running
-        self._job.show(self._run.sampling, job)
+        self._job.refresh()
         self._drawn.show(self._run.tries(MOST_SHOWN))
 
     def _start(self) -> None:
