@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dreamtune.families.locate import SHORT_NAMES
-from dreamtune.runs import LORA_FILE, MODEL_FOLDER, RunFolder
+from dreamtune.runs import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, RunFolder
 from dreamtune.runtime.weight_files import WeightFile
 from dreamtune.settings import Resolved
 from dreamtune.settings.recipes import folder_name
 
-EMBEDDING_FILE = "embedding.safetensors"
 UNREAD_BY_DIFFUSERS = {"dora": "diffusers would drop DoRA's magnitudes", "lokr": "diffusers cannot read this LoKr"}
 
 

@@ -77,6 +77,7 @@ def problem_with(entry: Entry) -> str:
 def thumbnail(entry: Entry, framing: Framing) -> bytes | None:
     """A JPEG of what training will see, unless the file is broken."""
     for example in inspect([entry], Reporter(), "")[0]:
-        ImageOps.contain(framing.typical(example).render(), THUMBNAIL).save(content := BytesIO(), "JPEG", quality=88)
+        seen = framing.typical_view(example).render()
+        ImageOps.contain(seen, THUMBNAIL).save(content := BytesIO(), "JPEG", quality=88)
         return content.getvalue()
     return None
