@@ -32,8 +32,7 @@ def page(tmp_path):
     foreign, errors = [], []
 
     def note(url):
-        here = urlsplit(page.url).netloc
-        if urlsplit(url).scheme not in ("data", "blob") and urlsplit(url).netloc != here:
+        if urlsplit(url).scheme not in ("data", "blob") and urlsplit(url).netloc != urlsplit(page.url).netloc:
             foreign.append(url)
 
     expect.set_options(timeout=PATIENCE * 1000)
@@ -88,6 +87,7 @@ def test_from_photos_to_a_file_that_diffusers_loads(page, photos, tmp_path):
         expect_pictures(page, ".tile img", 5)
         page.get_by_label("Caption of 0.png").fill(MARKUP)
         expect(page.get_by_text("Saved", exact=True)).to_be_visible()
+        expect(page.get_by_text(f"Trained as: sks, {MARKUP}", exact=True)).to_be_visible()
         page.get_by_label("What it is").fill("dog")
         page.get_by_role("radio", name="Miniature").click()
         expect(page.get_by_label("Steps", exact=True)).to_have_value("300")
@@ -122,7 +122,6 @@ def test_from_photos_to_a_file_that_diffusers_loads(page, photos, tmp_path):
         expect_pictures(page, ".figures img", 2)
         expect(page.locator(".figures")).to_contain_text("sks dog on red")
         file = download(page)
-        page.goto("about:blank")
 
     assert [path.read_text() for path in (tmp_path / "runs").rglob("0.txt")] == [MARKUP]
     assert file.name == "dog.safetensors" and file.read_bytes() == (run / "lora.safetensors").read_bytes()
@@ -168,7 +167,6 @@ def test_the_form_shows_each_mistake_at_its_cause(page, photos, tmp_path):
         page.reload()
         expect(page.get_by_label("Model", exact=True)).to_have_value("./nowhere")
         expect(page.get_by_text("25 photos")).to_be_visible()
-        page.goto("about:blank")
     assert not any((tmp_path / "runs").iterdir())
 
 
@@ -187,7 +185,7 @@ def test_a_full_run_from_the_command_line_is_scored_and_becomes_a_single_file(pa
         file = download(page)
         press(page, "Score checkpoints")
         expect(page.locator(".head")).to_contain_text("Recommended")
-        expect(page.locator(".foot")).to_contain_text("Likeness")
+        expect(page.locator(".note")).to_contain_text("No Likeness")
         expect_pictures(page, ".table img", 4)
         with page.expect_popup() as opened:
             page.get_by_role("link", name="Report").click()
@@ -196,7 +194,6 @@ def test_a_full_run_from_the_command_line_is_scored_and_becomes_a_single_file(pa
         page.get_by_text("Start another like it").click()
         expect(page.get_by_label("Steps", exact=True)).to_have_value("1")
         expect(page.get_by_role("radio", name="Miniature")).to_be_checked()
-        page.goto("about:blank")
     loaded = UNet2DConditionModel.from_single_file(str(file), config=str(run / "model"), subfolder="unet")
     trained = UNet2DConditionModel.from_pretrained(run / "model/unet").state_dict()
     torch.testing.assert_close(loaded.state_dict(), trained, atol=2e-3, rtol=1e-3)

@@ -35,6 +35,7 @@ class Base:
     options: dict[str, Any] = field(default_factory=dict)
 
 
+TRIGGER = "sks"
 SUBJECTS = {
     "object": Subject(
         "An object or a pet",

@@ -16,6 +16,7 @@ from dreamtune.api.check import STRIDE
 from dreamtune.data.examples import Entry
 from dreamtune.data.images import MOST_BYTES
 from dreamtune.data.views import Framing, on_grid
+from dreamtune.data.wording import completed
 from dreamtune.errors import counted, listed
 from dreamtune.settings import Concept
 from dreamtune.settings.shared import FRAMING, SELECTION
@@ -35,7 +36,8 @@ class Gallery:
         self.data, self._library, self._files, self._on_change = data, library, files, on_change
         self._listed: Concept | None = None
         self._album: Album | None = None
-        self._prompt, self._boxes, self._turn = "", list[ui.textarea](), asyncio.Lock()
+        self._concept, self._turn = Concept(), asyncio.Lock()
+        self._rewordings: list[Callable[[], None]] = []  # one for each tile on view
         self._picker = Picker("Choose a folder of photos")
         with box("sources"):
             self._upload = ui.upload(
@@ -53,8 +55,8 @@ class Gallery:
     async def follow(self, concept: Concept, resolution: int) -> None:
         """Does no more than the change calls for, as listing a large folder takes seconds."""
         async with self._turn:
-            self._prompt = concept.prompt or ""
-            listing = replace(_only(concept, SELECTION), data=self.data, ignore_captions=concept.ignore_captions)
+            self._concept = concept
+            listing = replace(_only(concept, SELECTION, "ignore_captions", "mask", "mask_dir"), data=self.data)
             if listing != self._listed:
                 self._listed, self._album = listing, None
                 if self.data:
@@ -64,8 +66,8 @@ class Gallery:
                     self._waiting.show("")
             size = on_grid(concept.resolution or resolution, concept.height, STRIDE)
             self._region.show(self._album, Framing(size, STRIDE, _only(concept, FRAMING)))
-            for caption in self._boxes:
-                caption.props["placeholder"] = self._prompt
+            for reword in self._rewordings:
+                reword()
 
     @property
     def dropped(self) -> bool:
@@ -112,7 +114,7 @@ class Gallery:
             await self._use(self.data)
 
     def _draw(self, album: Album | None, framing: Framing) -> None:
-        self._boxes = []
+        self._rewordings = []
         if not album:
             return
         with box("line"):
@@ -133,13 +135,21 @@ class Gallery:
             pager.props("max-pages=7 boundary-numbers")
 
     def _draw_page(self, album: Album, framing: Framing, page: int) -> None:
-        self._boxes = [self._tile(album, entry, framing) for entry in album.entries[(page - 1) * PAGE : page * PAGE]]
+        shown = album.entries[(page - 1) * PAGE : page * PAGE]
+        self._rewordings = [self._tile(album, entry, framing) for entry in shown]
 
-    def _tile(self, album: Album, entry: Entry, framing: Framing) -> ui.textarea:
+    def _tile(self, album: Album, entry: Entry, framing: Framing) -> Callable[[], None]:
+        def reword() -> None:
+            prompt = caption.props["placeholder"] = self._concept.prompt or ""
+            text = album.captions[entry.name] or prompt
+            final = completed(text, self._concept)
+            wording.text = f"Trained as: {final}" if final != text else ""
+
         def save() -> None:
             with problem.catching():
                 album.set_caption(entry, caption.value or "")
                 note.text = "Saved"
+            reword()
 
         async def explain() -> None:
             problem.text = await run.io_bound(problem_with, entry)
@@ -150,13 +160,15 @@ class Gallery:
             if self.dropped:
                 remove = ui.button(icon="close", color="white", on_click=partial(self._remove, entry))
                 remove.props("round dense unelevated size=sm text-color=dark").props["aria-label"] = f"Remove {name}"
-            caption = ui.textarea(value=album.captions[entry.name], placeholder=self._prompt, on_change=save)
+            caption = ui.textarea(value=album.captions[entry.name], on_change=save)
             caption.props("borderless dense autogrow debounce=500")
             caption.props.update({"readonly": bool(fixed), "aria-label": f"Caption of {name}"})
-            note, problem = ui.label(fixed or name).classes("hint"), Problem()
-        return caption
+            wording, note = (ui.label(text).classes("hint") for text in ("", fixed or name))
+            problem = Problem()
+        reword()
+        return reword
 
 
-def _only(concept: Concept, group: str) -> Concept:
+def _only(concept: Concept, group: str, *more: str) -> Concept:
     names = [declared.name for declared, rules in Concept.declarations() if rules.group == group]
-    return Concept(**{name: getattr(concept, name) for name in names})
+    return Concept(**{name: getattr(concept, name) for name in (*names, *more)})

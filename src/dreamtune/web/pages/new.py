@@ -30,7 +30,7 @@ from dreamtune.web.pages.parts import (
     heading,
 )
 from dreamtune.web.pages.picker import Picker
-from dreamtune.web.presets import BASES, OTHER, SUBJECTS, short_name
+from dreamtune.web.presets import BASES, OTHER, SUBJECTS, TRIGGER, short_name
 from dreamtune.web.run import Run
 
 
@@ -56,8 +56,10 @@ class NewRun:
             self._draw_base(before.get("model", Settings.model))
         with card("4. Train"):
             self._draw_start()
+        self._form.fill(before or {"trigger": TRIGGER})
         self._preset = self._suggested()
-        self._form.fill(before or self._preset)
+        if not before:
+            self._form.fill(self._preset)
         for choice in (self._subject, self._word, self._noun, self._base):
             choice.on_value_change(self._apply_preset)
         # One look at the form serves a burst of changes.
@@ -67,13 +69,12 @@ class NewRun:
         add, draft = self._form.add, self._draft
         self._subject = choice_cards(SUBJECTS, draft.get("subject", "object"))
         with box("fields"):
-            with box("field"):
-                self._word = ui.input("Trigger word", value=draft.get("word", "sks")).props(FIELD)
-                ui.label("A rare word that will call it up in your prompts.").classes("hint")
+            about = "A rare word that will call it up in your prompts. Captions that lack it are given it."
+            self._word = add("trigger", "Trigger word", about).widget
             with box("field"):
                 self._noun = ui.input("What it is", value=draft.get("noun", "")).props(FIELD)
                 ui.label("One plain word: dog, teapot, woman, style.").classes("hint")
-            add("prompt", "Prompt", "The caption of each photo that has none. Put the trigger word in those that do.")
+            add("prompt", "Prompt", "The caption of each photo that has none.")
             add("class_prompt", "Class prompt", "Optional, and slower. Keeps others of its kind from looking like it.")
         add(
             "sample_prompt", "Preview prompts", "Drawn again and again during training, so that you can watch it learn."
@@ -135,7 +136,7 @@ class NewRun:
         return {"name": name} | self._options()
 
     def _as_left(self, options: dict[str, Any]) -> dict[str, Any]:
-        return {"subject": self._subject.value, "word": self._word.value, "noun": self._noun.value, "options": options}
+        return {"subject": self._subject.value, "noun": self._noun.value, "options": options}
 
     async def _refresh(self) -> None:
         self._changed, options, command, problem = False, self._named(), "", ""
