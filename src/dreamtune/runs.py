@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -16,26 +16,20 @@ from dreamtune.events import Reporter
 from dreamtune.files import check_format, check_writable, read_json, read_text, remove_drafts, replacing
 from dreamtune.layout import Files, Format
 from dreamtune.settings import Resolved
-from dreamtune.settings.file import FORMAT_1_DEFAULTS, read_settings, write_settings
+from dreamtune.settings.file import FORMAT_1_DEFAULTS, SETTINGS_FILE, read_settings, write_settings
 
 FORMAT = 2
+SCORES_FORMAT = 1
 EMBEDDING_FILE = "embedding.safetensors"
 LORA_FILE, MODEL_FOLDER, STATE_FILE = "lora.safetensors", "model", "state.safetensors"
-SETTINGS_FILE, IDENTITY_FILE, METRICS_FILE = "settings.toml", "run.json", "metrics.jsonl"
+IDENTITY_FILE, METRICS_FILE, FAILURE_FILE, LOCK_FILE = "run.json", "metrics.jsonl", "failure.txt", ".lock"
 CHECKPOINTS, SAMPLES, LOGS, PUBLISHED_FILE = "checkpoints", "samples", "logs", "published.json"
+EVALUATION, SCORES_FILE, REPORT_FILE, SHEET_FILE = "evaluation", "scores.json", "report.html", "dataset.jpg"
 NESTED = ".dreamtune"  # the run folder inside a replaced tool's output folder
 # The identity comes last, so that a move which was cut short is finished by the next attempt.
 CONTENTS = (
-    LORA_FILE,
-    EMBEDDING_FILE,
-    MODEL_FOLDER,
-    CHECKPOINTS,
-    SAMPLES,
-    LOGS,
-    PUBLISHED_FILE,
-    METRICS_FILE,
-    SETTINGS_FILE,
-    IDENTITY_FILE,
+    *(LORA_FILE, EMBEDDING_FILE, MODEL_FOLDER, CHECKPOINTS, SAMPLES, LOGS),
+    *(EVALUATION, SCORES_FILE, REPORT_FILE, SHEET_FILE, PUBLISHED_FILE, METRICS_FILE, SETTINGS_FILE, IDENTITY_FILE),
 )
 
 
@@ -80,11 +74,7 @@ class RunFolder:
         return [name for name in sorted({*stored, *identity} - {*may_differ}) if stored.get(name) != identity.get(name)]
 
     def _stored_identity(self) -> dict[str, Any]:
-        file = self.path / IDENTITY_FILE
-        try:
-            stored = dict(json.loads(read_text(file)))
-        except (FileNotFoundError, ValueError, TypeError):
-            return {}
+        stored = _stored_json(file := self.path / IDENTITY_FILE)
         check_format(file, stored.get("format", FORMAT), FORMAT)
         return stored
 
@@ -95,17 +85,56 @@ class RunFolder:
         names = (state.parent.name for state in self.path.glob(f"{CHECKPOINTS}/step-*/{STATE_FILE}"))
         return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step-(\d{6,})", name)))
 
+    def previews(self) -> dict[int, list[Path]]:
+        """By step, each step's in the order in which they were drawn."""
+        matches = (re.fullmatch(r"step-(\d+)-(\d+)\.png", path.name) for path in self.path.glob(f"{SAMPLES}/step-*"))
+        found: dict[int, list[Path]] = {}
+        for step, _, name in sorted((int(match[1]), int(match[2]), match[0]) for match in matches if match):
+            found.setdefault(step, []).append(self.path / SAMPLES / name)
+        return found
+
+    def scores(self) -> dict[str, Any] | None:
+        """What `evaluate` last found, if it has run."""
+        stored = _stored_json(file := self.path / SCORES_FILE)
+        check_format(file, stored.get("format", SCORES_FORMAT), SCORES_FORMAT)
+        return stored or None
+
+    def write_scores(self, scores: Mapping[str, Any]) -> None:
+        _write_json(self.path / SCORES_FILE, {"format": SCORES_FORMAT, **scores})
+
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, advice: str = "Give this one its own --output.") -> Iterator[None]:
         check_writable(self.path)
         try:
-            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+            lock = FileLock(self.path / LOCK_FILE).acquire(timeout=0.5)  # `busy` takes it for an instant
         except Timeout as error:
-            raise DreamtuneError(f"Another run is writing to {self.path}. Give this one its own --output.") from error
+            raise DreamtuneError(f"Another run is writing to {self.path}. {advice}") from error
         with lock:
             remove_drafts(self.path)
             remove_drafts(self.path / SAMPLES)
             yield
+
+    def busy(self) -> bool:
+        """Whether some process holds the folder now."""
+        try:
+            if (self.path / LOCK_FILE).exists():
+                with FileLock(self.path / LOCK_FILE, timeout=0):
+                    pass
+        except OSError as error:  # a folder that may only be read is nobody's
+            return isinstance(error, Timeout)
+        return False
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        """Leaves the reason in the folder, where it outlives the terminal, until the next attempt."""
+        note = self.path / FAILURE_FILE
+        note.unlink(missing_ok=True)
+        try:
+            yield
+        except Exception as error:
+            with suppress(OSError):  # the reason may be a full disk
+                note.write_text(str(error) or type(error).__name__, encoding="utf-8", errors="replace")
+            raise
 
     def claim(
         self,
@@ -132,8 +161,7 @@ class RunFolder:
         if settings.resume and not steps:
             reporter.say(f"There is nothing to resume in {root}, so training starts from the beginning.")
         version = self._stored_identity().get("format", FORMAT)  # a run that goes on keeps its own
-        with replacing(self.path / IDENTITY_FILE) as draft:
-            draft.write_text(json.dumps({"format": version, **identity}, indent=2) + "\n", encoding="utf-8")
+        _write_json(self.path / IDENTITY_FILE, {"format": version, **identity})
         write_settings(self.path / SETTINGS_FILE, settings)
 
     def published(self) -> dict[str, list[str]]:
@@ -170,7 +198,7 @@ class RunFolder:
 
     def _move_aside(self, root: Path) -> Path | None:
         # In a folder that never was a run, the user's own checkpoints/, samples/ and logs/ are in nobody's way.
-        spared = () if self.identity() or self.checkpoint_steps() else (CHECKPOINTS, SAMPLES, LOGS)
+        spared = () if self.identity() or self.checkpoint_steps() else (CHECKPOINTS, SAMPLES, LOGS, EVALUATION)
         own = [self.path / name for name in CONTENTS if name not in spared]
         present = [path for path in [*(root / name for name in self.published()), *own] if path.exists()]
         if not present:
@@ -179,6 +207,18 @@ class RunFolder:
         for path in filter(Path.exists, present):  # one may have gone along with its folder
             move_into(aside, path, root)
         return aside
+
+
+def _stored_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(read_text(file)))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+
+
+def _write_json(file: Path, content: Mapping[str, Any]) -> None:
+    with replacing(file) as draft:
+        draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def move_into(aside: Path, path: Path, root: Path) -> None:

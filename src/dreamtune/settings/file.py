@@ -10,6 +10,7 @@ from dreamtune.settings.train import Settings
 
 FORMAT = 2
 FORMAT_1_DEFAULTS = {"hold_out": 0, "max_tokens": 75}  # what runs did before these could be chosen
+SETTINGS_FILE = "settings.toml"
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -1,0 +1,56 @@
+"""Pictures side by side: a column for each version of the model, a row for each prompt."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any
+
+from nicegui import ui
+
+from dreamtune.report.pictures import by_prompt
+from dreamtune.web.files import file_url
+from dreamtune.web.pages.parts import box, picture
+from dreamtune.web.run import Run
+
+
+def step_name(step: int) -> str:
+    return f"Step {step:,}" if step else "Before"
+
+
+def picture_table(
+    run: Run,
+    columns: Mapping[int, Sequence[Path]],
+    head: Callable[[int], Any],
+    foot: Callable[[int], Any] | None = None,
+) -> None:
+    def cells(draw: Callable[[int], Any], classes: str) -> None:
+        for version in columns:
+            with box(classes):
+                draw(version)
+
+    with box("scroll"), box("table").style(f"--columns: {len(columns)}"):
+        cells(head, "head line")
+        grouped = [by_prompt(paths) for paths in columns.values()]
+        for prompt in dict.fromkeys(prompt for column in grouped for prompt in column):
+            ui.label(prompt).classes("across")
+            for path in chain(*zip_longest(*(column.get(prompt, []) for column in grouped))):
+                if path:
+                    _linked(run, path, prompt)
+                else:
+                    ui.label("No picture").classes("gap hint")
+        if foot:
+            cells(foot, "foot")
+
+
+def picture_row(run: Run, paths: Sequence[Path]) -> None:
+    with box("figures"):
+        for prompt, pictures in by_prompt(paths).items():
+            for path in pictures:
+                with box("field"):
+                    _linked(run, path, prompt)
+                    ui.label(prompt).classes("hint")
+
+
+def _linked(run: Run, path: Path, prompt: str) -> None:
+    with ui.link(target=file_url(run, path), new_tab=True).classes("drawn"):
+        picture(file_url(run, path), prompt)
