@@ -69,7 +69,9 @@ def compare(common: dict[str, Any], recipe: dict[str, Any], steps: int) -> tuple
     """The two take turns in one process, so that a slow spell of the machine falls on both."""
     with TemporaryDirectory() as scratch:
         (photos := Path(scratch, "photos")).mkdir()
-        Image.fromarray(np.random.default_rng(0).integers(256, size=(512, 512, 4), dtype=np.uint8)).save(photos / "a.png")
+        Image.fromarray(np.random.default_rng(0).integers(256, size=(512, 512, 4), dtype=np.uint8)).save(
+            photos / "a.png"
+        )
         plain, other = (prepared(Path(scratch), common | options) for options in ({}, recipe))
         ratios = [seconds(other, step) / seconds(plain, step) for step in range(WARM_UP + steps)]
         return statistics.median(ratios[WARM_UP:]), flops(other) / flops(plain)

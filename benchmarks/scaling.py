@@ -49,7 +49,9 @@ def measure(team: Team) -> None:
         exchange = Exchange([*torch.zeros(size // 4).split(BUCKET_BYTES // 4), torch.zeros(2)], team)
         seconds = median(exchange.finish, 3 if method == "full" else 50) + median(partial(team.any, False, False), 50)
         speeds = (link[0] * efficiency(size, step, link, overlapped=method == "full") for link in LINKS.values())
-        print(f"| {name} | {size / 1e6:,.1f} | {seconds * 1000:,.1f} | " + " | ".join(f"{x:.1f}x" for x in speeds) + " |")
+        print(
+            f"| {name} | {size / 1e6:,.1f} | {seconds * 1000:,.1f} | " + " | ".join(f"{x:.1f}x" for x in speeds) + " |"
+        )
     print("\nThe last three columns are estimates, from assumed step times and links.")
 
 

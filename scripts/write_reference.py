@@ -29,7 +29,9 @@ OTHERS: dict[str, tuple[type[Options], str]] = {
 
 
 def choices(kind: Any) -> list[str]:
-    return list(get_args(kind)) if get_origin(kind) is Literal else [x for part in get_args(kind) for x in choices(part)]
+    return (
+        list(get_args(kind)) if get_origin(kind) is Literal else [x for part in get_args(kind) for x in choices(part)]
+    )
 
 
 def table(options: type[Options], names: list[str], positional: str) -> str:
@@ -39,7 +41,8 @@ def table(options: type[Options], names: list[str], positional: str) -> str:
             shown = f"[[{name}]]" if name in TABLES else name.upper() if name in positional.split() else flag(name)
             unset = declared.default is False or declared.default in (None, "", ())
             words = [rules.help.replace("<", "&lt;")]
-            words += [f"One of {', '.join(f'`{x}`' for x in found)}."] * bool(found := choices(declared.type))
+            if found := choices(declared.type):
+                words.append(f"One of {', '.join(f'`{x}`' for x in found)}.")
             words += [f"Needs `{rules.needed()}`."] * bool(rules.needs)
             rows.append(f"| `{shown}` | {'' if unset else f'`{declared.default}`'} | {' '.join(words)} |")
     return "\n".join(rows) + "\n"

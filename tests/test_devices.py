@@ -71,7 +71,7 @@ dreamtune.train("photos", prompt="a dog", model="miniature", steps=16, output="r
         ("auto", (2, 3), "cuda:2"),
         ("cuda:3, 1", (1, 2), "cuda:1"),
         ("cpu", (5, 6), "cpu"),
-        ("auto", (0, 5), "Give --processes 4"),
+        ("auto", (4, 5), "Give --processes 4"),
         ("cuda:0,1", (0, 1), "Give --processes 2"),
         ("cuda:4", (0, 1), "There is no device"),
     ],

@@ -48,7 +48,9 @@ def reader(photos, train, monkeypatch):
     monkeypatch.setattr(recipes, "CLASS_IMAGES", 1)
     brief = {"steps": 3, "epochs": None, "checkpoint_every": 1}
     monkeypatch.setattr(planning, "resolve", lambda settings, **facts: resolve(replace(settings, **brief), **facts))
-    monkeypatch.setattr(Sampler, "_denoise", lambda self, *rest: denoise(replace(self, wanted=replace(self.wanted, steps=2)), *rest))
+    monkeypatch.setattr(
+        Sampler, "_denoise", lambda self, *rest: denoise(replace(self, wanted=replace(self.wanted, steps=2)), *rest)
+    )
     run = train(output="runs/dog", token="<rex>", prompt=f"{PROMPT} <rex>")
     shutil.copy(run / "lora.safetensors", "downloaded.safetensors")
     shutil.copy(run / "embedding.safetensors", "rex.safetensors")
@@ -84,7 +86,8 @@ def test_the_settings_page_is_up_to_date():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for file, heading in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-        assert (target := page.parent / (file or page.name)).exists(), file
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
         if heading:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
             assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], heading

@@ -167,13 +167,13 @@ def test_text_to_image_lora_on_a_local_dataset(old, tiny, listener, captioned, t
 
 
 def test_a_rank_4_lora_on_sd1_has_the_published_size(trainer, tiny):
-    from dreamtune.adapters.lora import fresh_lora
+    from dreamtune.adapters.fresh import fresh_lora
 
     ours = trainer(model=tiny())
     with torch.device("meta"):
         ours.model.loaded["unet"] = standins.network("unet", standins.configs("sd15")["unet"])
     assert (
-        sum(layer.down.numel() + layer.up.numel() for layer in fresh_lora(ours.model, ours.settings, 4, 4).values())
+        sum(layer.down.numel() + layer.up.numel() for layer in fresh_lora(ours.model, ours.settings).values())
         == 797_184
     )
 

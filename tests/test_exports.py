@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import dreamtune
 from benchmarks import standins
-from dreamtune.adapters.lora import PATTERNS
+from dreamtune.adapters.fresh import PATTERNS
 from dreamtune.families.locate import locate
 from dreamtune.formats.lora.kohya import layer_name
 from dreamtune.runtime.tensors import TYPE_NAMES, save_tensors

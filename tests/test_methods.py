@@ -176,6 +176,8 @@ def test_a_learnt_token_draws_the_same_in_diffusers_and_resumes_exactly(train, m
     assert distance(drawn, stock_picture(pipeline, "a <rex> on red")) < 0.5
     assert distance(drawn, picture("miniature", "a <rex> on red", **files)) == 0
     assert distance(drawn, picture(run, "a <rex> on red", checkpoint=2)) > 0
+    torch.save({"string_to_param": {"*": load_file(files["embedding"])["<rex>"]}, "step": 4}, "Rex.pt")
+    assert distance(drawn, picture("miniature", "a rex on red", **files | {"embedding": "Rex.pt"})) == 0
 
 
 def test_a_token_is_a_whole_word_and_sdxls_file_has_both_halves(train, trainer, tiny):
@@ -220,14 +222,15 @@ def test_dropout_masks_the_inner_values_at_its_rates_also_when_recomputing(train
     assert relative_error([weights[n].grad for n in weights], [expected[n].grad for n in weights]) < 1e-4
 
 
-def test_no_layers_change_passes_the_norm_limit_and_smaller_ones_are_untouched(train):
+@pytest.mark.parametrize("method", ["lora", "lokr"])
+def test_no_layers_change_passes_the_norm_limit_and_smaller_ones_are_untouched(train, method):
     def changes(**options):
-        layers = read_lora(train(steps=1, layers="all", alpha=2, **options) / "lora.safetensors")
-        return {place: 0.5 * x.up.flatten(1) @ x.down.flatten(1) for place, x in layers.items()}
+        layers = read_lora(train(steps=1, method=method, layers="all", alpha=2, **options) / "lora.safetensors")
+        return {place: layer.applied(torch.zeros(layer.shape)) for place, layer in layers.items()}
 
-    free = changes()
+    free = changes(dropout=0.1)
     limit = float(np.median([change.norm() for change in free.values()]))
-    for place, change in changes(max_weight_norm=limit).items():
+    for place, change in changes(dropout=0.1, max_weight_norm=limit).items():
         torch.testing.assert_close(change, free[place] * min(1, limit / free[place].norm()), rtol=1e-3, atol=1e-7)
 
 

@@ -35,13 +35,15 @@ class Adapted(nn.Module):
 
     def _adapted(self, outputs: Tensor, inputs: Tensor) -> Tensor:
         down, up, *_ = self.matrices
-        narrow = self._narrowed(inputs, down)
-        if self.kept is not None:
-            images, period, rank = self.kept.shape
-            tokens = len(narrow) // images
-            kept = self.kept if period == 1 else self.kept.repeat(1, -(-tokens // period), 1)[:, :tokens]
-            narrow = (narrow.view(images, tokens, rank) * kept).flatten(0, 1)
-        return self._plus(outputs, narrow, up)
+        return self._plus(outputs, self._dropped(self._narrowed(inputs, down)), up)
+
+    def _dropped(self, narrow: Tensor) -> Tensor:
+        if self.kept is None:
+            return narrow
+        images, period, rank = self.kept.shape
+        tokens = len(narrow) // images
+        kept = self.kept if period == 1 else self.kept.repeat(1, -(-tokens // period), 1)[:, :tokens]
+        return (narrow.view(images, tokens, rank) * kept).flatten(0, 1)
 
     def _narrowed(self, inputs: Tensor, down: Tensor, groups: int = 1) -> Tensor:
         """`down` acts on each group of inputs alike."""
@@ -89,7 +91,7 @@ class Kronecker(Adapted):
     def _adapted(self, outputs: Tensor, inputs: Tensor) -> Tensor:
         outer, down, *up = self.matrices
         groups = outer.shape[1]
-        narrow = self._narrowed(inputs, down, groups).view(len(outputs), groups, -1)
+        narrow = self._dropped(self._narrowed(inputs, down, groups)).view(len(outputs), groups, -1)
         mixed = (narrow.mT @ outer.T).mT
         if not up:
             return outputs + mixed.flatten(1)

@@ -37,7 +37,7 @@ class Pack:
                 self._kinds[1 + len(joined), layers[path].shape[0], layers[path].rank].append(module)
         self._loras = [module for kind in self._kinds.values() for module in kind]
         self._doras = [module for module in self._loras if isinstance(module, Decomposed)]
-        self.ranks = [[layers[path].rank for path in members[module]] for module in self._loras]
+        self.ranks = [[layers[path].rank for path in members[module]] for module in (*self._loras, *self._krons)]
 
         def run(role: str, *modules: Adapted) -> Run:
             return [(path, role) for module in modules for path in members[module]]
@@ -87,7 +87,7 @@ class Pack:
                 module.matrices += (magnitude,)
         if kept is not None:
             factors = kept.to(self._like.dtype).split([sum(ranks) for ranks in self.ranks], dim=-1)
-            for module, own in zip(self._loras, factors, strict=True):
+            for module, own in zip((*self._loras, *self._krons), factors, strict=True):
                 module.kept = own
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dreamtune.adapters.lora import KEPT
 from dreamtune.adapters.pack import Pack
-from dreamtune.formats.lora.layers import Layer, LoraLayer
+from dreamtune.formats.lora.layers import Layer, tensors_of
 from dreamtune.settings import Resolved
 
 PERIOD = 31  # tokens after which an image's dropout repeats; a prime, so that it does not line up in columns
@@ -31,21 +31,27 @@ def draw_dropout(packs: Mapping[str, Pack], settings: Resolved, rng: np.random.G
 
 
 class NormLimit:
-    """Shrinks `up` and `down` alike, wherever the Frobenius norm of a layer's change has passed the limit."""
+    """Shrinks a layer's factors alike, wherever the Frobenius norm of its change has passed the limit."""
 
     def __init__(self, layers: Iterable[Layer], limit: float) -> None:
         self._limit = limit
-        self._alike: dict[object, list[LoraLayer]] = defaultdict(list)
+        self._alike: dict[tuple[float, object], dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
         for layer in layers:
-            if isinstance(layer, LoraLayer):
-                self._alike[layer.down.shape, layer.up.shape, layer.scale].append(layer)
+            factors = {role: tensor for role, tensor in tensors_of(layer).items() if role != "magnitude"}
+            for role, tensor in factors.items():
+                self._alike[layer.scale, tuple(x.shape for x in factors.values())][role].append(tensor)
 
     def __call__(self) -> None:
-        for layers in self._alike.values():
-            sides = [layer.down for layer in layers], [layer.up for layer in layers]
-            stacked = [torch.stack(side) for side in sides]
-            down, up = (tensor.flatten(2) for tensor in stacked)
-            norms = layers[0].scale * ((up.mT @ up) * (down @ down.mT)).sum(dim=(1, 2)).clamp(min=0).sqrt()
-            factors = (self._limit / norms).clamp(max=1).sqrt()
-            for side, tensor in zip(sides, stacked, strict=True):
-                torch._foreach_copy_(side, (tensor * factors.view(-1, *[1] * (tensor.ndim - 1))).unbind())
+        for (scale, _), factors in self._alike.items():
+            stacked = {role: torch.stack(tensors) for role, tensors in factors.items()}
+            shrink = (self._limit / (scale * _norms(**stacked))).clamp(max=1) ** (1 / len(factors))
+            for role, tensor in stacked.items():
+                torch._foreach_copy_(factors[role], (tensor * shrink.view(-1, *[1] * (tensor.ndim - 1))).unbind())
+
+
+def _norms(down: Tensor, up: Tensor | None = None, outer: Tensor | None = None) -> Tensor:
+    """Of each layer's product, without forming it."""
+    down = down.flatten(2)
+    squares = down.square() if up is None else (up.flatten(2).mT @ up.flatten(2)) * (down @ down.mT)
+    norms = squares.sum(dim=(1, 2)).clamp(min=0).sqrt()
+    return norms if outer is None else norms * outer.square().sum(dim=(1, 2)).sqrt()

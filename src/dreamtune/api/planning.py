@@ -39,14 +39,14 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, team: 
     runtime = _runtime(given, team)
     given = replace(given, model=source.name, **_start(source, given, reporter))
     plan, run = _settle(given, source, datasets, runtime, layout), RunFolder(output_folder(given))
+    for folder in filter(None, (*(group.concept.class_dir for group in plan.groups), run.path, cache_root())):
+        check_writable(folder)
     # A run goes on with the defaults that it began with. Any other run in its folder gets today's.
     inherited = {name: value for name, value in run.earlier_defaults().items() if getattr(given, name) is None}
     if inherited := runtime.team.gather(inherited)[0]:
         as_before = _settle(replace(given, **inherited), source, datasets, runtime, layout)
         same = runtime.team.leads and not run.differences(as_before.identity(), ["class_dir", *as_before.may_differ])
         plan = as_before if runtime.team.any(same)[0] else plan
-    for folder in filter(None, (*(group.concept.class_dir for group in plan.groups), run.path, cache_root())):
-        check_writable(folder)
     return plan
 
 
@@ -59,7 +59,8 @@ def _runtime(given: Settings, team: "Team | None") -> "Runtime":
 
     if given.engine == "mindspore":
         return host.start(given)
-    if given.device == "auto" and (problem := idle_card_problem()):
+    # It tries the first card, on which the other processes must leave no context.
+    if given.device == "auto" and not (team and team.local_rank) and (problem := idle_card_problem()):
         raise DreamtuneError(f"{problem}\nOr add --device cpu to train without the card, which is far slower.")
     runtime = Runtime.choose(given, team) if team else Runtime.choose(given)
     if given.optimizer == "adamw8bit" and (problem := eight_bit_problem(runtime.device)):
@@ -73,10 +74,7 @@ def _settle(
     given: Settings, source: Source, datasets: list[Dataset], runtime: "Runtime", layout: Layout | None
 ) -> Plan:
     counts, concepts = [len(dataset.examples) for dataset in datasets], given.each_concept()
-    held = [
-        0 if given.validate_every == 0 and x.hold_out is None else held_out(x, n)
-        for x, n in zip(concepts, counts, strict=True)
-    ]
+    held = list(map(held_out, concepts, counts))
     tables = tuple(table | {"hold_out": number} for table, number in zip(given.concepts, held, strict=False))
     settings = resolve(
         replace(given, precision=runtime.precision, concepts=tables, hold_out=given.hold_out if tables else held[0]),

@@ -59,6 +59,8 @@ def _arguments(job: Job) -> None:
             options |= {"layers": "all", "conv_alpha": options.get("conv_alpha", 1.0)}
     except (KeyError, ValueError):
         refuse(f"--network_args {' '.join(job.given['network_args'])}")
+    if options["method"] == "lokr" and "lora_plus" in options:
+        job.given.notes.append("Not needed: loraplus_lr_ratio (a LoKr has no up matrix for it).")
     if unknown := [f"{key}={text}" for key, text in left.items() if key not in NUMBERS and text.casefold() != "false"]:
         refuse(f"--network_args {' '.join(unknown)}")
 

@@ -107,7 +107,8 @@ class StableDiffusion:
     def word_vectors(self, text: str) -> dict[str, Tensor]:
         """Each text encoder's embeddings of its tokens."""
         pairs = zip(self.source.text_encoders, self.tokenizers, strict=True)
-        return {part: self._embeddings(part).token_embedding.weight[own.ids(text)].float() for part, own in pairs}
+        ids = self.runtime.send({part: torch.tensor(tokenizer.ids(text)) for part, tokenizer in pairs})
+        return {part: self._embeddings(part).token_embedding(own).float() for part, own in ids.items()}
 
     def add_word(self, word: str, vectors: Tensors, *, learns: bool = False) -> dict[str, nn.Parameter]:
         """Makes the word stand for these vectors in each text encoder, and returns them as they lie there."""

@@ -28,5 +28,5 @@ def read_embedding(path: Path, source: Source) -> tuple[str, Tensors]:
     widths = {part: source.config(part)["hidden_size"] for part in source.text_encoders}
     if {part: tensor.shape[1] for part, tensor in vectors.items()} != widths:
         raise DreamtuneError(f"{path} is not an embedding for {source.name}.")
-    named = [name for name in tensors if name not in ("emb_params", *SDXL_KEYS.values())]
+    named = [name for name in tensors if name not in ("emb_params", "*", *SDXL_KEYS.values())]
     return file.metadata.get(WORD) or next(iter(named), path.stem), vectors

@@ -138,7 +138,7 @@ def _own_device(name: str, team: Team) -> torch.device:
     allowed = devices(name)
     if allowed[0].type == "cpu":
         return allowed[0]
-    if team.local_size > len(allowed) or ("," in name and team.local_size < len(allowed)):
+    if team.local_rank >= len(allowed) or ("," in name and team.local_size < len(allowed)):
         raise DreamtuneError(
             f"Each process takes one device, and --device {name} has {', '.join(map(str, allowed))} "
             f"for {team.local_size} on this machine. Give --processes {len(allowed)}."

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 PICKLE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin")
+NESTED = ("state_dict", "string_to_param")  # where Lightning, and A1111's embeddings, keep their tensors
 METADATA = "metadata"  # where a pickle keeps what safetensors keeps in its header
 
 
@@ -62,7 +63,7 @@ class WeightFile:
             with self._open("pt") as file:
                 return {name: file.get_tensor(name) for name in file.keys() if name.startswith(prefix)}  # noqa: SIM118
         content = self._unpickled()
-        named = content["state_dict"] if isinstance(content.get("state_dict"), dict) else content
+        named = next((content[key] for key in NESTED if isinstance(content.get(key), dict)), content)
         return {
             str(name): value.detach()
             for name, value in named.items()

@@ -43,11 +43,11 @@ class Method(Options):
         "normal", ADAPTER, "As diffusers starts it, or kohya.", needs=LOW_RANK
     )
     start_from: tuple[Path, ...] = option((), ADAPTER, "Go on from this file, in any layout.", free=True, needs=ANY)
-    dropout: float = option(0.0, ADAPTER, "Of the adapter's inner values.", least=0, below=1, needs=LOW_RANK)
-    rank_dropout: float = option(0.0, ADAPTER, "Of its ranks, for a whole image.", least=0, below=1, needs=LOW_RANK)
-    module_dropout: float = option(0.0, ADAPTER, "Of its layers, for a whole image.", least=0, below=1, needs=LOW_RANK)
+    dropout: float = option(0.0, ADAPTER, "Of the adapter's inner values.", least=0, below=1, needs=ANY)
+    rank_dropout: float = option(0.0, ADAPTER, "Of its ranks, for a whole image.", least=0, below=1, needs=ANY)
+    module_dropout: float = option(0.0, ADAPTER, "Of its layers, for a whole image.", least=0, below=1, needs=ANY)
     max_weight_norm: float | None = option(
-        None, ADAPTER, "Shrink a layer's change whenever its norm passes this.", above=0, needs=LOW_RANK
+        None, ADAPTER, "Shrink a layer's change whenever its norm passes this.", above=0, needs=ANY
     )
 
     token: str | None = option(None, ADAPTER, "Learn this as a new word, as in <my-dog>.", needs=f"{ANY}|embedding")
