@@ -37,7 +37,7 @@ def usage(run: RunFolder, settings: Resolved) -> dict[str, list[Instruction]]:
             Instruction("Add to the prompt:", f"<lora:{name}:1>"),
         ]
     if token := settings.token:
-        word = folder_name(token.strip("<>")).replace(" ", "_")
+        word = embedding_name(token)
         comfy += [
             Instruction(f"Copy {EMBEDDING_FILE} to", f"models/embeddings/{word}.safetensors"),
             Instruction(f"Where the prompt has {token}, write", f"embedding:{word}"),
@@ -47,6 +47,11 @@ def usage(run: RunFolder, settings: Resolved) -> dict[str, list[Instruction]]:
             Instruction("Its name in a prompt calls it up:", word),
         ]
     return {"ComfyUI": comfy, "A1111": a1111, "diffusers": _diffusers(folder, settings, f"{name}-merged")}
+
+
+def embedding_name(token: str) -> str:
+    """ComfyUI and A1111 call an embedding up by its file's name."""
+    return folder_name(token.strip("<>")).replace(" ", "_")
 
 
 def _diffusers(folder: Path, settings: Resolved, merged: str) -> list[Instruction]:
