@@ -4,14 +4,12 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.events import Reporter
 from dreamtune.files import check_format, check_writable, read_json, remove_drafts
 from dreamtune.files.records import read_record, write_record
 from dreamtune.layout import Files, Format
@@ -21,7 +19,7 @@ from dreamtune.settings.file import FORMAT_1_DEFAULTS, SETTINGS_FILE, read_setti
 FORMAT, SCORES_FORMAT = 2, 1
 EMBEDDING_FILE = "embedding.safetensors"
 LORA_FILE, MODEL_FOLDER, STATE_FILE = "lora.safetensors", "model", "state.safetensors"
-IDENTITY_FILE, METRICS_FILE, FAILURE_FILE, LOCK_FILE = "run.json", "metrics.jsonl", "failure.txt", ".lock"
+IDENTITY_FILE, METRICS_FILE, FAILURE_FILE, LOCK_FILE = "run.json", "metrics.jsonl", "dreamtune-failure.txt", ".lock"
 CHECKPOINTS, SAMPLES, LOGS, PUBLISHED_FILE = "checkpoints", "samples", "logs", "published.json"
 EVALUATION, SCORES_FILE, REPORT_FILE, SHEET_FILE = "evaluation", "scores.json", "report.html", "dataset.jpg"
 NESTED = ".dreamtune"  # the run folder inside a replaced tool's output folder
@@ -135,30 +133,7 @@ class RunFolder:
                 note.write_text(str(error) or type(error).__name__, encoding="utf-8", errors="replace")
             raise
 
-    def claim(
-        self,
-        settings: Resolved,
-        identity: Mapping[str, Any],
-        root: Path,
-        reporter: Reporter,
-        may_differ: Collection[str],
-    ) -> None:
-        """Makes the folder this run's. What an earlier try at the same run left stays; anything else moves aside.
-
-        `root` is where the run's published files lie.
-        """
-        steps, before = self.checkpoint_steps(), self._planned_steps()
-        if reason := self._why_not_continued(settings, identity, may_differ):
-            if settings.resume and steps:
-                raise DreamtuneError(f"The run in {self.path} cannot be resumed: {reason}.")
-            if aside := self._move_aside(root):
-                reporter.say(f"The output folder holds earlier work, and {reason}. It moves to {aside}.")
-        elif steps and settings.schedule != "constant" and before != settings.steps:
-            reporter.say(
-                f"From here on, the learning rate follows a schedule of {settings.steps:,} steps, not {before:,}."
-            )
-        if settings.resume and not steps:
-            reporter.say(f"There is nothing to resume in {root}, so training starts from the beginning.")
+    def describe(self, settings: Resolved, identity: Mapping[str, Any]) -> None:
         version = self._stored_identity().get("format", FORMAT)  # a run that goes on keeps its own
         write_record(self.path / IDENTITY_FILE, {"format": version, **identity})
         write_settings(self.path / SETTINGS_FILE, settings)
@@ -168,54 +143,12 @@ class RunFolder:
         record = self.path / PUBLISHED_FILE
         return dict(read_json(record, 10**9)) if record.exists() else {}
 
-    def _why_not_continued(self, settings: Resolved, identity: Mapping[str, Any], may_differ: Collection[str]) -> str:
-        reached = max(self.checkpoint_steps(), default=0)
-        if changed := self.differences(identity, may_differ):
-            return f"it differs in {', '.join(changed)}" if self.identity() else "it is no dreamtune run"
-        has_result = any(
-            (self.path / name).exists() for name in (LORA_FILE, EMBEDDING_FILE, MODEL_FOLDER, PUBLISHED_FILE)
-        )
-        if has_result and not reached:
-            return "it has no checkpoint to go on from"
-        # A result may have outlived the checkpoint that went with it.
-        unsaved = has_result and self._logged_steps() > settings.steps
-        return f"it went past step {settings.steps:,}" if reached > settings.steps or unsaved else ""
-
-    def _logged_steps(self) -> int:
-        log = self.path / METRICS_FILE
-        return log.read_bytes().count(b"\n") if log.exists() else 0
-
     def finished(self) -> bool:
-        return self._planned_steps() in self.checkpoint_steps()
+        return self.planned_steps() in self.checkpoint_steps()
 
-    def _planned_steps(self) -> int:
+    def planned_steps(self) -> int:
         """0 if the settings are not there to say."""
         try:
             return int(read_settings(self.path / SETTINGS_FILE).get("steps", 0))
         except (DreamtuneError, OSError):
             return 0
-
-    def _move_aside(self, root: Path) -> Path | None:
-        # In a folder that never was a run, the user's own checkpoints/, samples/ and logs/ are in nobody's way.
-        spared = () if self.identity() or self.checkpoint_steps() else (CHECKPOINTS, SAMPLES, LOGS, EVALUATION)
-        own = [self.path / name for name in CONTENTS if name not in spared]
-        present = [path for path in [*(root / name for name in self.published()), *own] if path.exists()]
-        if not present:
-            return None
-        aside = fresh_aside(root)
-        for path in filter(Path.exists, present):  # one may have gone along with its folder
-            move_into(aside, path, root)
-        return aside
-
-
-def move_into(aside: Path, path: Path, root: Path) -> None:
-    target = aside / path.relative_to(root)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    path.rename(target)
-
-
-def fresh_aside(folder: Path) -> Path:
-    """A new folder for what would otherwise be overwritten."""
-    aside = next(path for number in count(1) if not (path := folder / f"previous-{number}").exists())
-    aside.mkdir()
-    return aside

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dreamtune.api.claim import claim
 from dreamtune.api.plan import Plan
 from dreamtune.data.cache import Cache
 from dreamtune.data.examples import Example
@@ -82,7 +83,7 @@ class _Attempt:
         """Returns the step to go on from, and the numerics of its checkpoint."""
         plan, run = self._plan, RunFolder(self._plan.settings.output)
         if not self._claimed:
-            run.claim(plan.settings, plan.identity(classes), plan.layout.root, self._watch, plan.may_differ)
+            claim(run, plan, plan.identity(classes), self._watch)
             self._claimed = True
         start = newest_good(run, self._watch)
         return start, numerics(run, start) if start else None

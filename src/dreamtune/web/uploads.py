@@ -9,7 +9,7 @@ from dreamtune.data.examples import Entry
 from dreamtune.data.folder import SIDE_CARS, Folder
 from dreamtune.data.images import EXTENSIONS
 from dreamtune.files import replacing
-from dreamtune.runs import fresh_aside
+from dreamtune.files.aside import fresh_aside
 from dreamtune.settings.recipes import folder_name
 from dreamtune.web.album import problem_with
 
