@@ -46,6 +46,7 @@ def reader(photos, train, monkeypatch):
         monkeypatch.setitem(locate.SHORT_NAMES, name, locate.SHORT_NAMES["miniature"])
     resolve, denoise = recipes.resolve, Sampler._denoise
     monkeypatch.setattr(recipes, "CLASS_IMAGES", 1)
+    monkeypatch.setattr("dreamtune.evaluation.prompts.SCENES", ("",))
     brief = {"steps": 3, "epochs": None, "checkpoint_every": 1}
     monkeypatch.setattr(planning, "resolve", lambda settings, **facts: resolve(replace(settings, **brief), **facts))
     monkeypatch.setattr(

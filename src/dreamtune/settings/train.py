@@ -105,10 +105,14 @@ class Settings(HardwareSettings, Optimization, Method, Concept, ModelChoice):
         self.optimizer_arguments()
 
     def each_concept(self) -> list[Concept]:
-        """What a table leaves out, it takes from the top level."""
+        """What a table leaves out, it takes from the top level, unless that is there for other tables."""
+        if not self.concepts:
+            return [self.part(Concept, trigger=(self.token or None) if self.trigger is None else self.trigger)]
+        idle = [Concept.idle(vars(self) | table).keys() - table.keys() for table in self.concepts]
+        unused = set.intersection(*idle)
         return [
-            self.part(Concept, **table)
-            for table in self.concepts or [{} if self.trigger is not None else {"trigger": self.token or None}]
+            self.part(Concept, **{name: getattr(Concept, name) for name in own - unused} | table)
+            for table, own in zip(self.concepts, idle, strict=True)
         ]
 
     def each_preview(self) -> list[Preview]:
