@@ -11,6 +11,9 @@ import transformers
 
 from dreamtune.families.parts import NETWORKS
 from dreamtune.families.published import CONFIGS, SCHEDULER, TOKENIZER, V_PREDICTION_UNET, Config, pipeline_index
+from dreamtune.runtime.libraries import import_quietly
+
+import_quietly("bitsandbytes")  # before diffusers does, and it asks the Hub for kernels
 
 KINDS = {
     "sd15": ("sd1", "epsilon"),

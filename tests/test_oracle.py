@@ -223,6 +223,10 @@ def test_a_lora_of_mixed_ranks_and_on_convolutions_acts_as_if_merged(trainer, ti
     ("kernel", "layer", "shape"),
     [
         (cpu_layers.convolve_by_product, torch.nn.Conv2d(5, 7, 3, padding=1), (2, 5, 4, 6)),
+        *(
+            (lambda layer, x: cpu_layers.convolve_to_few(x, layer.weight) + 0, layer, (2, 5, 4, 6))
+            for layer in (torch.nn.Conv2d(5, 3, 3, padding=1, bias=False), torch.nn.Conv2d(5, 3, 1, bias=False))
+        ),
         (cpu_layers.multiply_by_convolution, torch.nn.Linear(400, 500), (2, 3, 400)),
     ],
 )

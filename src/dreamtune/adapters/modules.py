@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dreamtune.runtime.cpu_layers import FEW_OUTPUTS, convolve_to_few
+
 
 class Adapted(nn.Module):
     """One or several frozen layers side by side, each with its LoRA."""
@@ -16,22 +18,18 @@ class Adapted(nn.Module):
         first = bases[0]
         self.weight = first.weight if len(bases) == 1 else nn.Parameter(torch.cat([b.weight for b in bases]), False)
         self.bias, self.scale = first.bias, scale
-        self.window = (first.stride, first.padding) if spatial else None
+        self.convolution = first if spatial else None  # kept whole, for the kernel that was chosen for it
         self.matrices: tuple[Tensor, ...] = ()
         self.kept: Tensor | None = None  # dropout's factors, by image, token and rank
 
     def forward(self, inputs: Tensor) -> Any:
         """Works on rows of tokens or pixels, which in channels-last an image already is."""
-        if self.window:
-            base = functional.conv2d(inputs, self.weight, self._early_bias, *self.window).permute(0, 2, 3, 1)
+        if self.convolution:
+            base = self.convolution(inputs).permute(0, 2, 3, 1)
             return self._adapted(base.flatten(0, 2), inputs).view(base.shape).permute(0, 3, 1, 2)
         rows = inputs.flatten(0, -2)
-        outputs = functional.linear(rows, self.weight.flatten(1), self._early_bias)
+        outputs = functional.linear(rows, self.weight.flatten(1), self.bias)
         return self._adapted(outputs, rows).unflatten(0, inputs.shape[:-1])
-
-    @property
-    def _early_bias(self) -> Any:
-        return self.bias
 
     def _adapted(self, outputs: Tensor, inputs: Tensor) -> Tensor:
         down, up, *_ = self.matrices
@@ -48,10 +46,19 @@ class Adapted(nn.Module):
     def _narrowed(self, inputs: Tensor, down: Tensor, groups: int = 1) -> Tensor:
         """`down` acts on each group of inputs alike."""
         width, *kernel = self.weight.shape[1:]
-        if not self.window:
+        if not self.convolution:
             return (inputs.reshape(-1, width // groups) if groups > 1 else inputs) @ down.view(-1, width // groups).T
         filters = down.view(-1, width // groups, *kernel)
-        narrow = functional.conv2d(inputs, filters.repeat(groups, 1, 1, 1), None, *self.window, groups=groups)
+        stride, padding = self.convolution.stride, self.convolution.padding
+        if (
+            inputs.is_cpu
+            and inputs.dtype == torch.bfloat16
+            and (groups, stride) == (1, (1, 1))
+            and len(filters) <= FEW_OUTPUTS
+        ):
+            narrow = convolve_to_few(inputs, filters)
+        else:
+            narrow = functional.conv2d(inputs, filters.repeat(groups, 1, 1, 1), None, stride, padding, groups=groups)
         return narrow.permute(0, 2, 3, 1).reshape(-1, len(filters))
 
     def _plus(self, outputs: Tensor, narrow: Tensor, up: Tensor) -> Tensor:
@@ -65,16 +72,13 @@ class Decomposed(Adapted):
     def __init__(self, bases: Sequence[Any], scale: float, *, spatial: bool) -> None:
         super().__init__(bases, scale, spatial=spatial)
         self._squares = self.weight.flatten(1).float().square().sum(dim=1)
-
-    @property
-    def _early_bias(self) -> None:
-        return None
+        self._late_bias, self.bias, bases[0].bias = self.bias, None, None  # it must not be scaled
 
     def _adapted(self, outputs: Tensor, inputs: Tensor) -> Tensor:
         outputs = super()._adapted(outputs, inputs)
         excess = (self.matrices[2] / self._lengths() - 1).to(outputs.dtype)  # half precision is too coarse near 1
         outputs = torch.addcmul(outputs, outputs, excess)
-        return outputs if self.bias is None else outputs.add_(self.bias)
+        return outputs if self._late_bias is None else outputs.add_(self._late_bias)
 
     @torch.no_grad()
     def _lengths(self) -> Tensor:

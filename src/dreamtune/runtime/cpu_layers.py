@@ -9,6 +9,7 @@ from torch.nn import functional
 
 # A convolution first copies its weights into a layout of its own. From this size, that outweighs the arithmetic.
 LARGE_BYTES, FEW_PIXELS = 2**25, 1024
+FEW_OUTPUTS = 8
 
 
 def choose_kernels(network: Any) -> None:
@@ -37,3 +38,13 @@ def multiply_by_convolution(layer: nn.Linear, tokens: Tensor) -> Tensor:
         return nn.Linear.forward(layer, tokens)
     outputs = functional.conv2d(tokens[:, None].permute(0, 3, 1, 2), layer.weight[:, :, None, None], layer.bias)
     return outputs.permute(0, 2, 3, 1)[:, 0]
+
+
+def convolve_to_few(images: Tensor, filters: Tensor) -> Tensor:
+    """For a stride of 1 and a few outputs, where the convolution kernel pads them to a whole vector at every tap."""
+    outputs, inputs, side, _ = filters.shape
+    taps = functional.linear(images.permute(0, 2, 3, 1), filters.permute(0, 2, 3, 1).reshape(-1, inputs))
+    if side == 1:
+        return taps.permute(0, 3, 1, 2)
+    shifts = torch.eye(side**2, dtype=taps.dtype).view(1, -1, side, side).repeat(outputs, 1, 1, 1)
+    return functional.conv2d(taps.permute(0, 3, 1, 2), shifts, padding=side // 2, groups=outputs)
