@@ -158,7 +158,7 @@ def count_ours(source: Source, settings: Resolved, planner: Planner, plan: Memor
         batch = conditioning(plan.rows) | {"weight": torch.empty(plan.rows)}
         batch["noise"] = batch["latents"].clone()
         if settings.train_text_encoder:
-            batch["tokens"] = torch.empty(plan.rows, 1, 77, dtype=torch.long)
+            batch["tokens"] = torch.empty(plan.rows, 1, 1, 77, dtype=torch.long)
         held = [weight for network in model.loaded.values() for weight in network.parameters()]
         held += [] if plan.offload else [*step.state().values(), *(weight.grad for weight in step.weights.values())]
         resident = sum(tensor.nbytes for tensor in held)

@@ -29,7 +29,7 @@ set_up() {
     rm -rf "$home/python/lib" # Wine would mistake it for Lib
 
     # pip judges requirements as if for Linux, so following torch's would bring in NVIDIA's Linux libraries.
-    local needs_torch='^(torch|accelerate|bitsandbytes)\b' wanted
+    local needs_torch='^(torch|accelerate|bitsandbytes|lion-pytorch)\b' wanted
     wanted=$(python3 -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
         <"$checkout/pyproject.toml")
     add_packages --no-deps --requirement <(grep -E "$needs_torch" <<<"$wanted") peft

@@ -79,13 +79,17 @@ def test_what_a_mask_leaves_out_gives_no_loss_wherever_the_crop_puts_it(trainer,
 def test_masks_are_never_pictures_and_bad_ones_are_named(train, photos, listener):
     with pytest.raises(DreamtuneError, match="has a mask file"):
         train(mask="files")
-    Image.new("L", (64, 64), 0).save(photos / "0-masklabel.png")
+    for dark in (Image.new("L", (64, 64), 1), Image.new("RGBA", (64, 64), (0, 0, 0, 200))):
+        dark.save(photos / "0-masklabel.png")
+        with pytest.raises(DreamtuneError, match=r"0\.png: its mask is all black"):
+            train(mask="files")
+    Image.new("I;16", (64, 64), 13107).save(photos / "0-masklabel.png")
     assert len(dreamtune.check(photos, prompt="a", json=True)["images"]) == 5
-    black = losses(train(mask="files", steps=5))
-    assert (black == 0).sum() == 1
+    plain = losses(train(steps=5, lr=1e-7))
+    for floor, expected in ((0, 0.2), (0.25, 0.4)):
+        shares = losses(train(mask="files", steps=5, lr=1e-7, unmasked_weight=floor)) / plain
+        assert sorted(shares.tolist()) == pytest.approx([expected, 1, 1, 1, 1], rel=1e-3)
     assert "Without a mask, so learnt whole: 4 images" in listener.said
-    floor = losses(train(mask="files", steps=5, unmasked_weight=0.25, lr=1e-7))
-    assert (floor / losses(train(steps=5, lr=1e-7)))[black == 0].item() == pytest.approx(0.25, rel=1e-3)
     Image.new("L", (64, 32)).save(photos / "1-masklabel.png")
     with pytest.raises(DreamtuneError, match="another shape: 64x32"):
         train(mask="files")

@@ -24,7 +24,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install uv
-      - run: uv pip install --system ${{ matrix.versions }} -e .
-      - run: uv pip install --system pytest pytest-xdist hypothesis peft
+      - run: uv pip install --system ${{ matrix.versions }} -e ".[ui]"
+      - run: uv pip install --system pytest pytest-xdist hypothesis peft playwright
       - run: pytest -n 2
       - run: dreamtune demo

@@ -9,9 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 from PIL import UnidentifiedImageError
 
-from dreamtune.data.images import Size, decode, is_blank
+from dreamtune.data.images import Size, decode, is_blank, mask_levels
 from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.events import Reporter
 
@@ -84,11 +85,13 @@ def _inspect(entry: Entry) -> Example | Skipped:
 
 def _inspect_mask(content: bytes, image: Size) -> str:
     try:
-        width, height = decode(content, short_side=1)[1]
+        mask, (width, height) = decode(content, short_side=1)
     except OSError as error:
         raise DreamtuneError("its mask is damaged, or not a picture") from error
     if not math.isclose(width / height, image[0] / image[1], rel_tol=0.02):
         raise DreamtuneError(f"it is {image[0]}x{image[1]}, and its mask is of another shape: {width}x{height}")
+    if np.asarray(mask_levels(mask)).max() <= 2:  # as are masks of 0 and 1, and black paint on a transparent layer
+        raise DreamtuneError("its mask is all black. What is to be learnt must be white")
     return hashlib.sha256(content).hexdigest()
 
 

@@ -80,3 +80,7 @@ def to_srgb(image: Image.Image, background: str) -> Image.Image:
             )
     image = image.convert("RGB")
     return Image.composite(image, Image.new("RGB", image.size, background), alpha) if alpha else image
+
+
+def mask_levels(mask: Image.Image) -> Image.Image:
+    return to_srgb(mask, "black").convert("L")

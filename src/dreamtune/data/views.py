@@ -7,7 +7,7 @@ from functools import cached_property
 from PIL import Image, ImageOps
 
 from dreamtune.data.examples import Example
-from dreamtune.data.images import Size, decode, to_srgb
+from dreamtune.data.images import Size, decode, mask_levels, to_srgb
 from dreamtune.settings import Concept
 
 RANDOM_CROPS = 9  # evenly spaced along the long side; a finite set is what lets them be cached
@@ -44,7 +44,7 @@ class View:
     def mask(self, stride: int) -> Image.Image:
         """How much of each latent lies inside the mask file, or else is opaque."""
         image = self._decoded((file := self.example.read_mask()) or self.example.read())
-        levels = to_srgb(image, "black").convert("L") if file else image.convert("RGBA").getchannel("A")
+        levels = mask_levels(image) if file else image.convert("RGBA").getchannel("A")
         return self._framed(levels, "box").convert("F").reduce(stride)
 
     def _decoded(self, content: bytes) -> Image.Image:

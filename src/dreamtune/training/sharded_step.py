@@ -1,30 +1,21 @@
 """The step of a process that holds a slice of each weight. Checkpoints are whole, so any team can resume them."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from dreamtune.adapters.methods import Trainable
-from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.runtime.tensors import Tensors
-from dreamtune.settings import Resolved
 from dreamtune.training.step import Step
 
 
 class ShardedStep(Step):
-    def __init__(
-        self,
-        loss: Callable[[Tensors], Tensor],
-        trainable: Trainable,
-        settings: Resolved,
-        runtime: Runtime,
-        plan: MemoryPlan,
-    ) -> None:
-        super().__init__(loss, trainable, settings, runtime, plan)
-        self._team, self._group = runtime.team, runtime.team.group(runtime.device)
+    def __init__(self, loss: Callable[[Tensors], Tensor], trainable: Trainable, *rest: Any) -> None:
+        super().__init__(loss, trainable, *rest)
+        self._team, self._group = self.runtime.team, self.runtime.team.group(self.runtime.device)
         self._lengths = {name: len(weight) for name, weight in trainable.leaves.items()}
         self._gain = self._team.size  # FSDP divides the sum by this
 
