@@ -45,7 +45,6 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
-@pytest.mark.windows
 def test_two_processes_equal_one_at_twice_the_batch_and_resume_from_it(train, tmp_path, listener):
     """Five images in steps of four: the short step leaves the second process with nothing."""
     options = SENSITIVE | {"train_text_encoder": True, "sample_prompt": "a dog", "schedule": "constant"}

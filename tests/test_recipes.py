@@ -50,6 +50,7 @@ def objective(**options):
     return Objective(schedule, "cpu", Settings(data="-", **options))
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize("source", ["alpha", "beside", "folder"])
 def test_what_a_mask_leaves_out_gives_no_loss_wherever_the_crop_puts_it(trainer, tmp_path, source):
     mask, image, data = Image.new("L", (256, 128)), photo((256, 128)), tmp_path / "data"
@@ -299,6 +300,7 @@ def test_validating_changes_no_weight_and_shows_learning(train):
     assert identical(result(run), result(train(steps=21, batch_size=5, lr=3e-3, output="plain")))
 
 
+@pytest.mark.windows
 def test_a_run_stored_in_format_1_goes_on_as_it_began(train, tmp_path, listener):
     """It held out nothing and cut captions at 75 tokens. The losses are those that the release went on to."""
     data, stored = many(tmp_path / "many", 50, LONG), Path(__file__).parent / "stored/format-1"
