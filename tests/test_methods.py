@@ -1,5 +1,7 @@
 """DoRA, LoKr, convolutions and new tokens, against peft and diffusers."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -132,7 +134,11 @@ def test_diffusers_loads_a_dora_in_its_own_layout(train):
     run = train(method="dora", train_text_encoder=True, lr=0.02, alpha=2)
     pipeline = stock_pipeline(dreamtune.convert("miniature", "base"))
     pipeline.load_lora_weights(folder := dreamtune.convert(run, "theirs"))
-    assert distance(picture(run), stock_picture(pipeline, PROMPT)) < 0.5
+    for part in ("unet", "text_encoder"):
+        found = [x for name, x in getattr(pipeline, part).named_parameters() if "magnitude" in name]
+        ours = [x for name, x in result(run).items() if "dora" in name and name.startswith(f"lora_{part[:2]}")]
+        assert sorted(x.sum().item() for x in found) == pytest.approx(sorted(x.sum().item() for x in ours))
+    assert distance(picture(run), stock_picture(pipeline, PROMPT)) < 0.1
     again = dreamtune.convert(folder, "again.safetensors")
     assert identical(load_file(again), result(run))
     with pytest.raises(DreamtuneError, match="cannot hold a dora"):
@@ -198,6 +204,23 @@ def test_patterns_choose_among_a_presets_layers(trainer, tiny):
     assert {name.rpartition(".")[0] for name in ours.step.weights} == layers
     with pytest.raises(DreamtuneError, match="matches 'upblocks'"):
         trainer(only_layers="upblocks")
+    assert not list(Path("run").glob("previous-*"))
+
+
+def test_a_dora_trains_and_merges_on_a_row_of_zeros(train):
+    file = dreamtune.convert("miniature", "pruned") / "unet/diffusion_pytorch_model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    weights[name := next(name for name in weights if "attn1.to_q" in name)][0] = 0
+    save_file(weights, file)
+    merged = dreamtune.convert(train(model="pruned", method="dora"), "merged", merge=True)
+    assert load_file(merged / "unet" / file.name)[name][0].abs().max() < 0.01
+
+
+def test_a_pivotal_runs_adapter_brings_its_token(train, trainer):
+    run = train(token="<rex>", token_lr=0.02)
+    assert distance(picture(run, "<rex>"), picture("miniature", "<rex>", lora=run / "lora.safetensors")) == 0
+    weights = trainer(token="<rex>", start_from=run / "lora.safetensors", output="later").step.weights
+    assert torch.equal(weights["token.text_encoder"], load_file(run / "embedding.safetensors")["<rex>"])
 
 
 def test_dropout_masks_the_inner_values_at_its_rates_also_when_recomputing(trainer, tiny):

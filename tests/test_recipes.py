@@ -187,7 +187,11 @@ def test_layers_past_the_clip_skip_are_not_trained_and_sampling_inherits_it(trai
     assert all(tensor.any() == ("layers_2" not in name) for name, tensor in ups.items())
     own, given, other = (
         Image.open(dreamtune.sample(source, prompt=PROMPT, steps=2, **options)[0]).tobytes()
-        for source, options in ((run, {}), (tiny(), {"lora": run, "clip_skip": 2}), (tiny(), {"lora": run}))
+        for source, options in (
+            (run, {}),
+            (tiny(), {"lora": run / "checkpoints/step-000003/lora.safetensors"}),
+            (run, {"clip_skip": 1}),
+        )
     )
     assert own == given != other
 
@@ -265,6 +269,18 @@ def test_the_text_encoder_stays_as_it_was_at_its_last_step(train):
 def test_a_recipe_that_cannot_work_is_refused(train, options, message):
     with pytest.raises(DreamtuneError, match=message):
         train(**options)
+
+
+def test_a_runs_rates_do_not_follow_it_to_another_optimizer_or_method(train):
+    config = train(token="<a>", lr=None) / "settings.toml"
+    for changes, rate in (({"optimizer": "prodigy"}, 1), ({"method": "embedding"}, 5e-4), ({"method": "dora"}, 1e-4)):
+        assert metrics(dreamtune.train(config=config, output="other", **changes))[0]["lr"] == rate
+
+
+def test_a_token_survives_tag_dropout_in_any_concept(trainer, photos):
+    concepts = [{"data": str(photos), "caption_suffix": ", <rex>"}]
+    schedule = trainer(None, concepts=concepts, token="<rex>", tag_dropout=0.5, steps=40).feed.schedule
+    assert {schedule.rows(step)[0].caption for step in range(40)} == {"<rex>", f"{PROMPT}, <rex>"}
 
 
 def many(folder, count, caption=None):

@@ -37,6 +37,11 @@ def result_files(settings: Resolved) -> Files:
     return files | {EMBEDDING_FILE: "embedding"} if settings.token else files
 
 
+def embedding_beside(lora: Path) -> Path | None:
+    """The token that a run learnt together with this adapter."""
+    return file if lora.name == LORA_FILE and (file := lora.with_name(EMBEDDING_FILE)).is_file() else None
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.loading import TEXT_MODEL
 from dreamtune.families.registry import Model
+from dreamtune.families.source import Source
 from dreamtune.formats.lora.layers import KronLayer, Layer, Lora, LoraLayer, Place
 from dreamtune.settings import Layers, Resolved
 
@@ -30,16 +31,17 @@ PATTERNS: dict[Layers, str] = {
 def fresh_lora(model: Model, settings: Resolved) -> Lora:
     """It changes nothing yet."""
     generator = torch.Generator().manual_seed(settings.seed)
-    return {place: _fresh(module.weight, settings, generator) for place, module in _chosen(model, settings)}
+    layers = chosen_layers(model.source, settings, model.network)
+    return {place: _fresh(module.weight, settings, generator) for place, module in layers}
 
 
-def _chosen(model: Model, settings: Resolved) -> list[tuple[Place, Any]]:
+def chosen_layers(source: Source, settings: Resolved, network: Callable[[str], Any]) -> list[tuple[Place, Any]]:
     def candidates(part: str) -> Iterator[tuple[Place, Any]]:
-        for path, module in model.network(part).named_modules():
+        for path, module in network(part).named_modules():
             if re.search(f"({PATTERNS[settings.layers]})$", path):
                 yield (part, path.removeprefix(TEXT_MODEL)), module
 
-    parts = model.source.trained_parts(settings)
+    parts = source.trained_parts(settings)
     named = {".".join(place): (place, module) for part in parts for place, module in candidates(part)}
     for pattern in (*settings.only_layers, *settings.skip_layers):
         if not any(re.search(pattern, name) for name in named):

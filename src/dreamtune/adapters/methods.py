@@ -16,8 +16,10 @@ from dreamtune.events import Reporter
 from dreamtune.families.loading import TEXT_MODEL, load_network
 from dreamtune.families.registry import Model
 from dreamtune.families.source import Source
+from dreamtune.formats.embedding import read_embedding
 from dreamtune.formats.lora import Lora, read_lora_file
 from dreamtune.formats.lora.layers import tensors_of, with_tensors
+from dreamtune.runs import embedding_beside
 from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.runtime.tensors import Tensors
 from dreamtune.settings import Resolved, Settings
@@ -82,11 +84,16 @@ def _adapter(model: Model, settings: Resolved) -> Trainable:
 
 
 def _token(model: Model, word: str, settings: Resolved) -> dict[str, nn.Parameter]:
-    """Textual inversion (Gal et al. 2022). The starting words' tokens are shared out among the vectors."""
+    """Textual inversion (Gal et al. 2022). The starting words' tokens are shared out among the vectors.
+
+    A starting adapter's own token takes their place.
+    """
     count, vectors = settings.token_vectors, {}
     for part, known in model.word_vectors(settings.token_init or word.strip("<>[]{}")).items():
         shares = [known[index % len(known) :: count] for index in range(count)]
         vectors[part] = torch.stack([share.mean(dim=0) for share in shares])
+    for file in filter(None, map(embedding_beside, settings.start_from)):
+        vectors |= read_embedding(file, model.source)[1]
     return {TOKEN + part: weight for part, weight in model.add_word(word, vectors, learns=True).items()}
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dreamtune.formats.lora.layers import SHORTEST_ROW
 from dreamtune.runtime.cpu_layers import FEW_OUTPUTS, convolve_to_few
 
 
@@ -86,7 +87,7 @@ class Decomposed(Adapted):
         weight, (down, up, _) = self.weight.flatten(1), self.matrices
         down = down.view(-1, weight.shape[1])
         inner = torch.addmm(up @ (down @ down.T), weight, down.T, beta=self.scale**2, alpha=2 * self.scale)
-        return (inner * up).sum(dim=1, dtype=torch.float32).add_(self._squares).sqrt_()
+        return (inner * up).sum(dim=1, dtype=torch.float32).add_(self._squares).clamp_(min=SHORTEST_ROW**2).sqrt_()
 
 
 class Kronecker(Adapted):

@@ -73,6 +73,8 @@ def _convert_selected(selected: Selected, target: Path, settings: ConvertSetting
         raise DreamtuneError(f"A learnt token has one format, which other programs read as it is: {selected.embedding}")
     if selected.embedding:
         reporter.say(f"The learnt token is not in {target}. Load it too: {selected.embedding}")
+    if (skip := selected.source.clip_skip) > 1:
+        reporter.say(f"It was trained with clip skip {skip}, which no file holds. Set that where you use it.")
     if selected.lora and not (settings.lora or settings.merge):
         return _convert_lora(selected.lora, selected.source, target, settings, reporter)
     return _convert_model(selected, target, settings, reporter)

@@ -34,6 +34,7 @@ def carry_out(plan: Plan, watch: Watch) -> list[Path]:
     sizes = {group.framing.bucket(example.size) for group in plan.groups for example in group.dataset.examples}
     sizes |= {group.framing.size for group in plan.groups if group.concept.class_prompt}
     planner = Planner(plan.source, settings, runtime, sorted(sizes))
+    runtime.team.connect(runtime.device)
     budget = min(*runtime.team.gather(free_bytes(runtime)), (settings.memory_gb or float("inf")) * GIB)
     attempt = _Attempt(plan, planner, watch, budget, leeway=1 if settings.memory_gb else LEEWAY)
     with capped(runtime, budget), tf32_products(settings.tf32), Cache(settings.cache_gb * 1e9) as cache:
@@ -71,12 +72,13 @@ class _Attempt:
         if settings.encodes_text_live and not settings.learns_text:
             watch.say("Captions whose tags vary cannot be cached, so the text encoder stays loaded.")
         subjects = [group.subject(images, settings.seed) for group, images in zip(plan.groups, classes, strict=True)]
-        schedule = Schedule(subjects, total_batch=settings.total_batch, seed=settings.seed)
+        schedule = Schedule(subjects, total_batch=settings.total_batch, seed=settings.seed, token=settings.token)
         model = open_model(plan.source, plan.runtime, memory)
         with keeping_records(settings, plan.layout, watch) if self._team.leads else nullcontext(Records()) as records:
             trainer = Trainer(model, schedule, cache, settings, records, watch, start)
             self._planner.apply_recomputation(model)
             trainer.warm_up()
+            self._team.wait()  # on the host, where a process that has failed by now is missed
             return trainer.train()
 
     def _claim(self, classes: Sequence[Sequence[Example]]) -> tuple[int, Numerics | None]:

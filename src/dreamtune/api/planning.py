@@ -16,14 +16,15 @@ from dreamtune.families.locate import locate
 from dreamtune.families.source import Source
 from dreamtune.files import cache_root, check_writable, user_path
 from dreamtune.layout import Layout
-from dreamtune.runs import RunFolder
-from dreamtune.settings import Settings
+from dreamtune.runs import RunFolder, embedding_beside
+from dreamtune.settings import Resolved, Settings
 from dreamtune.settings.recipes import held_out, output_folder, resolve
 
 if TYPE_CHECKING:
     from dreamtune.runtime.device import Runtime
     from dreamtune.runtime.team import Team
 
+LEAST_PRODIGY_RATE = 0.1
 PATHS = ("class_dir", "mask_dir", "metadata", "dataset_cache", "log_dir")
 PATHS_OR_IDS = ("data", "vae", "tokenizer")
 
@@ -41,6 +42,12 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, team: 
     plan, run = _settle(given, source, datasets, runtime, layout), RunFolder(output_folder(given))
     for folder in filter(None, (*(group.concept.class_dir for group in plan.groups), run.path, cache_root())):
         check_writable(folder)
+    _review_rates(plan.settings, reporter)
+    if given.only_layers or given.skip_layers:
+        from dreamtune.adapters.fresh import chosen_layers
+        from dreamtune.families.loading import skeleton
+
+        chosen_layers(source, plan.settings, lambda part: skeleton(part, source.config(part)))
     # A run goes on with the defaults that it began with. Any other run in its folder gets today's.
     inherited = {name: value for name, value in run.earlier_defaults().items() if getattr(given, name) is None}
     if inherited := runtime.team.gather(inherited)[0]:
@@ -105,6 +112,15 @@ def _review(datasets: list[Dataset], given: Settings, reporter: Reporter) -> Non
         raise DreamtuneError(f"No caption holds the token {given.token}. Put it in a prompt, or make it a trigger.")
 
 
+def _review_rates(settings: Resolved, reporter: Reporter) -> None:
+    if settings.optimizer == "prodigy" and settings.lr < LEAST_PRODIGY_RATE:
+        reporter.say(
+            f"Prodigy multiplies the rate that it finds by {settings.lr:g}, so it may learn little. 1 is usual."
+        )
+    if settings.optimizer_arguments().get("relative_step"):
+        reporter.say("With relative_step, Adafactor sets its own rate. The learning rate and schedule play no part.")
+
+
 def _anchored(values: dict[str, Any]) -> dict[str, Any]:
     """Absolute paths, so that the saved settings work from any folder."""
     paths = {name: user_path(values[name]) for name in (*PATHS, *PATHS_OR_IDS) if values.get(name)}
@@ -123,6 +139,10 @@ def _start(source: Source, given: Settings, reporter: Reporter) -> dict[str, Any
         raise DreamtuneError(f"{paths[0]} is a {method}. Give --method {method}.")
     if idle := {part for part, _ in lora} - set(source.trained_parts(given)):
         reporter.say(f"The starting LoRA's layers for the {min(idle)} are left out, as that is not being trained.")
+    for file in filter(None, map(embedding_beside, paths)):
+        reporter.say(
+            f"The token goes on from {file}." if given.token else f"{file} is left out, as there is no --token."
+        )
     if method == "lokr":  # its layers' shapes are their own
         return {"start_from": paths}
     (rank, alpha), _ = Counter((layer.rank, layer.alpha) for layer in lora.values()).most_common(1)[0]

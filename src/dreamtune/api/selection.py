@@ -8,7 +8,15 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.families.locate import locate
 from dreamtune.families.source import INDEX, Source
 from dreamtune.files import user_path
-from dreamtune.runs import CHECKPOINTS, EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, RunFolder, result_files
+from dreamtune.runs import (
+    CHECKPOINTS,
+    EMBEDDING_FILE,
+    LORA_FILE,
+    MODEL_FOLDER,
+    RunFolder,
+    embedding_beside,
+    result_files,
+)
 from dreamtune.settings import ModelChoice
 from dreamtune.settings.commands import Selection
 
@@ -42,16 +50,25 @@ def select(wanted: Selection) -> Selected:
     if wanted.embedding and selected.embedding:
         raise DreamtuneError(f"{wanted.source} has a learnt token of its own. Give --embedding with a base model.")
     if wanted.lora:
-        other = RunFolder.within(wanted.lora)
-        selected = replace(selected, lora=other.path / LORA_FILE if other else wanted.lora)
-        if other and (token := other.path / EMBEDDING_FILE).exists():
-            selected = replace(selected, embedding=token)
+        selected = _with_lora(selected, wanted.lora, wanted)
     if wanted.embedding:
         other = RunFolder.within(wanted.embedding)
         selected = replace(selected, embedding=other.path / EMBEDDING_FILE if other else wanted.embedding)
     if wanted.strength != 1 and not selected.lora:
         raise DreamtuneError("--strength has no effect without a LoRA.")
     return selected
+
+
+def _with_lora(selected: Selected, path: Path, wanted: Selection) -> Selected:
+    """A run's adapter comes with the token and the clip skip that it was trained with."""
+    file = run.path / LORA_FILE if (run := RunFolder.within(path)) else path
+    folder = file.parents[2] if file.parent.parent.name == CHECKPOINTS else file.parent
+    source = selected.source
+    if file.name == LORA_FILE and (run := RunFolder(folder)).identity() and not wanted.clip_skip:
+        source = replace(
+            source, clip_skip=1 if source.family == "sdxl" else run.settings().clip_skip or source.clip_skip
+        )
+    return replace(selected, source=source, lora=file, embedding=embedding_beside(file) or selected.embedding)
 
 
 def _from_run(run: RunFolder, wanted: Selection) -> Selected:

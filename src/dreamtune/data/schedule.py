@@ -62,8 +62,11 @@ def epoch_length(images: int, concept: Concept) -> int:
 class _Cycle:
     """Goes round a set of images for ever, in a new order each time."""
 
-    def __init__(self, images: Sequence[Example], framing: Framing, concept: Concept, *key: int) -> None:
+    def __init__(
+        self, images: Sequence[Example], framing: Framing, concept: Concept, *key: int, token: str | None = None
+    ) -> None:
         self._views, self._concept, self._key = [framing.views(image) for image in images], concept, key
+        self._token = token
         self._round = lru_cache(1)(self._shuffled)
 
     def __len__(self) -> int:
@@ -80,7 +83,7 @@ class _Cycle:
         for index, (view_draw, caption_draw) in zip(order, draws, strict=True):
             view = self._views[index][int(view_draw * len(self._views[index]))]
             captions = view.example.entry.captions
-            caption = varied(captions[int(caption_draw * len(captions))], concept, wording)
+            caption = varied(captions[int(caption_draw * len(captions))], concept, wording, self._token)
             rows.append(Row(view, caption, concept.weight, unmasked=_unmasked(view, concept)))
         return rows
 
@@ -88,12 +91,12 @@ class _Cycle:
 class Schedule:
     """An epoch shows every image as often as it is repeated, each time with the next class image of its concept."""
 
-    def __init__(self, subjects: Sequence[Subject], *, total_batch: int, seed: int) -> None:
+    def __init__(self, subjects: Sequence[Subject], *, total_batch: int, seed: int, token: str | None = None) -> None:
         self.seed, self._total_batch, self._subjects = seed, total_batch, subjects
         self._cycles = []
         for number, subject in enumerate(subjects):
             framing, concept = subject.framing, subject.framing.concept
-            own = _Cycle(subject.images, framing, concept, seed, Stream.IMAGES, number)
+            own = _Cycle(subject.images, framing, concept, seed, Stream.IMAGES, number, token=token)
             plain = Concept(weight=concept.prior_weight)  # no trigger, mask or varied caption
             prior = _Cycle(subject.class_images, framing, plain, seed, Stream.CLASS_IMAGES, number)
             self._cycles.append((epoch_length(len(own), concept), [own, prior] if prior else [own]))

@@ -36,6 +36,7 @@ def translate_training(job: Job, log_name: str) -> Layout:
         options["lr"] *= job.total_batch
     if options["optimizer"] == "prodigy":
         options["text_encoder_lr"] = None  # there too, it is overruled
+        options["lr"] = options["lr"] if "learning_rate" in given.typed else None  # 1e-4 would teach it nothing
     if given["offset_noise"]:
         options["noise_offset"] = 0.1
     if "sample_prompt" in options:

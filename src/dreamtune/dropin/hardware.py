@@ -31,7 +31,8 @@ def fit_to_devices(job: Job, launch: Given) -> None:
 
     options, notes, launched = job.options, job.given.notes, Place.launched().size
     allowed = devices(_device(launch, job.cards or launch["gpu_ids"] or "all"))
-    room = (os.cpu_count() or 1) if allowed[0].type == "cpu" else len(allowed)
+    # On a CPU processes gain little, and on Windows they would risk a network library for it.
+    room = (os.cpu_count() or 1) if allowed[0].type == "cpu" and os.name != "nt" else len(allowed)
     room = 1 if options.get("engine") == "mindspore" else room
     processes = launched if launched > 1 else max(n for n in range(1, room + 1) if job.processes % n == 0)
     if job.processes % processes:

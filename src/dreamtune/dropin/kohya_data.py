@@ -128,6 +128,7 @@ def _concept(job: Job, subset: Options) -> Options:
     if value("enable_bucket"):
         names = {"bucket_min": "min_bucket_reso", "bucket_max": "max_bucket_reso", "bucket_step": "bucket_reso_steps"}
         table |= {name: value(key) for name, key in names.items()} | {"keep_small": bool(value("bucket_no_upscale"))}
+        table["bucket_step"] = max(8, table["bucket_step"])  # a latent is no finer
     table |= {name: value(key) or None for key, name in CAPTIONS.items()}
     if table["shuffle_tags"] or table["tag_dropout"]:
         table["keep_tags"] = value("keep_tokens")

@@ -18,6 +18,8 @@ NUMBERS: dict[str, tuple[str, Any]] = {
 }
 ALGORITHMS = {"lora": "lora", "locon": "lora", "lokr": "lokr"}
 PRESETS = {"full": "all", "attn-mlp": "transformer", "attn-only": "attention"}
+OFF = ("false", "none", "0")
+PAGED = {"pagedadamw": "adamw", "pagedadamw32bit": "adamw", "pagedadamw8bit": "adamw8bit"}  # the same updates
 WHOLE_INNER_RANK = 100_000
 ADAM_ARGUMENTS = {"weight_decay": ("weight_decay",), "eps": ("epsilon",), "betas": ("beta1", "beta2")}
 # The libraries' own defaults, which are what kohya leaves in place.
@@ -57,11 +59,17 @@ def _arguments(job: Job) -> None:
             _lycoris(job, left)
         elif "conv_rank" in options:
             options |= {"layers": "all", "conv_alpha": options.get("conv_alpha", 1.0)}
-    except (KeyError, ValueError):
-        refuse(f"--network_args {' '.join(job.given['network_args'])}")
-    if options["method"] == "lokr" and "lora_plus" in options:
-        job.given.notes.append("Not needed: loraplus_lr_ratio (a LoKr has no up matrix for it).")
-    if unknown := [f"{key}={text}" for key, text in left.items() if key not in NUMBERS and text.casefold() != "false"]:
+    except (KeyError, ValueError) as error:
+        words = job.given["network_args"]
+        refuse(
+            "--network_args "
+            f"{' '.join([word for word in words if repr(word.partition('=')[2]) in str(error)] or words)}"
+        )
+    if (idle := "loraplus_lr_ratio" if options["method"] == "lokr" else "factor") in left:
+        job.given.notes.append(f"Not needed: {idle} (it means nothing to a {options['method']}).")
+    if left.pop("bypass_mode", None):
+        job.given.notes.append("Not needed: bypass_mode (an adapter always runs beside its weight).")
+    if unknown := [f"{key}={text}" for key, text in left.items() if key not in NUMBERS and text.casefold() not in OFF]:
         refuse(f"--network_args {' '.join(unknown)}")
 
 
@@ -72,7 +80,8 @@ def _lycoris(job: Job, left: dict[str, str]) -> None:
     options.setdefault("conv_alpha", options.get("alpha"))
     if options["method"] == "lora" and truth(left.pop("dora_wd", "no")):
         options["method"] = "dora"
-        left.pop("wd_on_output", None)
+        if not truth(left.pop("wd_on_output", "yes")):
+            refuse("--network_args wd_on_output=False")
     if options["method"] == "lokr" and truth(left.pop("full_matrix", "no")):
         options |= {"rank": WHOLE_INNER_RANK, "conv_rank": None}
 
@@ -81,8 +90,10 @@ def optimizer(job: Job) -> None:
     given, options = job.given, job.options
     usual = "adamw8bit" if given["use_8bit_adam"] else "lion" if given["use_lion_optimizer"] else "adamw"
     names = {name: name for name in ("adamw", "adamw8bit", *LIBRARY_DEFAULTS)}
-    options["optimizer"] = name = job.one_of("optimizer_type", {"": usual} | names)
+    options["optimizer"] = name = job.one_of("optimizer_type", {"": usual} | names | PAGED)
     arguments = dict(named_value(word, "--optimizer_args") for word in given["optimizer_args"])
+    if name == "prodigy" and not {"learning_rate", "unet_lr"} & given.typed.keys():
+        options |= {"lr": None, "text_encoder_lr": None}  # the usual default would leave it learning nothing
     if name in LIBRARY_DEFAULTS:
         options["weight_decay"] = arguments.pop("weight_decay", 0.0)
         options["optimizer_arg"] = [f"{key}={value!r}" for key, value in (LIBRARY_DEFAULTS[name] | arguments).items()]

@@ -19,13 +19,11 @@ TEXT_MODEL = "text_model."
 
 def load_network(source: Source, name: str, dtype: torch.dtype) -> Any:
     """Frozen, and on the CPU."""
-    import_quietly("bitsandbytes")
     part = source.parts[name]
     with quiet():
-        kind = getattr(import_module("transformers" if name.startswith("text") else "diffusers"), NETWORKS[name])
         try:
             load: Any = _from_folder if isinstance(part, FolderPart) else _from_file
-            network, missing = load(kind, part, dtype)
+            network, missing = load(part, dtype)
         except (OSError, RuntimeError, ValueError, KeyError) as error:
             reason = " ".join(str(error).split())[:200] if "size mismatch" in str(error) else first_line(error)
             raise DreamtuneError(f"The {name} in {part.paths()[-1]} cannot be loaded: {reason}") from error
@@ -33,6 +31,21 @@ def load_network(source: Source, name: str, dtype: torch.dtype) -> Any:
     if missing:
         raise DreamtuneError(f"{part.paths()[-1]} lacks {len(missing)} tensors of its {name}, such as {min(missing)}.")
     return network.eval().requires_grad_(False)
+
+
+def skeleton(name: str, config: dict[str, Any]) -> Any:
+    """A network without its weights."""
+    from accelerate import init_empty_weights
+
+    with quiet():
+        kind = _kind(name)
+    with quiet(), init_empty_weights(), torch.random.fork_rng(devices=[]):
+        return kind(kind.config_class.from_dict(config)) if name.startswith("text") else kind.from_config(config)
+
+
+def _kind(name: str) -> Any:
+    import_quietly("bitsandbytes")
+    return getattr(import_module("transformers" if name.startswith("text") else "diffusers"), NETWORKS[name])
 
 
 def stored_weights(source: Source, name: str) -> Tensors:
@@ -70,9 +83,9 @@ def updated(stored: Tensors, changes: Tensors) -> dict[str, Tensor]:
     return {**stored, **{name if name in stored else TEXT_MODEL + name: tensor for name, tensor in changes.items()}}
 
 
-def _from_folder(kind: Any, part: FolderPart, dtype: torch.dtype) -> tuple[Any, Collection[str]]:
+def _from_folder(part: FolderPart, dtype: torch.dtype) -> tuple[Any, Collection[str]]:
     weights = part.paths()[1]
-    network, report = kind.from_pretrained(
+    network, report = _kind(part.name).from_pretrained(
         weights.parent,
         dtype=dtype,
         variant=part.chosen_variant,
@@ -82,12 +95,8 @@ def _from_folder(kind: Any, part: FolderPart, dtype: torch.dtype) -> tuple[Any, 
     return network, report["missing_keys"]
 
 
-def _from_file(kind: Any, part: FilePart, dtype: torch.dtype) -> tuple[Any, Collection[str]]:
-    from accelerate import init_empty_weights
-
-    with init_empty_weights(), torch.random.fork_rng(devices=[]):
-        text = part.name.startswith("text")
-        network = kind(kind.config_class.from_dict(part.config)) if text else kind.from_config(part.config)
+def _from_file(part: FilePart, dtype: torch.dtype) -> tuple[Any, Collection[str]]:
+    network, text = skeleton(part.name, part.config), part.name.startswith("text")
     weights = _renamed(part, network)
     if text and not hasattr(network, "text_model"):
         weights = {name.removeprefix(TEXT_MODEL): tensor for name, tensor in weights.items()}

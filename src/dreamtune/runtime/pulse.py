@@ -14,6 +14,7 @@ from dreamtune.runtime.team import Team
 
 BEAT_SECONDS = 0.25
 LONGEST_SILENCE = timedelta(minutes=5)  # of a machine that vanished without closing its connections
+LONGEST_GREETING = timedelta(minutes=1)
 WORKING, DONE, FAILED, STOPPED = -1, 0, 1, 130  # the last three are exit statuses
 LOST = "Another process was killed, or its machine was lost. The same command continues from the last checkpoint."
 
@@ -32,7 +33,10 @@ class _Pulse(threading.Thread):
 
     def run(self) -> None:
         status, rank, message = self._listen()
-        if status == DONE or rank == self._team.rank:
+        if status == DONE:
+            return
+        if rank == self._team.rank:
+            self._team.abort()  # or leaving would wait for messages that the others will never answer
             return
         self.news = f"Process {rank}: {message}" if status == FAILED and rank else message
         if self._team.leads:
@@ -58,6 +62,12 @@ class _Pulse(threading.Thread):
 
 @contextmanager
 def failing_together(team: Team) -> Iterator[None]:
+    try:
+        team.gather(None, dist.new_group(backend="gloo", timeout=LONGEST_GREETING))
+    except RuntimeError as error:
+        raise DreamtuneError(
+            f"The processes cannot reach one another. Is a firewall in the way? {first_line(error)}"
+        ) from error
     pulse = _Pulse(team)
     pulse.start()
     try:

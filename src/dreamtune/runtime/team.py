@@ -34,6 +34,15 @@ class Team(Place):
             self._groups[device.type] = dist.new_group(backend=backend, timeout=PATIENCE)
         return self._groups[device.type]
 
+    def connect(self, device: torch.device) -> None:
+        """NCCL connects and takes its memory at the first message, which must not wait until the card is full."""
+        if self.size > 1:
+            self.wait()
+            dist.all_reduce(torch.zeros(1, device=device), group=self.group(device))
+
+    def wait(self) -> None:
+        self.any(False)
+
     def abort(self) -> None:
         """Frees a thread that waits on a device for a process that has gone. Gloo notices by itself."""
         for group in list(self._groups.values()):

@@ -36,10 +36,18 @@ def gather_settings(config: str | Path | None, given: dict[str, Any]) -> Setting
     for pair in ({"steps", "epochs"}, {"name", "output"}, {"data", "concepts"}):
         if pair & given.keys():
             stored = {name: value for name, value in stored.items() if name not in pair}
-    for leader, follower in (("rank", "alpha"), ("lr", "text_encoder_lr")):
+    if config and user_path(config).name == SETTINGS_FILE and _scale(stored | given) != _scale(stored):
+        stored = {name: value for name, value in stored.items() if name not in ("lr", "text_encoder_lr", "token_lr")}
+    for leader, follower in (("rank", "alpha"), ("lr", "text_encoder_lr"), ("lr", "token_lr")):
         if leader in given and stored.get(leader) == stored.get(follower):
             stored.pop(follower, None)  # it had only followed the value that is now overridden
     if isinstance(tables := stored.get("concepts"), list) and all(isinstance(table, dict) for table in tables):
         stored["concepts"] = [{name: value for name, value in table.items() if name not in given} for table in tables]
     switched_off = Settings.idle(stored | given).keys() - Settings.idle(stored).keys()
     return Settings.from_mapping({name: value for name, value in stored.items() if name not in switched_off} | given)
+
+
+def _scale(values: dict[str, Any]) -> tuple[str, str]:
+    """A run's learning rates suit only methods and optimizers that agree in this."""
+    method, optimizer = str(values.get("method", "lora")), str(values.get("optimizer", "adamw"))
+    return method.replace("dora", "lora"), optimizer.removesuffix("8bit")

@@ -26,6 +26,8 @@ class Health:
         try:
             works = any(results)
         except torch.OutOfMemoryError:
+            if self._step.runtime.team.size > 1:  # the others may be waiting inside the same pass
+                raise
             works = True  # not being able to look is no reason to lose them
         if not works or not all(weight.isfinite().all() for weight in self._step.weights.values()):
             raise DreamtuneError(f"Training broke down by step {step:,}: the model no longer gives numbers. {ADVICE}")

@@ -36,7 +36,7 @@ def class_examples(base: Model, concept: Concept, reporter: Reporter) -> list[Ex
     with lock if team.leads else nullcontext():
         if team.leads:
             remove_drafts(folder)
-        team.any(False)  # the others look only once it holds the lock
+        team.wait()  # the others look only once it holds the lock
         usable, blank = _present(folder, prompt, wanted, reporter)
         for _ in range(ROUNDS):
             if team.any(len(usable) < wanted) == [True]:

@@ -13,6 +13,7 @@ from dreamtune.runtime.tensors import Tensors
 
 Place = tuple[str, str]  # a network, and diffusers' path of a module in it (with no "text_model.")
 
+SHORTEST_ROW = 1e-6  # DoRA divides by a row's length, and a pruned model has rows of zeros
 ROLES = {"A": "down", "B": "up", "scale": "magnitude", "magnitude_vector": "magnitude"}
 
 
@@ -43,7 +44,11 @@ class LoraLayer:
 
     def applied(self, weight: Tensor) -> Tensor:
         changed = weight.flatten(1).float() + self.change()
-        return changed if self.magnitude is None else changed * (self.magnitude / changed.norm(dim=1))[:, None]
+        return (
+            changed
+            if self.magnitude is None
+            else changed * (self.magnitude / changed.norm(dim=1).clamp(min=SHORTEST_ROW))[:, None]
+        )
 
     def at_strength(self, strength: float, weight: Tensor | None = None) -> "LoraLayer":
         """One that moves the weight `strength` times as far."""
@@ -52,7 +57,7 @@ class LoraLayer:
         if weight is None:
             raise DreamtuneError("A DoRA's strength depends on its base model. Merge it, or leave --strength out.")
         plain = replace(self, magnitude=None)
-        gain = self.magnitude / plain.applied(weight).norm(dim=1)
+        gain = self.magnitude / plain.applied(weight).norm(dim=1).clamp(min=SHORTEST_ROW)
         wanted = 1 + strength * (gain - 1)
         plain = replace(plain, up=self.up.flatten(1) * (strength * gain / wanted)[:, None])
         return replace(plain, magnitude=wanted * plain.applied(weight).norm(dim=1))

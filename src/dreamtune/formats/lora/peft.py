@@ -29,7 +29,8 @@ def to_tensors(lora: PlainLora) -> tuple[dict[str, Tensor], dict[str, str]]:
             tensors[f"{part}.{level}{path}.{infix}.up.weight"] = layer.up
             if layer.magnitude is not None:
                 shape = (-1,) if layer.down.ndim == 2 else (1, -1, 1, 1)
-                tensors[f"{part}.{level}{path}.lora_magnitude_vector"] = layer.magnitude.view(shape)
+                ending = "" if part == "unet" else ".weight"  # diffusers adds it only for the UNet
+                tensors[f"{part}.{level}{path}.lora_magnitude_vector{ending}"] = layer.magnitude.view(shape)
         config |= {f"{part}.{key}": value for key, value in _peft_config(layers).items()}
     return tensors, {CONFIG: json.dumps(config)} if any(layer.scale != 1 for layer in lora.values()) else {}
 
