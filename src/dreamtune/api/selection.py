@@ -61,13 +61,11 @@ def select(wanted: Selection) -> Selected:
 
 def _with_lora(selected: Selected, path: Path, wanted: Selection) -> Selected:
     """A run's adapter comes with the token and the clip skip that it was trained with."""
-    file = run.path / LORA_FILE if (run := RunFolder.within(path)) else path
-    folder = file.parents[2] if file.parent.parent.name == CHECKPOINTS else file.parent
+    file = named.path / LORA_FILE if (named := RunFolder.within(path)) else path
+    run = RunFolder(file.parents[2] if file.parent.parent.name == CHECKPOINTS else file.parent)
     source = selected.source
-    if file.name == LORA_FILE and (run := RunFolder(folder)).identity() and not wanted.clip_skip:
-        source = replace(
-            source, clip_skip=1 if source.family == "sdxl" else run.settings().clip_skip or source.clip_skip
-        )
+    if file.name == LORA_FILE and run.identity() and not wanted.clip_skip and source.family != "sdxl":
+        source = replace(source, clip_skip=run.settings().clip_skip or source.clip_skip)
     return replace(selected, source=source, lora=file, embedding=embedding_beside(file) or selected.embedding)
 
 

@@ -21,7 +21,7 @@ def completed(caption: str, concept: Concept) -> str:
 
 
 def varied(caption: str, concept: Concept, rng: np.random.Generator, token: str | None = None) -> str:
-    """As it is shown this time. A tag that holds the trigger or token is never dropped, and stays first if it is first."""
+    """As it is shown this time. A tag with the trigger or token is never dropped, and stays first if it is first."""
     if rng.random() < concept.caption_dropout:
         return ""
     if not concept.varies_tags or not (tags := [tag.strip() for tag in caption.split(",") if tag.strip()]):

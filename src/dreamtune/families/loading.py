@@ -37,15 +37,15 @@ def skeleton(name: str, config: dict[str, Any]) -> Any:
     """A network without its weights."""
     from accelerate import init_empty_weights
 
-    with quiet():
-        kind = _kind(name)
+    kind = _kind(name)
     with quiet(), init_empty_weights(), torch.random.fork_rng(devices=[]):
         return kind(kind.config_class.from_dict(config)) if name.startswith("text") else kind.from_config(config)
 
 
 def _kind(name: str) -> Any:
     import_quietly("bitsandbytes")
-    return getattr(import_module("transformers" if name.startswith("text") else "diffusers"), NETWORKS[name])
+    with quiet():
+        return getattr(import_module("transformers" if name.startswith("text") else "diffusers"), NETWORKS[name])
 
 
 def stored_weights(source: Source, name: str) -> Tensors:
