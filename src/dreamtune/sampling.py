@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
 
-import numpy as np
 import torch
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
@@ -15,7 +14,7 @@ from torch import Tensor
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.registry import Model
 from dreamtune.files import replacing
-from dreamtune.runtime.tensors import Tensors
+from dreamtune.runtime.tensors import Tensors, as_pixels
 from dreamtune.settings.shared import Drawing
 
 MOST_IN_BATCH = 16
@@ -89,8 +88,7 @@ class Sampler:
 
     def reconstruct(self, image: Image.Image) -> Image.Image:
         """The image after a pass through the VAE: as near to it as the model could ever draw."""
-        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None] / 127.5 - 1
-        return self._decode(self.model.encode_images(pixels)["mean"][0])
+        return self._decode(self.model.encode_images(as_pixels(image))["mean"][0])
 
     @torch.no_grad()
     def _denoise(self, prompt: Prompt, seeds: Sequence[int], guidance: float) -> Tensor:

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -115,3 +117,8 @@ def overwrite(targets: Tensors, sources: Tensors) -> None:
     """In place, because optimizers and captured graphs hold on to the targets' addresses."""
     for name, target in targets.items():
         target.copy_(sources[name])
+
+
+def as_pixels(image: Image.Image) -> Tensor:
+    """An RGB image as a VAE takes it: a batch of one, from -1 to 1."""
+    return torch.from_numpy(np.asarray(image, dtype=np.float32) / 127.5 - 1)[None].permute(0, 3, 1, 2)

@@ -18,7 +18,7 @@ from dreamtune.errors import DreamtuneError, counted, listed
 from dreamtune.events import Reporter
 from dreamtune.families.registry import Model
 from dreamtune.files import digest
-from dreamtune.runtime.tensors import Tensors, unstack
+from dreamtune.runtime.tensors import Tensors, as_pixels, unstack
 from dreamtune.settings import Resolved
 
 T = TypeVar("T")
@@ -104,13 +104,9 @@ class Encodings:
                 yield from unstack(self._model.encode_prompts(batch, self._most_tokens))
 
     def _encode_views(self, views: list[View]) -> Iterator[Tensors]:
-        for pixels in in_threads(_pixels, views):
+        for pixels in in_threads(lambda view: as_pixels(view.render()), views):
             yield from unstack(self._model.encode_images(pixels))
 
     def _encode_masks(self, views: list[View]) -> Iterator[Tensors]:
         for mask in in_threads(lambda view: view.mask(self._model.source.stride), views):
             yield {"mask": torch.from_numpy(np.asarray(mask) / 255)[None]}
-
-
-def _pixels(view: View) -> Tensor:
-    return torch.from_numpy(np.asarray(view.render(), dtype=np.float32) / 127.5 - 1)[None].permute(0, 3, 1, 2)

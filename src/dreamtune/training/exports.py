@@ -34,12 +34,8 @@ class Snapshot:
     earlier_updates: int = 0  # behind the moving average that the run went on from
 
     @property
-    def _averaged(self) -> bool:
-        return self.settings.ema
-
-    @property
     def _result(self) -> Tensors:
-        return under("ema/" if self._averaged else "weights/", self.state)
+        return under("ema/" if self.settings.ema else "weights/", self.state)
 
     def write(self, path: Path, kind: Format, dtype: str | None = None, extra: Mapping[str, str] | None = None) -> None:
         source = self.source
@@ -48,7 +44,7 @@ class Snapshot:
         elif kind == "networks":
             for part in source.trained_parts(self.settings):
                 write_network(path / part, source, part, self._unaveraged(part))
-                if self._averaged:
+                if self.settings.ema:
                     write_network(path / f"{part}_ema", source, part, self._weights(part))
         elif kind == "single-file":
             updates = int(self.state["updates"]) + self.earlier_updates
@@ -58,7 +54,7 @@ class Snapshot:
                 lambda part: self._unaveraged(part) if part == "unet" else self._weights(part),
                 model_metadata(source, self.settings.name),
                 step=self.step,
-                average=Average(self._weights("unet"), updates) if self._averaged else None,
+                average=Average(self._weights("unet"), updates) if self.settings.ema else None,
             )
         elif kind == "embedding":
             metadata = model_metadata(source, self.settings.name)
