@@ -1,0 +1,206 @@
+"""A simulated NVIDIA card: the calls of torch.cuda that dreamtune makes, over a simulated allocator."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from benchmarks.vram.allocator import MIB, Allocator, Block
+from benchmarks.vram.operators import CARD, Operators, attention
+from dreamtune.runtime.abilities import ABILITIES
+
+TOTAL = 80 * 2**30
+CUBLAS_WORKSPACE = 33 * MIB  # with cuBLASLt's, for each thread and stream; cards before Hopper take 9
+
+Trace = list[int]  # in order: a size for an allocation, and -1 - n where the nth allocation is freed
+
+
+class Card:
+    def __init__(self, free: float, precision: str = "bf16") -> None:
+        self.allocator = Allocator(free)
+        self.failures: list[str] = []
+        self._free = free
+        self._precision = precision
+        self._fraction = 1.0
+        self._stream: Hashable = "default"
+        self._pool: Hashable = None
+        self._graphs: Counter[Hashable] = Counter()
+        self._workspaces: dict[Hashable, Block] = {}
+        self._held: dict[weakref.ref[Any], Block] = {}
+        self._trace: Trace | None = None
+        self._traced: dict[Block, int] = {}
+        self._count = 0
+        self._left_over: list[Block] = []
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Within this, `--device meta` is this card."""
+        calls = ("graph_pool_handle", "Stream", "stream", "synchronize", "CUDAGraph", "graph")
+        with ExitStack() as stack:
+            for change in (
+                patch.dict(ABILITIES, meta=replace(ABILITIES["cuda"], queued_copies=False)),
+                patch("dreamtune.runtime.device.devices", lambda _: [CARD]),
+                patch("torch.get_device_module", lambda _: self),
+                patch.multiple(torch.cuda, **{name: getattr(self, name) for name in calls}),
+                patch("torch.nn.functional.scaled_dot_product_attention", attention),
+                patch("dreamtune.families.sd.scaled_dot_product_attention", attention),
+                Operators(self),
+            ):
+                stack.enter_context(change)
+            yield
+
+    def allocate(self, size: int) -> Block:
+        block = self._allocate(size)
+        if self._trace is not None:
+            self._traced[block] = self._count
+            self._count += 1
+            self._trace.append(size)
+        return block
+
+    def free(self, block: Block) -> None:
+        if self._trace is not None and block in self._traced:
+            self._trace.append(-1 - self._traced.pop(block))
+        self.allocator.free(block)
+
+    def hold(self, tensor: Tensor) -> None:
+        """Takes a block for as long as the tensor's storage lives."""
+        storage = tensor.untyped_storage()
+        if size := storage.nbytes():
+            self._held[weakref.ref(storage, self._let_go)] = self.allocate(size)
+
+    def use_cublas(self) -> None:
+        key = self._stream, torch._C._current_graph_task_id() >= 0  # the backward pass has a thread of its own
+        if key not in self._workspaces:
+            self._workspaces[key] = self._allocate(CUBLAS_WORKSPACE)
+
+    def run_pass(self, key: Hashable, work: Callable[[], object], traces: dict[Hashable, Trace]) -> None:
+        """Does the work the first time, and afterwards only repeats its allocations, which is 50 times as fast.
+
+        What a pass leaves behind, an adapter's cast weights, lives until the next pass.
+        """
+        self._free_left_over()
+        if key in traces:
+            self._repeat(traces[key])
+            return
+        trace: Trace = []
+        self._trace = trace
+        self._traced = {}
+        self._count = 0
+        try:
+            work()
+        finally:
+            self._trace = None
+        traces[key] = trace
+        self._left_over = list(self._traced)
+        self._held = {storage: block for storage, block in self._held.items() if block not in self._traced}
+
+    @property
+    def in_pass(self) -> bool:
+        return self._trace is not None
+
+    def _repeat(self, trace: Trace) -> None:
+        blocks: list[Block | None] = []
+        try:
+            for event in trace:
+                if event > 0:
+                    blocks.append(self._allocate(event))
+                else:
+                    self.allocator.free(blocks[-1 - event])
+                    blocks[-1 - event] = None
+        finally:
+            self._left_over = [block for block in blocks if block]
+
+    def _allocate(self, size: int) -> Block:
+        try:
+            return self.allocator.allocate(size, self._pool or self._stream)
+        except torch.OutOfMemoryError as error:
+            self.failures.append(str(error))
+            raise
+
+    def _let_go(self, storage: weakref.ref[Any]) -> None:
+        if block := self._held.pop(storage, None):
+            self.free(block)
+
+    def _free_left_over(self) -> None:
+        while self._left_over:
+            self.allocator.free(self._left_over.pop())
+
+    def _destroy_graph(self, pool: Hashable) -> None:
+        self._graphs[pool] -= 1
+        if not self._graphs[pool]:
+            self.allocator.pinned.discard(pool)
+
+    # From here on, the names are those of torch.cuda.
+
+    def set_device(self, device: object) -> None: ...
+
+    def synchronize(self, device: object = None) -> None: ...
+
+    def is_bf16_supported(self, including_emulation: bool) -> bool:
+        return self._precision == "bf16"
+
+    def get_device_properties(self, device: object) -> Any:
+        return SimpleNamespace(name="Simulated", total_memory=TOTAL)
+
+    def mem_get_info(self, device: object) -> tuple[float, float]:
+        return self._free - self.allocator.reserved, TOTAL
+
+    def memory_reserved(self, device: object) -> int:
+        return self.allocator.reserved
+
+    def get_per_process_memory_fraction(self, device: object) -> float:
+        return self._fraction
+
+    def set_per_process_memory_fraction(self, fraction: float, device: object) -> None:
+        self._fraction = fraction
+        self.allocator.limit = min(self._free, fraction * TOTAL)
+
+    def empty_cache(self) -> None:
+        self._free_left_over()
+        self.allocator.empty_cache()
+
+    def graph_pool_handle(self) -> object:
+        return object()
+
+    def Stream(self, device: object = None) -> Hashable:
+        return "side"
+
+    def CUDAGraph(self) -> Any:
+        return _Graph()
+
+    @contextmanager
+    def stream(self, stream: Hashable) -> Iterator[None]:
+        before = self._stream
+        self._stream = stream or before
+        try:
+            yield
+        finally:
+            self._stream = before
+
+    @contextmanager
+    def graph(self, graph: Any, pool: Hashable, stream: Hashable) -> Iterator[None]:
+        self.allocator.empty_cache()
+        self._graphs[pool] += 1
+        self.allocator.pinned.add(pool)
+        weakref.finalize(graph, partial(self._destroy_graph, pool))
+        self._pool = pool
+        self.allocator.capturing = True
+        try:
+            with self.stream(stream):
+                yield
+        finally:
+            self._pool = None
+            self.allocator.capturing = False
+
+
+class _Graph:
+    def replay(self) -> None:
+        """A replay allocates nothing."""

@@ -1,0 +1,154 @@
+"""What each operator would allocate on an NVIDIA card. Meta tensors, which have shapes and no values, stand for it."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+
+CARD = torch.device("meta")
+LEAST_LEFT_UNCOMPUTED = 2**17  # values in a host tensor, from which it is taken for weights
+PRODUCTS = {aten.mm.default, aten.addmm.default, aten.addmm_.default, aten.bmm.default, aten.baddbmm.default}
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Result:
+    """A tensor that an operator returns, without its memory."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.layout = Layout(tensor.shape, tensor.stride(), tensor.dtype)
+
+    def make(self, device: torch.device) -> Tensor:
+        return torch.empty_strided(*self.layout[:2], dtype=self.layout.dtype, device=device)
+
+
+class Operators(TorchDispatchMode):
+    """Tells the card of every tensor made on it. Small host tensors are really computed, as they steer the program."""
+
+    results: dict[Any, Any] = {}  # noqa: RUF012  shared, as working out shapes is most of the time
+
+    def __init__(self, card: Any) -> None:
+        super().__init__()
+        self._card = card
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        kind = _kind(operator)
+        if kind == "view":
+            return operator(*args, **kwargs)
+        if kind == "many in place":
+            return None
+        tensors: list[Tensor] = []
+        signature = operator, _described(args, tensors), _described(tuple(kwargs.items()), tensors)
+        from_card = any(tensor.is_meta for tensor in tensors)
+        device = kwargs.get("device") or (CARD if from_card else torch.device("cpu"))
+        if not from_card and device != CARD and all(tensor.numel() < LEAST_LEFT_UNCOMPUTED for tensor in tensors):
+            return operator(*args, **kwargs)
+        if operator is aten._local_scalar_dense.default:
+            return True if args[0].dtype == torch.bool else 1  # all is finite, and replays agree
+        if operator in PRODUCTS:
+            self._card.use_cublas()
+        if kind == "in place":
+            return args[0]
+        if signature not in self.results:
+            self.results[signature] = tree_map_only(Tensor, Result, _on_meta(operator, args, kwargs))
+        outputs = _made(self.results[signature], device)
+        if device != CARD:
+            return _readable(outputs)
+        scratch = [self._card.allocate(size) for size in _hidden(operator, args) if size]
+        try:
+            for tensor in outputs if isinstance(outputs, list | tuple) else [outputs]:
+                if isinstance(tensor, Tensor):
+                    self._card.hold(tensor)
+        finally:
+            for block in scratch:
+                self._card.free(block)
+        return outputs
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+    """A card's fused kernel. On meta tensors PyTorch would form the whole matrix of scores."""
+    return aten._scaled_dot_product_efficient_attention(query, key, value, attn_mask, query.requires_grad)[0]
+
+
+@cache
+def _kind(operator: Any) -> str:
+    schema = operator._schema
+    if operator.is_view or operator is aten._unsafe_view.default or operator.namespace != "aten":
+        return "view"
+    if schema.is_mutable:
+        return "in place" if schema.returns else "many in place"
+    return "new"
+
+
+def _described(value: Any, tensors: list[Tensor]) -> Any:
+    """A key that holds all that a result's layout can depend on. Adds the tensors that it meets to the list."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple([_described(item, tensors) for item in value])
+    return float if isinstance(value, float) else value
+
+
+def _on_meta(operator: Any, args: Any, kwargs: Any) -> Any:
+    args = tree_map_only(Tensor, lambda tensor: Result(tensor).make(CARD), args)
+    outputs = operator(*args, **kwargs | ({"device": CARD} if "device" in kwargs else {}))
+    if _in_channels_last(operator, args):
+        return tree_map_only(Tensor, _channels_last, outputs)
+    return outputs
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+def _operands(operator: Any, args: Any) -> list[Tensor]:
+    """The images and filters of a convolution, forward or backward. Empty for other operators."""
+    count = {aten.convolution.default: 2, aten.convolution_backward.default: 3}.get(operator, 0)
+    return list(args[:count])
+
+
+def _in_channels_last(operator: Any, args: Any) -> bool:
+    """cuDNN's layout is channels-last if the image's or the filters' is."""
+    suggested: Callable[[Tensor], Any] = torch._prims_common.suggest_memory_format
+    return any(suggested(tensor) == torch.channels_last for tensor in _operands(operator, args)[-2:])
+
+
+def _hidden(operator: Any, args: Any) -> list[int]:
+    """The bytes that a kernel takes for itself while it runs."""
+    if operands := _operands(operator, args):
+        layout = torch.channels_last if _in_channels_last(operator, args) else torch.contiguous_format
+        return [tensor.nbytes for tensor in operands if not tensor.is_contiguous(memory_format=layout)]
+    if operator is aten._scaled_dot_product_efficient_attention_backward.default:
+        batch, heads, tokens, width = args[1].shape
+        return [4 * batch * heads * tokens * (-(-width // 32) * 32)]  # the queries' gradient, added up in fp32
+    if operator in (aten.native_layer_norm.default, aten.native_layer_norm_backward.default):
+        return [args[0].nbytes] if not args[0].is_contiguous() else []
+    return []
+
+
+def _made(results: Any, device: torch.device) -> Any:
+    if isinstance(results, list | tuple):
+        return type(results)([_made(result, device) for result in results])
+    return results.make(device) if isinstance(results, Result) else results
+
+
+def _readable(outputs: Any) -> Any:
+    """Gives values to what the host may look at: zeros for figures, and stripes for an image, which is never blank."""
+    for tensor in tree_leaves(outputs):
+        if tensor.dtype == torch.uint8 and tensor.ndim == 3:
+            tensor.zero_()[: len(tensor) // 2] = 255
+        elif tensor.numel() < 2**12:
+            tensor.zero_()
+    return outputs
