@@ -1,4 +1,4 @@
-"""What can be counted of the GPU path without a GPU: operations, host reads and bytes, at full size on fake tensors.
+"""What can be counted of the GPU path without a GPU: operations and host reads, at full size on fake tensors.
 
 python -m benchmarks.counts
 """
@@ -32,16 +32,14 @@ from dreamtune.training.step import Step
 
 HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 CARD, PLENTY = Runtime(torch.device("cuda"), "bf16"), 1000 * GIB
-PREVIEWS = {"sample_prompt": "a dog", "accumulate": 1}
-DREAMBOOTH = {"method": "full", "train_text_encoder": True, "class_prompt": "a dog"}
-# model, options, GiB
-CASES: dict[str, tuple[str, dict[str, Any], float]] = {
-    "SD 1.5 LoRA": ("sd15", PREVIEWS, 80),
-    "SD 1.5 LoRA in 2.5 GiB": ("sd15", PREVIEWS, 2.5),
-    "SDXL LoRA": ("sdxl", PREVIEWS, 80),
-    "SDXL LoRA in 6 GiB": ("sdxl", PREVIEWS, 6),
-    "SD 2.1 768 px, full, text encoder, prior": ("sd21-v", PREVIEWS | DREAMBOOTH, 80),
-    "The same in 7 GiB": ("sd21-v", PREVIEWS | DREAMBOOTH, 7),
+LORA = {"rank": 4, "layers": "attention", "train_text_encoder": False, "accumulate": 1}
+DREAMBOOTH = {"method": "full", "train_text_encoder": True, "class_prompt": "a dog", "accumulate": 1}
+CASES: dict[str, tuple[str, dict[str, Any]]] = {
+    "SD 1.5 LoRA": ("sd15", LORA),
+    "SD 1.5 LoRA, every block recomputed": ("sd15", LORA | {"gradient_checkpointing": True}),
+    "SDXL LoRA": ("sdxl", LORA),
+    "SDXL LoRA, every block recomputed": ("sdxl", LORA | {"gradient_checkpointing": True}),
+    "SD 2.1 768 px, full, text encoder, prior": ("sd21-v", DREAMBOOTH),
 }
 
 
@@ -137,8 +135,8 @@ def faking() -> Iterator[None]:
         yield
 
 
-def count_ours(source: Source, settings: Resolved, planner: Planner, plan: MemoryPlan) -> tuple[Counter, float]:
-    """One step's counts, and the most bytes that the card would hold during the step or a preview."""
+def count_ours(source: Source, settings: Resolved, planner: Planner, plan: MemoryPlan) -> Counter:
+    """One step's counts."""
     runtime, side = replace(CARD, device=torch.device("cpu")), settings.resolution // source.stride
     objective = Objective(source.noise_schedule, runtime.device, settings)
     with faking():
@@ -159,17 +157,7 @@ def count_ours(source: Source, settings: Resolved, planner: Planner, plan: Memor
         batch["noise"] = batch["latents"].clone()
         if settings.train_text_encoder:
             batch["tokens"] = torch.empty(plan.rows, 1, 1, 77, dtype=torch.long)
-        held = [weight for network in model.loaded.values() for weight in network.parameters()]
-        held += [] if plan.offload else [*step.state().values(), *(weight.grad for weight in step.weights.values())]
-        resident = sum(tensor.nbytes for tensor in held)
-        training = counted(lambda: (step.accumulate(batch), plan.offload or step.update()))
-        drawn, vae = conditioning(2), sum(weight.nbytes for weight in model.network("vae").parameters())
-        with torch.no_grad():
-            preview = counted(
-                lambda: model.decode(model.predict(drawn["latents"], drawn["timesteps"], drawn)[:1], plan.decoding_tile)
-            )
-    between = vae + preview.peak
-    return training, resident + (training.peak + between if plan.graphs else max(training.peak, between))
+        return counted(lambda: (step.accumulate(batch), step.update()))
 
 
 def count_stock(source: Source, settings: Resolved, rows: int) -> Counter:
@@ -187,14 +175,13 @@ def count_stock(source: Source, settings: Resolved, rows: int) -> Counter:
 
 
 def main() -> None:
-    print("| Case | Operations | Stock loop | Host reads | Estimated GiB | Counted GiB | Plan |\n" + "|---" * 7 + "|")
-    for case, (kind, options, gib) in CASES.items():
-        source, settings, planner, plan = planned(kind, options, gib)
-        ours, peak = count_ours(source, settings, planner, plan)
+    print("| Case | Operations | Stock loop | Host reads |\n" + "|---" * 4 + "|")
+    for case, (kind, options) in CASES.items():
+        source, settings, planner, plan = planned(kind, options, 80)
+        ours = count_ours(source, settings, planner, plan)
         comparable = settings.method == "lora" and not plan.recomputed
         stock = f"{count_stock(source, settings, plan.rows).operations:,}" if comparable else ""
-        figures = f"{ours.operations:,} | {stock} | {ours.host_reads} | {plan.peak / GIB:.2f} | {peak / GIB:.2f}"
-        print(f"| {case} | {figures} | {plan.describe()} |", flush=True)
+        print(f"| {case} | {ours.operations:,} | {stock} | {ours.host_reads} |", flush=True)
 
 
 if __name__ == "__main__":

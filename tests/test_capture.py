@@ -1,7 +1,8 @@
 """Graph capture without a GPU: the step reads nothing back, and survives being frozen as a CUDA graph freezes it."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.counts import HOST_READS
 from dreamtune.runtime.device import Runtime
-from dreamtune.training import runner
+from dreamtune.runtime.graphs import CudaRecorder
+from dreamtune.training import feed, planner, runner
 from dreamtune.training import trainer as trainer_module
 from dreamtune.training.step import Step
 from tests.helpers import RECIPES, identical, losses, result
@@ -79,7 +81,7 @@ def recorder(monkeypatch):
     """Makes the CPU a device with graphs."""
     recorder = TapeRecorder()
     monkeypatch.setattr(Runtime, "has_graphs", True)
-    monkeypatch.setattr(trainer_module, "CudaRecorder", lambda: recorder)
+    monkeypatch.setattr(trainer_module, "CudaRecorder", lambda _: recorder)
     return recorder
 
 
@@ -149,6 +151,81 @@ def test_short_batches_get_graphs_of_their_own(train, recorder):
     assert len(recorder.replays) > 32
 
 
+def test_without_room_for_an_eager_pass_every_shape_gets_a_graph(trainer, recorder):
+    """Of five photos, two have a shape of their own. In 12 steps those are used too seldom to earn a graph."""
+    ours = trainer(steps=12)
+    assert not ours.model.plan.eager_beside_graphs
+    assert len(ours.runner.graphs) == 3
+
+
+def test_with_more_shapes_than_graphs_the_plan_has_room_for_an_eager_pass(trainer, recorder, monkeypatch):
+    every = trainer(steps=30).model.plan
+    monkeypatch.setattr(planner, "MOST_GRAPHS", 2)
+    ours = trainer(steps=30)
+    plan = ours.model.plan
+    assert (plan.eager_beside_graphs, len(ours.runner.graphs)) == (True, 2)
+    assert plan.peak - plan.outside_allocator > every.peak - every.outside_allocator
+
+
+def test_an_unforeseen_shape_ends_the_graphs_and_changes_nothing(train, recorder, listener, monkeypatch):
+    eager = train(output="eager", steps=6, eager=True)
+    monkeypatch.setattr(feed, "LOOK_AHEAD", 1)
+    monkeypatch.setattr(feed, "FEWEST_USES_TO_CAPTURE", 1)
+    assert identical(result(train(steps=6)), result(eager))
+    assert "a new shape of batch has come" in listener.said
+
+
+@pytest.mark.parametrize("version", ["2.11.0", "2.13.0", "2.14.1"])
+@pytest.mark.parametrize("invalidated", [True, False])
+def test_a_failed_capture_leaves_the_allocator_as_it_was(monkeypatch, version, invalidated):
+    """The books that each release's CUDAGraph.cpp keeps: whether the pool is being recorded to, and its users."""
+    books = SimpleNamespace(recording=False, users=0, ended=False)
+
+    def end_recording(*_):
+        if not books.recording:
+            raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+        books.recording = False
+
+    def release(*_):
+        books.users -= 1
+
+    def pool():
+        if not books.ended:
+            raise RuntimeError("Called CUDAGraph::pool() without a preceding successful capture.")
+
+    @contextmanager
+    def graph(*_, **__):
+        books.recording = True
+        books.users += 1
+        try:
+            yield
+        finally:
+            if not invalidated or version >= "2.13":
+                end_recording()
+            if invalidated:
+                raise torch.AcceleratorError("CUDA error: operation failed due to a previous error during capture")
+            books.ended = True
+
+    def work():
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    monkeypatch.setattr("dreamtune.runtime.graphs._capture_stream", lambda _: None)
+    for name, value in {
+        "graph": graph,
+        "CUDAGraph": lambda: SimpleNamespace(pool=pool),
+        "graph_pool_handle": tuple,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", end_recording, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_releasePool", release, raising=False)
+    with pytest.raises(RuntimeError):
+        CudaRecorder(Runtime(torch.device("cuda:0"), "bf16")).record(work)
+    if books.ended or version >= "2.14":  # the graph's destructor
+        release()
+    assert (books.recording, books.users) == (False, 0)
+
+
 def freeze_the_rate(monkeypatch, recorder):
     update = Step.update
 
@@ -179,7 +256,7 @@ def fail_midway(monkeypatch, recorder):
     [(freeze_the_rate, "disagreed"), (freeze_the_inputs, "disagreed"), (fail_midway, "not permitted")],
 )
 def test_a_bad_capture_is_noticed_and_undone(train, recorder, listener, monkeypatch, sabotage, reason):
-    run = partial(train, steps=10, schedule="linear")
+    run = partial(train, steps=12, schedule="linear")
     eager = run(output="eager", eager=True)
     sabotage(monkeypatch, recorder)
     listener.said = ""

@@ -1,6 +1,8 @@
 """Memory plans: each computes the same, the estimate holds, and running out costs nothing."""
 
+import gc
 import shutil
+import weakref
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -13,14 +15,15 @@ from PIL import Image
 import dreamtune
 from benchmarks import counts, standins
 from dreamtune import DreamtuneError
-from dreamtune.api import execution
+from dreamtune.families import generation, sd
 from dreamtune.families.sd import StableDiffusion
-from dreamtune.runtime.memory import GIB
-from dreamtune.training import planner as planner_module
+from dreamtune.runtime import memory
+from dreamtune.runtime.abilities import ABILITIES
+from dreamtune.runtime.memory import GIB, MemoryPlan
+from dreamtune.training import estimate
 from dreamtune.training.eight_bit import round_at_random
 from dreamtune.training.planner import Planner
-from dreamtune.training.step import Step
-from tests.helpers import distance, identical, losses, metrics, relative_error, result
+from tests.helpers import distance, identical, losses, relative_error, result
 
 
 @pytest.fixture
@@ -56,12 +59,79 @@ def test_tiled_previews_show_the_same_picture(train, force):
     assert 0 < distance(Image.open(train(**options) / "samples/step-000001-1.png"), whole) < 25
 
 
-def test_class_images_are_never_tiled(train, force):
-    options = {"class_prompt": "a star", "class_images": 2, "steps": 1}
+@pytest.fixture
+def loads(monkeypatch):
+    """Each network that loads, with those that are in memory then. Nothing may depend on the garbage collector."""
+    load, alive, noted = sd.load_network, weakref.WeakValueDictionary(), []
+
+    def noting(source, part, dtype):
+        noted.append((part, {name for name, _ in alive}))
+        network = load(source, part, dtype)
+        for number, module in enumerate(network.children()):
+            for inner, layer in enumerate(module.modules()):
+                alive[part, (len(noted), number, inner)] = layer
+        return network
+
+    monkeypatch.setattr(sd, "load_network", noting)
+    gc.disable()
+    yield noted
+    gc.enable()
+
+
+@pytest.fixture
+def in_turn(monkeypatch):
+    """Leaves no room for the VAE beside the UNet."""
+    return lambda: monkeypatch.setattr(generation, "_plans", lambda _: [MemoryPlan(decode_alone=True)])
+
+
+def test_class_images_that_need_the_room_load_the_unet_once_a_group(train, in_turn, loads, monkeypatch):
+    options = {"class_prompt": "a star", "class_images": 5, "steps": 1}
     train(class_dir="roomy", **options)
-    force(decoding_tile=32)
-    train(class_dir="lean", **options)
-    assert distance(*(Image.open(f"{folder}/class-00001.png") for folder in ("roomy", "lean"))) == 0
+    in_turn()
+    loads.clear()
+    monkeypatch.setattr("dreamtune.sampling.MOST_BEFORE_DECODING", 3)
+    train(class_dir="lean", output="lean-run", **options)
+    assert [(part, beside - {"text_encoder"}) for part, beside in loads[1:5]] == [("unet", set()), ("vae", set())] * 2
+    for name in ("class-00000.png", "class-00004.png"):
+        assert distance(Image.open(f"roomy/{name}"), Image.open(f"lean/{name}")) == 0
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_sample_holds_one_network_at_a_time_and_gives_the_same_images(
+    train, tiny, in_turn, loads, listener, monkeypatch, method
+):
+    run = train(model=tiny("sdxl"), method=method, train_text_encoder=True, lr=1e-2 if method == "lora" else 1e-3)
+    options = {"prompt": ["a", "b"], "steps": 2, "checkpoint": 3, "reporter": listener}
+    roomy = dreamtune.sample(run, **options)
+    in_turn()
+    loads.clear()
+    monkeypatch.setattr("dreamtune.sampling.MOST_BEFORE_DECODING", 1)
+    lean = dreamtune.sample(run, **options)
+    assert [file.read_bytes() for file in lean] == [file.read_bytes() for file in roomy]
+    assert loads[2:] == [("unet", set()), ("vae", set())] * 2
+
+
+def test_keeping_the_best_never_holds_two_unets(train, loads):
+    train(steps=2, checkpoint_every=1, keep="best", train_text_encoder=True, ema=True, sample_prompt="a dog")
+    assert [beside for part, beside in loads if part == "unet"] == [set()] * 4
+
+
+@pytest.mark.parametrize("options", [{"method": "dora", "layers": "all"}, {"method": "full", "ema": True}], ids=str)
+def test_weights_in_one_block_train_the_same_and_are_joined_without_a_copy(train, trainer, tiny, monkeypatch, options):
+    options = {"model": tiny("sdxl"), "train_text_encoder": True, "lr": 1e-4} | options
+    apart = train(output="apart", **options)
+    monkeypatch.setitem(ABILITIES, "cpu", replace(ABILITIES["cpu"], weights_in_one_block=True))
+    ours = trainer(**options)
+    assert len({weight.untyped_storage().data_ptr() for weight in ours.model.network("unet").parameters()}) == 1
+    run = ours.train()[0].parent  # the CPU's kernels add in another order where weights are aligned otherwise
+    assert losses(run) == pytest.approx(losses(apart), rel=1e-5)
+    assert relative_error(result(run).values(), result(apart).values()) < 1e-5
+
+
+def test_previews_give_way_before_a_run_is_refused():
+    options = counts.LORA | {"previews": [{"prompt": "a dog", "resolution": 4096}]}
+    planner = counts.planned("sd15", options, 80)[2]
+    assert [planner.choose(gib * GIB, counts.PLENTY).previews for gib in (80, 3)] == [True, False]
 
 
 def test_8_bit_moments_and_bf16_weights_converge_like_fp32(train, force):
@@ -82,7 +152,7 @@ def test_rounding_at_random_is_right_on_average():
 
 
 def test_numerics_are_named_and_stay_fixed_on_resume(train, listener, monkeypatch):
-    monkeypatch.setattr(planner_module, "WORKSPACE", 0)
+    monkeypatch.setattr(estimate, "WORKSPACE", 0)
     options = {"method": "full", "precision": "bf16", "lr": 1e-4}
     unbroken = train(output="unbroken", steps=4, memory_gb=0.018, **options)
     assert "8-bit moments (changes the numerics), bf16 weights" in listener.said
@@ -91,35 +161,13 @@ def test_numerics_are_named_and_stay_fixed_on_resume(train, listener, monkeypatc
 
 
 def test_a_run_that_cannot_fit_says_what_it_needs(train):
-    with pytest.raises(DreamtuneError, match=r"needs at least 0\.1 GiB on cpu, and it has 0\.0"):
+    with pytest.raises(DreamtuneError, match=r"needs at least 0\.2 GiB on cpu, and it has 0\.0"):
         train(memory_gb=0.01)
-
-
-def test_running_out_steps_down_and_loses_no_step(train, listener, monkeypatch):
-    monkeypatch.setattr(planner_module, "WORKSPACE", 0)
-    options = {"batch_size": 5, "crop": "center", "resolution": 128, "steps": 6}
-    roomy, accumulate, taken = train(output="roomy", **options), Step.accumulate, []
-
-    def cramped(step, batch):
-        if step.updates >= 3 and len(batch["latents"]) > 2:
-            raise torch.OutOfMemoryError
-        taken.append(len(batch["latents"]))
-        accumulate(step, batch)
-
-    monkeypatch.setattr(Step, "accumulate", cramped)
-    run = train(**options)
-    assert "Continuing from step 3" in listener.said
-    assert (sum(taken), len(metrics(run))) == (30, 6)
-    assert relative_error(result(run).values(), result(roomy).values()) < 1e-4
-
-    monkeypatch.setattr(Step, "accumulate", Mock(side_effect=torch.OutOfMemoryError))
-    with pytest.raises(DreamtuneError, match="needs at least"):
-        train(output="never", **options)
 
 
 @pytest.fixture(scope="module")
 def dreambooth():
-    return counts.planned("sd21-v", counts.PREVIEWS | counts.DREAMBOOTH | {"batch_size": 2}, 80)[2]
+    return counts.planned("sd21-v", counts.DREAMBOOTH | {"sample_prompt": "a dog", "batch_size": 2}, 80)[2]
 
 
 @given(less=st.floats(4, 40), extra=st.floats(0, 20), host=st.sampled_from([4, 12, 64]))
@@ -140,7 +188,7 @@ def test_a_plan_fits_and_changes_the_numerics_only_as_a_last_resort(dreambooth, 
     "options", [{}, {"layers": "transformer", "batch_size": 3}, {"method": "full"}, {"gradient_checkpointing": True}]
 )
 def test_the_estimate_covers_what_a_real_step_allocates(trainer, tiny, monkeypatch, options):
-    monkeypatch.setattr(planner_module, "WORKSPACE", 0)
+    monkeypatch.setattr(estimate, "WORKSPACE", 0)
     monkeypatch.setattr("dreamtune.families.footprint.Footprint.encoding", lambda _: 0)
     ours = trainer(model=tiny(), resolution=256, crop="center", **options)
     held = [*ours.model.network("unet").parameters(), *ours.step.state().values()]
@@ -152,7 +200,7 @@ def test_the_estimate_covers_what_a_real_step_allocates(trainer, tiny, monkeypat
 
 
 def test_the_free_memory_is_the_budget(train, listener, monkeypatch):
-    monkeypatch.setattr(execution, "free_bytes", lambda _: 3 * GIB)
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 3 * GIB)
     train(steps=1, memory_gb=5)
     assert "of 3.0 GiB" in listener.said
 

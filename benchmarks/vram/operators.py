@@ -149,6 +149,6 @@ def _readable(outputs: Any) -> Any:
     for tensor in tree_leaves(outputs):
         if tensor.dtype == torch.uint8 and tensor.ndim == 3:
             tensor.zero_()[: len(tensor) // 2] = 255
-        elif tensor.numel() < 2**12:
+        elif tensor.numel() < 2**15:
             tensor.zero_()
     return outputs

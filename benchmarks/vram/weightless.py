@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import transformers
+from accelerate import init_empty_weights
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -19,8 +22,9 @@ import dreamtune.api.execution
 import dreamtune.api.loading
 from benchmarks import standins
 from benchmarks.vram.card import Card, Trace
-from dreamtune.families import loading
+from dreamtune.families import loading, pretrained
 from dreamtune.families.parts import NETWORKS, FolderPart
+from dreamtune.families.published import TOKENIZER
 from dreamtune.families.sd import StableDiffusion
 from dreamtune.families.source import Source
 from dreamtune.runtime import tensors as tensor_files
@@ -38,7 +42,20 @@ def write_model(kind: str, folder: Path) -> Path:
     for part, config in standins.configs(kind).items():
         if part in NETWORKS:
             (folder / part / "config.json").write_text(json.dumps(config))
+            _skeleton(part, json.dumps(config))  # imports its library, which cannot be done on the simulated card
     return folder
+
+
+def write_judges(folder: Path) -> dict[str, str]:
+    """Returns `evaluate`'s options for models of the size of its own, DINOv2-S and CLIP ViT-B/32."""
+    dino = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, patch_size=14, image_size=518)
+    judges = {"dino_model": dino, "clip_model": transformers.CLIPConfig()}
+    for option, config in judges.items():
+        shutil.copytree(TOKENIZER, folder / option)
+        config.save_pretrained(folder / option)
+        transformers.CLIPImageProcessorPil().save_pretrained(folder / option)
+        (folder / option / "model.safetensors").touch()
+    return {option: str(folder / option) for option in judges}
 
 
 @contextmanager
@@ -66,6 +83,8 @@ def weightless(card: Card, traces: dict[Hashable, Trace]) -> Iterator[None]:
             *_everywhere(tensor_files.save_tensors, _save_header),
             *_everywhere(tensor_files.checksum, _checksum),
             patch.object(FolderPart, "parameter_count", _parameter_count),
+            *_everywhere(pretrained.load_weights, _load_judge),
+            patch.object(Tensor, "isfinite", _isfinite),
             patch.object(Health, "check_learnt"),
             patch.object(Step, "accumulate", traced_accumulate),
             patch.object(StableDiffusion, "predict", traced_predict),
@@ -94,13 +113,28 @@ def _parameter_count(part: FolderPart) -> int:
 
 
 def _load_network(source: Source, name: str, dtype: torch.dtype) -> Any:
-    """Its weights' pages are never touched, so they take no memory."""
     with _disable_current_modes():
-        network = pickle.loads(_skeleton(name, json.dumps(source.config(name)))[0])
-        for module in network.modules():
-            for key, weight in module.named_parameters(recurse=False):
-                module._parameters[key] = torch.nn.Parameter(torch.empty(weight.shape, dtype=dtype), False)
+        return _with_empty_weights(pickle.loads(_skeleton(name, json.dumps(source.config(name)))[0]), dtype)
+
+
+def _load_judge(kind: Any, folder: Path) -> Any:
+    with _disable_current_modes():
+        with init_empty_weights():
+            network = kind.from_config(transformers.AutoConfig.from_pretrained(folder))
+        return _with_empty_weights(network.eval(), torch.float32)
+
+
+def _with_empty_weights(network: Any, dtype: torch.dtype) -> Any:
+    """Their pages are never touched, so they take no memory."""
+    for module in network.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            module._parameters[name] = torch.nn.Parameter(torch.empty(weight.shape, dtype=dtype), requires_grad=False)
     return network
+
+
+def _isfinite(tensor: Tensor) -> Tensor:
+    """What lies on the host is whatever was in that memory before."""
+    return torch.isfinite(tensor) if tensor.is_meta else torch.tensor(True)
 
 
 def _checksum(tensors: Tensors) -> str:

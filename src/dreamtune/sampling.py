@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from io import BytesIO
+from itertools import islice, product, starmap
 from pathlib import Path
 
 import torch
@@ -11,13 +12,18 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
+from dreamtune.data.schedule import chunks
 from dreamtune.errors import DreamtuneError
+from dreamtune.events import Reporter
 from dreamtune.families.registry import Model
 from dreamtune.files import replacing
+from dreamtune.runtime.memory import out_of_memory
 from dreamtune.runtime.tensors import Tensors, as_pixels
 from dreamtune.settings.shared import Drawing
 
 MOST_IN_BATCH = 16
+MOST_BEFORE_DECODING = 50  # where the UNet must make room for the VAE; an interruption loses these
+QUIET = Reporter()
 
 
 @dataclass(frozen=True)
@@ -65,33 +71,56 @@ class Sampler:
 
     model: Model
     wanted: Drawing
-    for_training: bool = False  # tiles shift colours, so these are decoded whole, with the UNet put away if need be
+    for_training: bool = False  # tiles shift colours, so these are never a way out when memory runs out
 
     @property
     def size(self) -> tuple[int, int]:
         return self.model.source.size(self.wanted.resolution, self.wanted.height)
 
-    def draw(self, prompt: Prompt, seeds: Sequence[int] | None = None) -> Iterator[Picture]:
-        """One picture a seed. Each starts from the noise that diffusers draws from that seed on the CPU."""
-        wanted, (width, height) = self.wanted, self.size
-        seeds = seeds or range(wanted.seed, wanted.seed + wanted.count)
-        guidance = self.model.guidance if wanted.guidance is None else wanted.guidance
+    @property
+    def guidance(self) -> float:
+        return self.model.guidance if self.wanted.guidance is None else self.wanted.guidance
+
+    def draw(self, *prompts: Prompt, seeds: Sequence[int] = (), reporter: Reporter = QUIET) -> Iterator[Picture]:
+        """One picture for each prompt and seed. Each starts from the noise that diffusers gives that seed on a CPU.
+
+        `reporter` hears of the denoising, where the plan does much of that before the first picture can come.
+        """
+        seeds = seeds or range(self.wanted.seed, self.wanted.seed + self.wanted.count)
+        denoised = self._each_denoised(prompts, seeds)
+        if not self.model.plan.decode_alone:
+            yield from starmap(self._picture, denoised)
+            return
+        for left in range(len(prompts) * len(seeds), 0, -MOST_BEFORE_DECODING):
+            count = min(left, MOST_BEFORE_DECODING)
+            self.model.release("vae")
+            waiting = list(reporter.track("Denoising", islice(denoised, count), count))
+            self.model.release("unet")
+            yield from starmap(self._picture, waiting)
+
+    def _each_denoised(self, prompts: Sequence[Prompt], seeds: Sequence[int]) -> Iterator[tuple[Prompt, int, Tensor]]:
+        """Yields each picture's prompt, seed and latents (channels, height, width)."""
         at_once = min(MOST_IN_BATCH, self.model.plan.pictures_at_once(self.size))
-        for start in range(0, len(seeds), at_once):
-            batch = seeds[start : start + at_once]
-            for seed, latents in zip(batch, self._denoise(prompt, batch, guidance), strict=True):
-                yield Picture(
-                    self._decode(latents),
-                    f"{prompt.text}\nNegative prompt: {prompt.negative}\nSteps: {wanted.steps}, Sampler: DPM++ 2M, "
-                    f"CFG scale: {guidance:g}, Seed: {seed}, Size: {width}x{height}, Model: {self.model.source.title}",
-                )
+        if self.for_training and self.model.runtime.device.type == "cpu":
+            at_once = 1  # there a picture must not depend on its neighbours, down to the last bit
+        for prompt, batch in product(prompts, chunks(list(seeds), at_once)):
+            for seed, latents in zip(batch, self._denoise(prompt, batch), strict=True):
+                yield prompt, seed, latents
+
+    def _picture(self, prompt: Prompt, seed: int, latents: Tensor) -> Picture:
+        width, height = self.size
+        return Picture(
+            self._decode(latents),
+            f"{prompt.text}\nNegative prompt: {prompt.negative}\nSteps: {self.wanted.steps}, Sampler: DPM++ 2M, "
+            f"CFG scale: {self.guidance:g}, Seed: {seed}, Size: {width}x{height}, Model: {self.model.source.title}",
+        )
 
     def reconstruct(self, image: Image.Image) -> Image.Image:
         """The image after a pass through the VAE: as near to it as the model could ever draw."""
         return self._decode(self.model.encode_images(as_pixels(image))["mean"][0])
 
     @torch.no_grad()
-    def _denoise(self, prompt: Prompt, seeds: Sequence[int], guidance: float) -> Tensor:
+    def _denoise(self, prompt: Prompt, seeds: Sequence[int]) -> Tensor:
         from diffusers import DPMSolverMultistepScheduler
 
         model, size, device = self.model, self.size, self.model.runtime.device
@@ -106,14 +135,11 @@ class Sampler:
         }
         for timestep, on_device in zip(solver.timesteps, solver.timesteps.to(device), strict=True):
             away, towards = model.predict(latents.repeat(2, 1, 1, 1), on_device, conditioning).chunk(2)
-            latents = solver.step(away + guidance * (towards - away), timestep, latents).prev_sample
+            latents = solver.step(away + self.guidance * (towards - away), timestep, latents).prev_sample
         return latents
 
     def _decode(self, latents: Tensor) -> Image.Image:
-        tile = self.model.plan.decoding_tile
-        if tile and self.for_training:
-            self.model.release("unet")
-        pixels = self._pixels(latents[None], None if self.for_training else tile)[0]
+        pixels = self._pixels(latents[None], self.model.plan.decoding_tile)[0]
         if not pixels.isfinite().all():
             raise DreamtuneError("The model drew values that are not numbers. Try --precision fp32.")
         return Image.fromarray(((pixels + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy())
@@ -121,7 +147,7 @@ class Sampler:
     def _pixels(self, latents: Tensor, tile: int | None) -> Tensor:
         try:
             return self.model.decode(latents, tile)
-        except torch.OutOfMemoryError:
-            if tile or self.for_training:
+        except RuntimeError as error:
+            if tile or self.for_training or not out_of_memory(error):
                 raise
         return self.model.decode(latents, 512)

@@ -24,7 +24,7 @@ def apply_lora(model: Model, lora: Lora, strength: float = 1.0, *, trainable: bo
         weights = {path: module.weight for path, module in modules.items() if hasattr(module, "weight")}
         layers = dict(_placed(part, lora, weights, strength))
         del modules, weights  # or each weight that is joined to its neighbours would be held twice
-        packs[part] = Pack(model.network(part), layers, trainable=trainable)
+        packs[part] = Pack(model.network(part), layers, trainable=trainable, offload=model.plan.offload)
         model.before_pass[part] = partial(_cast, packs[part], KEPT + part)
     return packs
 

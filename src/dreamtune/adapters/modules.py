@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from dreamtune.formats.lora.layers import SHORTEST_ROW
 from dreamtune.runtime.cpu_layers import FEW_OUTPUTS, convolve_to_few
+from dreamtune.runtime.modules import joined_rows
 
 
 class Adapted(nn.Module):
@@ -17,7 +18,7 @@ class Adapted(nn.Module):
     def __init__(self, bases: Sequence[Any], scale: float, *, spatial: bool) -> None:
         super().__init__()
         first = bases[0]
-        self.weight = first.weight if len(bases) == 1 else nn.Parameter(torch.cat([b.weight for b in bases]), False)
+        self.weight = first.weight if len(bases) == 1 else nn.Parameter(joined_rows([b.weight for b in bases]), False)
         self.bias, self.scale = first.bias, scale
         self.convolution = first if spatial else None  # kept whole, for the kernel that was chosen for it
         self.matrices: tuple[Tensor, ...] = ()

@@ -23,8 +23,11 @@ JOINS = {r"attn1$": ("to_qkv", ("to_q", "to_k", "to_v")), r"attn2$": ("to_kv", (
 class Pack:
     """The buffer holds each LoRA module's `down`, the `up`s of each kind of module, LoKrs, and DoRAs' magnitudes."""
 
-    def __init__(self, network: Any, layers: Mapping[str, Layer], *, trainable: bool) -> None:
-        """Puts the layers into the network. `weights` and `layers` are views of the buffer."""
+    def __init__(self, network: Any, layers: Mapping[str, Layer], *, trainable: bool, offload: bool = False) -> None:
+        """Puts the layers into the network. `weights` and `layers` are views of the buffer.
+
+        With `offload`, the buffer lies in system memory, and only its cast copy goes to the device.
+        """
         layers = {path: _shaped(layer, network.get_submodule(path).weight.shape) for path, layer in layers.items()}
         members = {
             _adapt(network, target, paths, layers[paths[0]]): paths for target, paths in _groups(network, layers)
@@ -47,12 +50,13 @@ class Pack:
         runs += [run("magnitude", module) for module in self._doras]
         self._like = next(iter(members)).weight
         self._diagonals = {count: torch.eye(count).to(self._like)[:, None, :, None] for count, *_ in self._kinds}
-        self._fill(runs, layers, trainable=trainable)
+        self._fill(runs, layers, torch.device("cpu") if offload else self._like.device, trainable=trainable)
 
-    def _fill(self, runs: Sequence[Run], layers: Mapping[str, Layer], *, trainable: bool) -> None:
+    def _fill(self, runs: Sequence[Run], layers: Mapping[str, Layer], device: torch.device, *, trainable: bool) -> None:
         values = {key: tensors_of(layers[key[0]])[key[1]] for run in runs for key in run}
         self._sizes = [sum(values[key].numel() for key in run) for run in runs]
-        self.buffer = torch.cat([value.flatten().float().cpu() for value in values.values()]).to(self._like.device)
+        dtype = torch.float32 if trainable or self._doras else self._like.dtype
+        self.buffer = torch.cat([value.flatten().float().cpu() for value in values.values()]).to(device, dtype)
         self.buffer.requires_grad_(trainable).grad = torch.zeros_like(self.buffer) if trainable else None
         self.weights: dict[str, nn.Parameter] = {}
         start = 0
@@ -70,7 +74,7 @@ class Pack:
         # The last pass's views go first. They keep its autograd node alive, and with it the stream it ran on.
         for module in (*self._loras, *self._krons):
             module.matrices, module.kept = (), None
-        pieces = iter(self.buffer.to(self._like.dtype).split(self._sizes))
+        pieces = iter(self.buffer.to(self._like).split(self._sizes))
         downs, ups = [next(pieces) for _ in self._loras], list[Tensor]()
         for count, width, rank in self._kinds:
             blocks = next(pieces).view(-1, count, width, 1, rank)
@@ -83,7 +87,8 @@ class Pack:
             module.matrices = tuple(next(pieces).view(tensor.shape) for tensor in tensors_of(layer).values())
         if self._doras:
             sizes = self._sizes[-len(self._doras) :]
-            for module, magnitude in zip(self._doras, self.buffer[-sum(sizes) :].split(sizes), strict=True):
+            magnitudes = self.buffer[-sum(sizes) :].to(self._like.device).split(sizes)
+            for module, magnitude in zip(self._doras, magnitudes, strict=True):
                 module.matrices += (magnitude,)
         if kept is not None:
             factors = kept.to(self._like.dtype).split([sum(ranks) for ranks in self.ranks], dim=-1)

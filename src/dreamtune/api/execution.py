@@ -1,11 +1,10 @@
 """Carries out a plan: class images, then training under a memory plan that steps down if it must."""
 
+import heapq
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from dreamtune.api.claim import claim
 from dreamtune.api.plan import Plan
@@ -13,48 +12,55 @@ from dreamtune.data.cache import Cache
 from dreamtune.data.examples import Example
 from dreamtune.data.schedule import Schedule
 from dreamtune.errors import DreamtuneError
+from dreamtune.families.generation import Generation
 from dreamtune.families.registry import open_model
 from dreamtune.files import digest
 from dreamtune.runs import RunFolder
 from dreamtune.runtime.device import tf32_products
-from dreamtune.runtime.memory import GIB, capped, free_bytes, free_host_bytes
+from dreamtune.runtime.memory import GIB, MemoryPlan, budget_bytes, capped, free_host_bytes, out_of_memory
 from dreamtune.stopping import Watch
 from dreamtune.training.checkpoints import newest_good, numerics
-from dreamtune.training.planner import Numerics, Planner
+from dreamtune.training.planner import STEP_DOWN, Numerics, Planner
 from dreamtune.training.prior import class_examples
 from dreamtune.training.records import Records, keeping_records
 from dreamtune.training.trainer import Trainer
 
 # An estimate may be too high, so against the free memory the leanest plan is tried even a little over it.
-LEEWAY, STEP_DOWN = 1.25, 0.85
+LEEWAY = 1.25
+CAPTIONS_TO_TOKENIZE = 20  # the one with the most tokens is among those with the most bytes
 
 
 def carry_out(plan: Plan, watch: Watch) -> list[Path]:
-    settings, runtime = plan.settings, plan.runtime
-    sizes = {group.framing.bucket(example.size) for group in plan.groups for example in group.dataset.examples}
-    sizes |= {group.framing.size for group in plan.groups if group.concept.class_prompt}
-    planner = Planner(plan.source, settings, runtime, sorted(sizes))
+    settings = plan.settings
+    runtime = plan.runtime
     runtime.team.connect(runtime.device)
-    budget = min(*runtime.team.gather(free_bytes(runtime)), (settings.memory_gb or float("inf")) * GIB)
-    attempt = _Attempt(plan, planner, watch, budget, leeway=1 if settings.memory_gb else LEEWAY)
-    with capped(runtime, budget), tf32_products(settings.tf32), Cache(settings.cache_gb * 1e9) as cache:
+    attempt = _Attempt(plan, watch)
+    with tf32_products(settings.tf32), Cache(settings.cache_gb * 1e9) as cache:
         while True:
             try:
                 return attempt.run(cache)
-            except torch.OutOfMemoryError as error:
-                if runtime.team.size > 1:  # the others are elsewhere in the step, and cannot be called back
+            except RuntimeError as error:
+                if not out_of_memory(error):
+                    raise
+                if runtime.team.size > 1:  # the others may be anywhere, and cannot be called back
                     advice = f"Go on with --memory-gb {attempt.memory.peak * STEP_DOWN / GIB:.1f}, for a leaner plan."
                     raise DreamtuneError(f"{runtime.device} ran out of memory. {advice}") from error
-                watch.say("The device ran out of memory. Going on with a leaner plan.")
             attempt.step_down()  # outside the handler, whose traceback still holds the tensors
+            watch.say("The device ran out of memory. Going on with a leaner plan.")
 
 
 class _Attempt:
-    def __init__(self, plan: Plan, planner: Planner, watch: Watch, budget: float, leeway: float) -> None:
-        self._plan, self._planner, self._watch, self._team = plan, planner, watch, plan.runtime.team
-        self._budget, self._host, self._leeway = budget, min(self._team.gather(free_host_bytes(plan.runtime))), leeway
-        self.memory = planner.choose(budget, self._host, leeway=leeway)
+    def __init__(self, plan: Plan, watch: Watch) -> None:
+        self._plan = plan
+        self._watch = watch
+        self._team = plan.runtime.team
+        self._planner = _planner(plan)
+        self._budget = budget_bytes(plan.runtime, plan.settings.memory_gb)
+        self._class_budget = self._budget
+        self._host = min(self._team.gather(free_host_bytes(plan.runtime)))
+        self._failed: MemoryPlan | None = None
         self._claimed = False
+        self.memory = self._choose(None)
 
     def run(self, cache: Cache) -> list[Path]:
         plan, settings, watch = self._plan, self._plan.settings, self._watch
@@ -64,7 +70,7 @@ class _Attempt:
         start, fixed = self._team.gather(self._claim(classes) if self._team.leads else None)[0]
         if start:
             watch.say(f"Continuing from step {start:,}." if start < settings.steps else "This run has finished.")
-            self.memory = self._planner.choose(self._budget, self._host, tuple(fixed), self._leeway)
+            self.memory = self._choose(tuple(fixed))
         memory = self.memory
         watch.say(f"Memory: about {memory.peak / GIB:.1f} of {self._budget / GIB:.1f} GiB; {memory.describe()}")
         if memory.graphs and settings.optimizer != "adamw":
@@ -74,7 +80,8 @@ class _Attempt:
         subjects = [group.subject(images, settings.seed) for group, images in zip(plan.groups, classes, strict=True)]
         schedule = Schedule(subjects, total_batch=settings.total_batch, seed=settings.seed, token=settings.token)
         model = open_model(plan.source, plan.runtime, memory)
-        with keeping_records(settings, plan.layout, watch) if self._team.leads else nullcontext(Records()) as records:
+        keeping = keeping_records(settings, plan.layout, watch) if self._team.leads else nullcontext(Records())
+        with capped(plan.runtime, self._budget - memory.outside_allocator), keeping as records:
             trainer = Trainer(model, schedule, cache, settings, records, watch, start)
             self._planner.apply_recomputation(model)
             trainer.warm_up()
@@ -92,16 +99,36 @@ class _Attempt:
 
     def step_down(self) -> None:
         self._plan.runtime.reclaim()
-        failed, self._watch.deferring = self.memory.peak, False
-        # The last try is the leanest plan, however little it saves.
-        self._budget, self._leeway = failed * STEP_DOWN, 0.999 / STEP_DOWN
-        self.memory = self._planner.choose(self._budget, self._host, leeway=self._leeway)
+        self._watch.deferring = False
+        self._class_budget *= STEP_DOWN
+        self._failed = self.memory
+        self.memory = self._choose(None)
+
+    def _choose(self, fixed: Numerics | None) -> MemoryPlan:
+        if self._failed:
+            return self._planner.leaner(self._failed, self._host, fixed)
+        return self._planner.choose(self._budget, self._host, fixed, 1 if self._plan.settings.memory_gb else LEEWAY)
 
     def _class_images(self) -> list[list[Example]]:
-        base = open_model(self._plan.source, self._plan.runtime, self.memory)
-        classes = [class_examples(base, group.concept, self._watch) for group in self._plan.groups]
-        base.release(*base.source.networks)
+        source = self._plan.source
+        runtime = self._plan.runtime
+        memory = Generation(source, runtime, source.size(None)).choose(self._class_budget, may_tile=False)
+        base = open_model(source, runtime, memory)
+        with capped(runtime, self._budget):
+            classes = [class_examples(base, group.concept, self._watch) for group in self._plan.groups]
+        base.release(*source.networks)
         return classes
+
+
+def _planner(plan: Plan) -> Planner:
+    examples = [(group, example) for group in plan.groups for example in group.dataset.examples]
+    sizes = {group.framing.bucket(example.size) for group, example in examples}
+    sizes |= {group.framing.size for group in plan.groups if group.concept.class_prompt}
+    captions = {caption for _, example in examples for caption in example.entry.captions}
+    longest = heapq.nlargest(CAPTIONS_TO_TOKENIZE, captions, key=lambda caption: (len(caption.encode()), caption))
+    model = open_model(plan.source, plan.runtime)
+    chunks = max(model.tokenize(caption, plan.settings.max_tokens).shape[1] for caption in longest)
+    return Planner(plan.source, plan.settings, plan.runtime, sorted(sizes), chunks)
 
 
 def _check_agreed(plan: Plan, facts: dict[str, Any]) -> None:

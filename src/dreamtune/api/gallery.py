@@ -1,18 +1,19 @@
 """The pictures in a run's evaluation folder. Each is named for all that shaped it, so none is drawn twice."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dreamtune.api.loading import generating_with
 from dreamtune.api.sample import sample
+from dreamtune.api.selection import Selected
 from dreamtune.data.views import View
 from dreamtune.events import Reporter
-from dreamtune.families.registry import open_model
 from dreamtune.families.source import Source
 from dreamtune.files import digest, file_digest, replacing, scratch
 from dreamtune.runs import EVALUATION, STATE_FILE, RunFolder
-from dreamtune.runtime.device import Runtime
 from dreamtune.sampling import Sampler
 from dreamtune.settings import HardwareSettings, ModelChoice
 from dreamtune.settings.evaluate import EvaluateSettings
@@ -48,10 +49,13 @@ class Gallery:
         folder, vae = self.run.path / EVALUATION / "training", self.base.digest("vae")
         paths = [folder / f"{digest(vae, view.recipe())[:12]}.png" for view in views]
         absent = [(view, path) for view, path in zip(views, paths, strict=True) if not path.exists()]
-        sampler = Sampler(open_model(self.base, Runtime.choose(self.settings)), self.settings)
-        for view, path in self.reporter.track("Encoding training images", absent, len(absent)):
-            with replacing(path, self.run.path) as draft:
-                sampler.reconstruct(view.render()).save(draft)
+        if not absent:
+            return paths
+        largest = max((view.size for view, _ in absent), key=math.prod)
+        with generating_with(Selected(self.base), self.settings, largest, self.reporter) as model:
+            for view, path in self.reporter.track("Encoding training images", absent, len(absent)):
+                with replacing(path, self.run.path) as draft:
+                    Sampler(model, self.settings).reconstruct(view.render()).save(draft)
         return paths
 
     def _selection(self, step: int) -> dict[str, Any]:

@@ -1,24 +1,53 @@
-"""Loads what was selected, ready to draw with."""
+"""Opens what was selected, ready to generate with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from dreamtune.adapters.lora import apply_lora
 from dreamtune.api.selection import Selected
+from dreamtune.data.images import Size
 from dreamtune.events import Reporter
+from dreamtune.families.generation import Generation
 from dreamtune.families.registry import Model, open_model
 from dreamtune.formats.embedding import read_embedding
 from dreamtune.formats.lora import read_lora
+from dreamtune.formats.lora.layers import tensors_of
 from dreamtune.runtime.device import Runtime
+from dreamtune.runtime.memory import budget_bytes, capped
+from dreamtune.settings import HardwareSettings
 from dreamtune.training.checkpoints import trained_weights
 
+ADAPTER_BYTES = 7  # for each of its values, at most: fp32 for a DoRA, and the copy that a pass casts
 
-def load_selected(selected: Selected, runtime: Runtime, reporter: Reporter, strength: float = 1.0) -> Model:
+
+@contextmanager
+def generating_with(
+    selected: Selected, hardware: HardwareSettings, size: Size, reporter: Reporter, strength: float = 1.0
+) -> Iterator[Model]:
+    """Yields the model, planned for images of this size. Each network gets its trained weights as it loads."""
     source = selected.source
+    runtime = Runtime.choose(hardware)
     lora = read_lora(selected.lora, source, reporter) if selected.lora else {}
     word = read_embedding(selected.embedding, source) if selected.embedding else None
+    trained = trained_weights(selected.checkpoint)
     source.download()
-    model = open_model(source, runtime)
-    for part, weights in trained_weights(selected.checkpoint).items():
-        model.network(part).load_state_dict(weights, strict=False)
-    apply_lora(model, lora, strength)
-    if word:
-        model.add_word(*word)
-    return model
+    budget = budget_bytes(runtime, getattr(hardware, "memory_gb", None))
+    values = sum(tensor.numel() for layer in lora.values() for tensor in tensors_of(layer).values())
+    plan = Generation(source, runtime, size).choose(budget, adapter_bytes=ADAPTER_BYTES * values)
+    model = open_model(source, runtime, plan)
+
+    def adapt(model: Model, part: str) -> None:
+        if part in trained:
+            model.network(part).load_state_dict(trained[part], strict=False)
+        apply_lora(model, {place: layer for place, layer in lora.items() if place[0] == part}, strength)
+
+    model.after_load = adapt
+    with capped(runtime, budget):
+        try:
+            for foreign in {part for part, _ in lora} - set(source.networks):
+                adapt(model, foreign)  # it would never load, and this says that the LoRA does not fit
+            if word:
+                model.add_word(*word)
+            yield model
+        finally:
+            model.release(*source.networks)

@@ -32,18 +32,19 @@ def sample(source: str | Path = "", *, reporter: Reporter | None = None, **optio
 
 
 def _draw(selected: Selected, settings: SampleSettings, folder: Path, reporter: Reporter) -> Iterator[Path]:
-    from dreamtune.api.loading import load_selected
-    from dreamtune.runtime.device import Runtime
-    from dreamtune.runtime.memory import capped, free_bytes, memory_advice
+    from dreamtune.api.loading import generating_with
+    from dreamtune.runtime.memory import memory_advice
     from dreamtune.sampling import Prompt, Sampler
 
-    runtime, source = Runtime.choose(settings), selected.source
     check_writable(folder)
-    with capped(runtime, free_bytes(runtime)), memory_advice("Try a smaller --resolution."):
-        model = load_selected(selected, runtime, reporter, settings.strength)
+    size = selected.source.size(settings.resolution, settings.height)
+    with (
+        memory_advice("Close other programs, or try a smaller --resolution."),
+        generating_with(selected, settings, size, reporter, settings.strength) as model,
+    ):
         prompts = [Prompt.encode(model, text, settings.negative_prompt) for text in settings.prompt]
-        model.release(*source.text_encoders)
-        pictures = (picture for prompt in prompts for picture in Sampler(model, settings).draw(prompt))
+        model.release(*selected.source.text_encoders)
+        pictures = Sampler(model, settings).draw(*prompts, reporter=reporter)
         unused = (path for number in count(1) if not (path := folder / f"{number:04d}.png").exists())
         total = len(prompts) * settings.count
         for picture, path in zip(reporter.track("Drawing", pictures, total), unused, strict=False):

@@ -9,8 +9,11 @@ from itertools import accumulate
 from dreamtune.data.images import Size
 from dreamtune.families.source import Source
 from dreamtune.runtime.attention import FEWEST_KEYS
+from dreamtune.runtime.memory import GIB
 
 TOKENS = 77
+WORKSPACE = 0.15 * GIB  # cuBLAS's and cuDNN's
+SLACK = 1.1  # for the blocks that the allocator holds but cannot use
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Footprint:
     source: Source
     size: Size
     all_layers: bool  # whether the feed-forward layers learn too, and so must keep their inputs
+    chunks: int = 1  # of text
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -48,12 +52,14 @@ class Footprint:
             peaks.append(max(held + block.kept + block.working for held, block in zip(before, blocks, strict=False)))
         return peaks
 
-    @cached_property
-    def text_training(self) -> int:
-        configs = [self.source.config(part) for part in self.source.text_encoders]
-        return sum(
-            TOKENS * c["num_hidden_layers"] * (8 * c["hidden_size"] + 3 * c["intermediate_size"]) for c in configs
-        )
+    def text_training(self, *, recomputed: bool) -> int:
+        """What the text encoders keep for the backward pass."""
+        values = 0
+        for config in map(self.source.config, self.source.text_encoders):
+            layer = 8 * config["hidden_size"] + 3 * config["intermediate_size"]
+            layers = config["num_hidden_layers"]
+            values += layer + layers * config["hidden_size"] if recomputed else layers * layer
+        return self.chunks * TOKENS * values
 
     @cached_property
     def scores(self) -> int:
@@ -123,7 +129,7 @@ class Footprint:
         yield Block("", (1 + 2 * self.all_layers) * values, 0, 0, 4 * width * self.all_layers)
         # Distilled models list a depth for each layer. The greatest errs on the safe side.
         for index in range(max(depth) if isinstance(depth, list) else depth):
-            kept = (23 + 5 * self.all_layers) * values + 2 * TOKENS * width
+            kept = (23 + 5 * self.all_layers) * values + 2 * self.chunks * TOKENS * width
             lora_width = (14 + 14 * self.all_layers) * width + 2 * text
             yield Block(
                 f"{name}.transformer_blocks.{index}",

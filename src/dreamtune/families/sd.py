@@ -19,6 +19,7 @@ from dreamtune.runtime.cpu_layers import choose_kernels
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.libraries import import_quietly, quiet
 from dreamtune.runtime.memory import MemoryPlan
+from dreamtune.runtime.modules import move_as_one_block
 from dreamtune.runtime.tensors import Tensors
 
 ROOMY = MemoryPlan()
@@ -34,14 +35,21 @@ class StableDiffusion:
         self.source, self.runtime, self.plan = source, runtime, plan
         self.loaded: dict[str, Any] = {}
         self.before_pass: dict[str, Callable[[Tensors], None]] = {}  # lets an adapter get its weights ready
+        self.after_load: Callable[[StableDiffusion, str], None] | None = None  # gives a network its trained weights
         self._recompute_text = False
 
     def network(self, part: str) -> Any:
         if part not in self.loaded:
             network = self._load(part, self.dtype(part))
-            self.loaded[part] = network.to(self.runtime.device, memory_format=self.runtime.layout)
+            if self.runtime.can.weights_in_one_block:
+                move_as_one_block(network, self.runtime.device, self.runtime.layout)
+            else:
+                network.to(self.runtime.device, memory_format=self.runtime.layout)
             if part == "unet" and self.runtime.device.type == "cpu":
                 choose_kernels(network)
+            self.loaded[part] = network
+            if self.after_load:
+                self.after_load(self, part)
         return self.loaded[part]
 
     def load_exact(self, part: str) -> Any:
@@ -86,9 +94,10 @@ class StableDiffusion:
         return tuple(f"text_encoder.encoder.layers.{layers - back}." for back in range(1, self.source.clip_skip))
 
     def _ready(self, part: str, inputs: Tensors) -> Any:
+        network = self.network(part)
         if part in self.before_pass:
             self.before_pass[part](inputs)
-        return self.network(part)
+        return network
 
     @cached_property
     def tokenizers(self) -> list[Tokenizer]:

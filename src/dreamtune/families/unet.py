@@ -1,11 +1,12 @@
 """diffusers' UNet with fewer operations a step. It keeps every weight and its name, and computes the same."""
 
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
+
+from dreamtune.runtime.modules import replace_forward
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -40,12 +41,12 @@ def streamline(unet: Any, attend: Attend) -> None:
     unet.set_attn_processor(Attention(attend))
     resnets = _of_kind(unet, "ResnetBlock2D")
     for module in _of_kind(unet, "Transformer2DModel"):
-        module.forward = MethodType(_transformer, module)
+        replace_forward(module, _transformer)
     usual = all((module.time_embedding_norm, module.output_scale_factor) == ("default", 1) for module in resnets)
     if usual and unet.time_embed_act is None:
         unet.time_embed_act = resnets[0].nonlinearity  # once, instead of in each of them
         for module in resnets:
-            module.forward = MethodType(_resnet, module)
+            replace_forward(module, _resnet)
 
 
 def _transformer(self: Any, image: Tensor, encoder_hidden_states: Tensor, **_: object) -> tuple[Tensor]:

@@ -1,6 +1,6 @@
 """What each kind of device can do. Whatever is not known to work is off."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,14 +14,16 @@ class Abilities:
     own_memory: bool = False  # which can be measured, capped, and spared by offloading
     queued_copies: bool = False  # from and to pinned memory, without waiting for the device
     graphs: bool = False
+    weights_in_one_block: bool = False  # views of one allocation serve as weights, and leave no gaps
 
 
+AMD = Abilities(
+    "nccl", fused_adamw=True, eight_bit=True, own_memory=True, queued_copies=True, weights_in_one_block=True
+)
 ABILITIES = {
     "cpu": Abilities(channels_last=True, fused_adamw=True, eight_bit=True),
-    "cuda": Abilities(
-        "nccl", channels_last=True, fused_adamw=True, eight_bit=True, own_memory=True, queued_copies=True, graphs=True
-    ),
-    "rocm": Abilities("nccl", fused_adamw=True, eight_bit=True, own_memory=True, queued_copies=True),
+    "cuda": replace(AMD, channels_last=True, graphs=True),
+    "rocm": AMD,
     "xpu": Abilities("xccl", channels_last=True, eight_bit=True, own_memory=True, queued_copies=True),
     "npu": Abilities("hccl", own_memory=True),
     "mps": Abilities(),

@@ -1,11 +1,12 @@
 """Sends each layer to the CPU kernel that runs it fastest. The arithmetic is the same."""
 
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from dreamtune.runtime.modules import replace_forward
 
 # A convolution first copies its weights into a layout of its own. From this size, that outweighs the arithmetic.
 LARGE_BYTES, FEW_PIXELS = 2**25, 1024
@@ -18,9 +19,9 @@ def choose_kernels(network: Any) -> None:
     for layer in network.modules():
         window = (layer.kernel_size, layer.stride, layer.padding) if isinstance(layer, nn.Conv2d) else None
         if window == ((3, 3), (1, 1), (1, 1)) and layer.weight.nbytes >= LARGE_BYTES:
-            layer.forward = MethodType(convolve_by_product, layer)
+            replace_forward(layer, convolve_by_product)
         elif isinstance(layer, nn.Linear) and slow_products and layer.weight.dtype == torch.float32:
-            layer.forward = MethodType(multiply_by_convolution, layer)  # type: ignore[method-assign]
+            replace_forward(layer, multiply_by_convolution)
 
 
 def convolve_by_product(layer: nn.Conv2d, images: Tensor) -> Tensor:

@@ -97,6 +97,13 @@ class Runtime:
         queued = self.can.queued_copies
         return {name: self.stage(tensor).to(self.device, non_blocking=queued) for name, tensor in tensors.items()}
 
+    def take_workspaces(self) -> None:
+        """cuBLAS keeps one for good, for each stream and thread. Taken later, it could pin a large freed block."""
+        if self.device.type != "cpu":
+            with torch.enable_grad():
+                square = torch.ones(8, 8, dtype=self.dtype, device=self.device, requires_grad=True)
+                torch.addmm(square[0], square, square).sum().backward()
+
     def reclaim(self) -> None:
         """Hands back the memory of whatever was just let go."""
         if self.device.type != "cpu":

@@ -1,7 +1,8 @@
 """Records device work once, so that later runs of it cost one launch instead of thousands."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 from typing import Protocol
 
 import torch
@@ -22,25 +23,60 @@ class Recorder(Protocol):
 class CudaRecorder:
     """All graphs share one memory pool. That is safe in any order, as none leaves a result inside the pool."""
 
-    def __init__(self) -> None:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
+        self._stream = _capture_stream(runtime.device)
 
     @contextmanager
     def session(self) -> Iterator[None]:
         # Warming up on the stream that will be captured sets up its cuBLAS and cuDNN workspaces beforehand.
         torch.cuda.synchronize()
+        self._runtime.reclaim()  # one stream cannot use what is cached for another
         try:
             with torch.cuda.stream(self._stream):
+                self._runtime.take_workspaces()
                 yield
         finally:
             torch.cuda.synchronize()
 
     def record(self, work: Callable[[], None]) -> Replay:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
-            work()
+        began = False
+        try:
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+                began = True
+                work()
+        except RuntimeError:
+            if began and torch.__version__ < "2.14" and not _ended(graph):
+                self._abandon_capture()
+            raise
         return graph.replay
+
+    def _abandon_capture(self) -> None:
+        """What torch leaves undone when a capture is invalidated, until 2.14.
+
+        Its allocator goes on recording, so that `empty_cache` fails an assertion (pytorch#180395, mended in 2.13),
+        and it never lets go of the pool (pytorch#190348).
+        """
+        device = self._runtime.device.index
+        with suppress(RuntimeError):  # it has stopped recording already
+            torch._C._cuda_endAllocateToPool(device, self._pool)
+        torch._C._cuda_releasePool(device, self._pool)
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """The same for every run in this process, as each new stream would keep workspaces of its own."""
+    return torch.cuda.Stream(device)
+
+
+def _ended(graph: torch.cuda.CUDAGraph) -> bool:
+    try:
+        graph.pool()
+    except RuntimeError:
+        return False
+    return True
 
 
 class Recorded:

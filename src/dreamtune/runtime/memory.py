@@ -1,5 +1,6 @@
 """How much memory a run may use, and how it means to use it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,25 +10,39 @@ import torch
 
 from dreamtune.errors import DreamtuneError, counted
 from dreamtune.runtime.device import Runtime
+from dreamtune.runtime.team import Team
 
 GIB = 2**30
-DISPLAY_RESERVE = 0.25 * GIB  # for the driver, and for the windows that open while training runs
+# What PyTorch's allocator does not see. These are allowances, and no card has confirmed them.
+RESERVE = 0.5 * GIB  # kernels, which load on first use, and the windows that open while training runs
+GRAPH_BYTES = 40 * 2**20  # the driver's copy of one graph
+# The driver, cuBLAS, cuDNN and cuSOLVER each have their own words, and none raises OutOfMemoryError.
+OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC(ATION)?_FAILED")
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     rows: int = 1  # images in one pass
     recomputed: int = 0  # how many blocks are checkpointed, largest first
-    graphs: bool = False
+    graphs: int = 0  # how many shapes of batch may be captured
+    eager_beside_graphs: bool = False  # whether there is room for a pass outside the graphs' memory
     keep_attention: bool = False  # on a CPU, the attention probabilities are kept for the backward pass
     offload: bool = False  # fp32 weights, gradients and moments lie in system memory
     sharded: bool = False  # each process holds a part of them
     eight_bit: bool = False
     bf16_weights: bool = False
+    previews: bool = True
     drawing_rows: int = 4  # pictures of 512 x 512 drawn at once
     decoding_tile: int | None = None
+    decode_alone: bool = False  # the UNet is released before the VAE decodes
     peak: float = 0  # estimated bytes on the device
+    training_peak: float = 0  # the same, once the images and captions are encoded
     host: float = 0  # and in system memory, with offload
+
+    @property
+    def outside_allocator(self) -> int:
+        """The bytes of `peak` that the driver takes: a graph for each shape, and one for the update."""
+        return GRAPH_BYTES * (self.graphs + 1) if self.graphs else 0
 
     def pictures_at_once(self, size: tuple[int, int]) -> int:
         return max(1, self.drawing_rows * 512 * 512 // (size[0] * size[1]))
@@ -38,8 +53,9 @@ class MemoryPlan:
             "CUDA graphs": self.graphs,
             f"{counted(self.recomputed, 'block')} recomputed": self.recomputed,
             "weights and optimizer sharded": self.sharded,
-            "tiled decoding": self.decoding_tile,
-            f"the optimizer in {self.host / GIB:.0f} GiB of system memory": self.offload,
+            "tiled previews": self.previews and self.decoding_tile,
+            "no room for previews": not self.previews,
+            f"the optimizer in {self.host / GIB:.1f} GiB of system memory": self.offload,
             "8-bit moments (changes the numerics)": self.eight_bit,
             "bf16 weights, rounded at random (changes the numerics)": self.bf16_weights,
         }
@@ -55,7 +71,13 @@ def free_bytes(runtime: Runtime) -> float:
     if not runtime.can.own_memory:
         return free_host_bytes(runtime)
     free = runtime.module.mem_get_info(runtime.device)[0] + runtime.module.memory_reserved(runtime.device)
-    return float(free - DISPLAY_RESERVE)
+    return float(free - RESERVE)
+
+
+def budget_bytes(runtime: Runtime, most_gib: float | None) -> float:
+    """What every process has free, or the user's limit if that is less."""
+    free: float = min(runtime.team.gather(free_bytes(runtime)))
+    return min(free, most_gib * GIB) if most_gib else free
 
 
 @contextmanager
@@ -66,6 +88,8 @@ def capped(runtime: Runtime, budget: float) -> Iterator[None]:
         return
     module, device = runtime.module, runtime.device
     before, total = module.get_per_process_memory_fraction(device), module.get_device_properties(device).total_memory
+    runtime.reclaim()
+    runtime.take_workspaces()
     module.set_per_process_memory_fraction(min(before, max(budget, 0) / total), device)
     try:
         yield
@@ -73,9 +97,30 @@ def capped(runtime: Runtime, budget: float) -> Iterator[None]:
         module.set_per_process_memory_fraction(before, device)
 
 
+def out_of_memory(error: BaseException) -> bool:
+    """Whether the error says that the device is full."""
+    said = isinstance(error, RuntimeError) and bool(OUT_OF_MEMORY.search(str(error)))
+    return said or isinstance(error, torch.OutOfMemoryError)
+
+
+@contextmanager
+def running_out_together(team: Team) -> Iterator[None]:
+    """If one process runs out of memory within this, all raise, so that the leader can save and does not wait."""
+    try:
+        yield
+    except RuntimeError as error:
+        if out_of_memory(error):
+            team.any(True)
+        raise
+    if team.any(False) == [True]:
+        raise torch.OutOfMemoryError("Another process ran out of memory.")
+
+
 @contextmanager
 def memory_advice(advice: str) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not out_of_memory(error):
+            raise
         raise DreamtuneError(f"The device ran out of memory. {advice}") from error

@@ -1,7 +1,7 @@
 """What a row is made of: its image, caption and mask, each encoded once and kept in the cache."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import TypeVar
 
@@ -34,7 +34,7 @@ class Encodings:
         self._image_encoder = digest(source.digest("vae"), model.dtype("vae"), device)
         text = source.digest(*source.tokenizers, *source.text_encoders), source.clip_skip, self._most_tokens
         self._text_encoder = digest(*text, model.runtime.dtype, device)
-        self.tokens = lru_cache(MOST_TOKENIZED)(lambda caption: model.tokenize(caption, self._most_tokens))
+        self.tokens = lru_cache(MOST_TOKENIZED)(partial(model.tokenize, most=self._most_tokens))
 
     def fill(self, rows: Iterable[Row], reporter: Reporter) -> None:
         """Then releases the encoders that the step has no use for."""

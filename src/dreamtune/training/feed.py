@@ -18,7 +18,7 @@ from dreamtune.training.objective import Objective, normal
 
 Shape = tuple[int, int, int, int]  # rows, width, height, chunks of text
 
-MOST_GRAPHS, LOOK_AHEAD = 16, 2000
+LOOK_AHEAD = 2000
 FEWEST_USES_TO_CAPTURE = 4  # capturing and checking a shape costs about this many eager steps
 
 
@@ -59,9 +59,14 @@ class Feed:
     def common_pairs(self, steps: range) -> list[tuple[Tensors, Tensors]]:
         """Two batches of each shape that is worth a graph, largest first so that the others fit in its memory."""
         uses = self._coming(steps, [self._team.rank])
-        common = [shape for shape in uses if len(uses[shape]) >= FEWEST_USES_TO_CAPTURE]
-        commonest = sorted(common, key=lambda shape: -len(uses[shape]))[:MOST_GRAPHS]
-        largest = sorted(commonest, key=_size, reverse=True)
+        plan = self._model.plan
+        if plan.eager_beside_graphs:
+            common = [shape for shape in uses if len(uses[shape]) >= FEWEST_USES_TO_CAPTURE]
+            chosen = sorted(common, key=lambda shape: -len(uses[shape]))[: plan.graphs]
+        else:  # all or none
+            worthwhile = sum(map(len, uses.values())) >= FEWEST_USES_TO_CAPTURE * len(uses)
+            chosen = list(uses) if worthwhile and len(uses) <= plan.graphs else []
+        largest = sorted(chosen, key=_size, reverse=True)
         return [(self._batch(*uses[shape][0]), self._batch(*uses[shape][-1])) for shape in largest]
 
     def largest(self, steps: range) -> Tensors:

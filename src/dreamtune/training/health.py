@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.runtime.memory import out_of_memory
 from dreamtune.runtime.tensors import Tensors, checksum, under
 from dreamtune.training.step import Step
 
@@ -15,7 +16,8 @@ ADVICE = "Earlier checkpoints are kept. Try a lower --lr, or --precision fp32."
 class Health:
     def __init__(self, step: Step, loss: Callable[[Tensors], Tensor]) -> None:
         """To be made while the weights are still as they started."""
-        self._step, self._loss = step, loss
+        self._step = step
+        self._loss = loss
         self._parts = sorted({name.partition(".")[0] for name in step.weights})
         self._at_first = {part: checksum(under(f"{part}.", step.weights)) for part in self._parts}
 
@@ -25,8 +27,8 @@ class Health:
         results = (self._loss(self._step.runtime.send(batch)).isfinite() for batch in batches)
         try:
             works = any(results)
-        except torch.OutOfMemoryError:
-            if self._step.runtime.team.size > 1:  # the others may be waiting inside the same pass
+        except RuntimeError as error:
+            if self._step.plan.sharded or not out_of_memory(error):  # other shards may be waiting inside the same pass
                 raise
             works = True  # not being able to look is no reason to lose them
         if not works or not all(weight.isfinite().all() for weight in self._step.weights.values()):

@@ -76,23 +76,23 @@ def _shows(path: Path, prompt: str) -> bool:
 def _generate(base: Model, text: str, folder: Path, missing: int, reporter: Reporter) -> None:
     names = (f"class-{number:05d}.png" for number in count())
     free = list(islice((name for name in names if not (folder / name).exists()), missing))
-    made = base.runtime.team.share_out(free, partial(_supply, base, text, folder))
+    made = base.runtime.team.share_out(free, partial(_supply, base, text, folder, reporter))
     for name, content in reporter.track("Making class images", made, missing):
         if not (folder / name).exists():  # processes may share the folder
             with replacing(folder / name, shared=True) as draft:
                 draft.write_bytes(content)
 
 
-def _supply(base: Model, text: str, folder: Path, names: list[str]) -> Iterator[bytes]:
+def _supply(base: Model, text: str, folder: Path, reporter: Reporter, names: list[str]) -> Iterator[bytes]:
     """What another machine lacks and this one has is passed on as it is."""
     seeds = {name: FIRST_SEED + int(name[6:-4]) for name in names if not (folder / name).exists()}
-    drawn = _draw(base, text, list(seeds.values()))
+    drawn = _draw(base, text, list(seeds.values()), reporter)
     return (next(drawn) if name in seeds else (folder / name).read_bytes() for name in names)
 
 
-def _draw(base: Model, text: str, seeds: list[int]) -> Iterator[bytes]:
+def _draw(base: Model, text: str, seeds: list[int], reporter: Reporter) -> Iterator[bytes]:
+    base.release("unet")  # of an earlier round, as the text encoders may not fit beside it
     prompt = Prompt.encode(base, text)
     base.release(*base.source.text_encoders)
-    # One by one on the CPU, where a picture must not depend on its neighbours down to the last bit.
-    for batch in [[seed] for seed in seeds] if base.runtime.device.type == "cpu" else [seeds]:
-        yield from (picture.png() for picture in Sampler(base, Preview(), for_training=True).draw(prompt, batch))
+    for picture in Sampler(base, Preview(), for_training=True).draw(prompt, seeds=seeds, reporter=reporter):
+        yield picture.png()

@@ -8,6 +8,7 @@ from torch import Tensor
 from dreamtune.errors import first_line
 from dreamtune.events import Reporter
 from dreamtune.runtime.graphs import Recorded, Recorder, shapes
+from dreamtune.runtime.memory import running_out_together
 from dreamtune.runtime.team import ALONE
 from dreamtune.runtime.tensors import Tensors
 from dreamtune.training.exchange import Exchange
@@ -28,18 +29,23 @@ class StepRunner:
     """Takes whole steps. Shapes without a graph run eagerly, as all do until `capture` is called."""
 
     def __init__(self, step: Step, reporter: Reporter, exchange: Exchange | None = None) -> None:
-        self._step, self._reporter, self.exchange = step, reporter, exchange or Exchange([], ALONE)
+        self._step = step
+        self._plan = step.plan
+        self._reporter = reporter
+        self.exchange = exchange or Exchange([], ALONE)
         self.graphs: dict[object, Recorded] = {}
         self._update: Callable[[], None] = step.update
-        self.updating = False  # a failure before this has left the weights and the optimizer as they were
 
     def __call__(self, batches: Sequence[Tensors], rate_factor: float) -> None:
-        self.updating = False
-        self._accumulate(batches[:-1])
-        with self.exchange.last_pass():
-            self._accumulate(batches[-1:], eager=self.exchange.overlaps)
+        unforeseen = self.graphs and any(shapes(batch) not in self.graphs for batch in batches)
+        if unforeseen and not self._plan.eager_beside_graphs:
+            self._give_up("a new shape of batch has come, and there is no room for it beside the graphs")
+        # Sharded processes wait for one another inside a pass, where no word can reach them.
+        with running_out_together(ALONE if self._plan.sharded else self._step.runtime.team):
+            self._accumulate(batches[:-1])
+            with self.exchange.last_pass():
+                self._accumulate(batches[-1:], eager=self.exchange.overlaps)
         self.exchange.finish()
-        self.updating = True
         self._step.rate_factor.fill_(rate_factor)
         self._update()
 
@@ -65,6 +71,13 @@ class StepRunner:
             self._give_up(problem)
         self._reset(saved)
         step.loss_scale.copy_(loss_scale)
+
+    def drop_graphs(self) -> None:
+        """Hands back their memory, and forgets the gradients of a step that was cut short."""
+        self.graphs = {}
+        self._update = self._step.update
+        self._step.runtime.reclaim()
+        self._step.clear()
 
     def _rehearse(self, pair: Pair, saved: Tensors | None) -> list[tuple[Tensor, float]]:
         """Takes two trial steps. Returns what they did, each figure with its tolerance."""
@@ -96,9 +109,7 @@ class StepRunner:
 
     def _give_up(self, reason: str) -> None:
         self._reporter.say(f"Training without a CUDA graph, which is slower: {reason}")
-        self.graphs, self._update = {}, self._step.update
-        self._step.runtime.reclaim()
-        self._step.clear()
+        self.drop_graphs()
 
 
 def _agree(eager: list[tuple[Tensor, float]], replayed: list[tuple[Tensor, float]]) -> bool:

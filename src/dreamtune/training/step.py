@@ -36,6 +36,8 @@ class Step:
         self.optimizer = make_optimizer(self.weights, settings, device, plan)
         self.ema = {name: weight.detach().clone() for name, weight in self.weights.items()} if settings.ema else {}
         self.ema_age = 0
+        self.plan = plan
+        self.half_updated = False  # an update has begun and not ended, so the state is that of no step
         self._gain, self._constrain = 1, trainable.constrain
         self.text_learns = torch.ones((), device=device)
         self._stopping = {name: x for name, x in self.weights.items() if settings.text_encoder_steps and is_text(name)}
@@ -67,6 +69,7 @@ class Step:
         skip = (~finite).float()
         # One division undoes the loss scale and clips.
         divisor = self.loss_scale * ((norm + 1e-6) / self._max_norm).clamp(min=1)
+        self.half_updated = True
         self.optimizer.step(self.rate_factor, divisor, skip, self.text_learns)
         self._constrain()
         self.refresh()
@@ -82,6 +85,7 @@ class Step:
             self._adjust_loss_scale(finite)
         self.metrics.copy_(torch.stack([self.loss_sum, norm, skip]))
         self.clear()
+        self.half_updated = False
 
     def continue_average(self, average: Tensors, updates: int) -> None:
         """As the original latent diffusion code does, whose decay runs one update ahead of diffusers'."""
@@ -132,6 +136,7 @@ class Step:
         overwrite(self._own_state(), state)
         self.optimizer.restore(under("optimizer/", state))
         self.refresh()
+        self.half_updated = False
 
     def _own_state(self) -> dict[str, Tensor]:
         weights = prefixed("weights/", self.weights) | prefixed("ema/", self.ema)
@@ -144,17 +149,21 @@ class Step:
     @contextmanager
     def result_in_place(self) -> Iterator[None]:
         """Within this, the model holds what the user will get: the moving average, if there is one."""
-        self._swap_ema()
+        if not self.ema:
+            yield
+            return
+        # Taken first, so that running out of memory cannot leave the swap half done.
+        spare = torch.empty_like(max(self.ema.values(), key=torch.numel), memory_format=torch.contiguous_format)
+        self._swap_ema(spare.view(-1))
         try:
             yield
         finally:
-            self._swap_ema()
+            self._swap_ema(spare.view(-1))
 
     @torch.no_grad()
-    def _swap_ema(self) -> None:
+    def _swap_ema(self, spare: Tensor) -> None:
         for name, average in self.ema.items():
-            held = self.weights[name].clone()
+            held = spare[: average.numel()].view(average.shape).copy_(self.weights[name])
             self.weights[name].copy_(average)
             average.copy_(held)
-        if self.ema:
-            self.refresh()
+        self.refresh()

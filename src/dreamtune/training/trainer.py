@@ -1,5 +1,6 @@
 """The one trainer: encode, release the encoders, then loop. Every process of a team runs it."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,6 +16,8 @@ from dreamtune.families.loading import stored_average
 from dreamtune.families.registry import Model
 from dreamtune.runs import RunFolder
 from dreamtune.runtime.graphs import CudaRecorder
+from dreamtune.runtime.memory import out_of_memory, running_out_together
+from dreamtune.runtime.team import ALONE
 from dreamtune.settings import Resolved
 from dreamtune.stopping import Watch
 from dreamtune.training.checkpoints import read_state
@@ -65,6 +68,8 @@ class Trainer:
         full = settings.method == "full"
         exchange = make_exchange(trainable, self.step.tallies, self._team, full=full, sharded=plan.sharded)
         self.runner = StepRunner(self.step, watch, exchange)
+        self._taken = start
+        self._saved = start
         self.engine = None
         if settings.engine == "mindspore":
             from dreamtune.training.mindspore.engine import Engine
@@ -77,10 +82,27 @@ class Trainer:
             self.step.accumulate(self.model.runtime.send(self.feed.largest(self._steps)))
             self.step.clear()
         if self.model.plan.graphs and (pairs := self.feed.common_pairs(self._steps)):
-            self.runner.capture(pairs, CudaRecorder())
+            self.runner.capture(pairs, CudaRecorder(self.model.runtime))
 
     def train(self) -> list[Path]:
-        """Returns the paths of the result."""
+        """Returns the paths of the result. If memory runs out, it saves first, for a leaner plan to go on from."""
+        try:
+            return self._loop()
+        except RuntimeError as error:
+            if out_of_memory(error) and not self.model.plan.sharded:
+                traceback.clear_frames(error.__traceback__)  # they hold the tensors that filled the device
+                self._rescue()
+            raise
+
+    def _rescue(self) -> None:
+        if self._taken > self._saved and not self.step.half_updated:
+            self.runner.drop_graphs()
+            self.model.release("vae")
+            with self._pause():
+                if not self._records.stalled():
+                    self._save(self._taken, checkpoint=True)
+
+    def _loop(self) -> list[Path]:
         settings, steps, records = self.settings, self._steps, self._records
         if not steps:
             self._save(steps.start, checkpoint=False)
@@ -91,7 +113,11 @@ class Trainer:
             factor, done = rate_factor(settings, index), index + 1
             self._take(index, factor)
             stop, publish = self._team.any(done < settings.steps and self._watch.requested(), records.due(done))
-            records.log(done, settings.lr * factor, self.step.metrics, self._validate(done))
+            validation = {}
+            try:
+                validation = self._validate(done)
+            finally:  # the step stands, even if validating it runs out of memory
+                records.log(done, settings.lr * factor, self.step.metrics, validation)
             checkpoint = stop or done % settings.checkpoint_every == 0 or done == settings.steps
             if checkpoint or publish or self._previews.due(done):
                 with self._pause():
@@ -113,23 +139,18 @@ class Trainer:
     def _take(self, index: int, factor: float) -> None:
         if self.settings.text_encoder_steps:
             self.step.text_learns.fill_(index < self.settings.text_encoder_steps)
-        try:
-            (self.engine or self.runner)(self.feed.batches(index), factor)
-        except torch.OutOfMemoryError:
-            # What has been done is saved, for a leaner plan to go on from.
-            if index > self._steps.start and not self.runner.updating and not self.model.plan.sharded:
-                with self._records.paused():
-                    self._records.checkpoint(self._snapshot(index))
-            raise
+        (self.engine or self.runner)(self.feed.batches(index), factor)
+        self._taken = index + 1
 
     def _validate(self, step: int) -> dict[str, float]:
         every, runtime = self.settings.validate_every, self.model.runtime
         if not every or (step % every and step != self.settings.steps):
             return {}
         self.step.updates.item()  # waits for the step, whose time this pause must not swallow
-        with self._pause(), self.step.result_in_place(), torch.no_grad():
+        team = ALONE if self.model.plan.sharded else self._team
+        with self._pause(), running_out_together(team), self.step.result_in_place(), torch.no_grad():
             own = sum(self._loss(runtime.send(batch)).item() for batch in self.feed.validation_batches())
-            return {"validation_loss": sum(self._team.gather(own))}
+        return {"validation_loss": sum(self._team.gather(own))}
 
     def _save(self, step: int, *, checkpoint: bool) -> None:
         if recent := range(self._steps.start, step)[:-3:-1]:
@@ -137,9 +158,11 @@ class Trainer:
         if step == self.settings.steps and self._team.leads:
             self._health.check_learnt()
         self._records.save(self._snapshot(step), checkpoint=checkpoint)
+        if checkpoint:
+            self._saved = step
 
     def _preview(self, step: int) -> None:
-        if self._previews.due(step):
+        if self.model.plan.previews and self._previews.due(step):
             with self.step.result_in_place():
                 self._previews.draw(step, self._records)
 

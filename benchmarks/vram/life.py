@@ -1,0 +1,110 @@
+"""The whole life of one run on a simulated card: `train`, then `sample`, then `evaluate`."""
+
+import os
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from PIL import Image
+
+import dreamtune
+from benchmarks.vram.card import Card, Trace
+from benchmarks.vram.weightless import weightless
+from dreamtune.runtime.memory import GIB, MemoryPlan
+from dreamtune.training.planner import Planner
+
+SHAPES = [(1, 1), (3, 4), (4, 3), (2, 3), (3, 2), (9, 16)]  # of the photos, in turn
+STEPS_OF_AN_IMAGE = 2  # later ones repeat the allocations of the second
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    options: dict[str, Any] = field(default_factory=dict)
+    photos: int = len(SHAPES)
+    precision: str = "bf16"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: MemoryPlan | None  # None if the run was refused before it began
+    reserved: float = 0  # the most that the allocator held in training, in bytes
+    problem: str = ""
+
+
+class _Listener(dreamtune.Reporter):
+    def __init__(self) -> None:
+        self.said: list[str] = []
+        self.tasks: set[str] = set()
+
+    def say(self, message: str) -> None:
+        self.said.append(message)
+
+    def progress(self, task: str, done: int, total: int, detail: str = "") -> None:
+        self.tasks.add(task)
+
+
+def live(case: Case, model: Path, judges: dict[str, str], free_gib: float, traces: dict[Hashable, Trace]) -> Outcome:
+    """Any failed allocation is a problem, even one that dreamtune recovers from."""
+    card = Card(free_gib * GIB, case.precision)
+    plans: list[MemoryPlan] = []
+    choose = Planner.choose
+
+    def noting(*arguments: Any, **named: Any) -> MemoryPlan:
+        plans.append(choose(*arguments, **named))
+        return plans[-1]
+
+    with (
+        TemporaryDirectory() as folder,
+        patch.dict(os.environ, DREAMTUNE_CACHE=str(Path(folder, "cache"))),
+        patch.object(Planner, "choose", noting),
+        patch("dreamtune.api.execution.free_host_bytes", lambda _: 24 * GIB),
+        card.installed(),
+        weightless(card, traces),
+    ):
+        listener = _Listener()
+        common: dict[str, Any] = {"device": "meta", "reporter": listener}
+        try:
+            run = dreamtune.train(**_training(case, Path(folder)), model=model, **common)
+            reserved = card.allocator.peak_reserved
+            common |= {"prompt": "a photo of sks dog", "steps": STEPS_OF_AN_IMAGE}
+            dreamtune.sample(run, count=4, **common)
+            scores = dreamtune.evaluate(run, count=2, checkpoint=_steps(case), **judges, **common)
+        except dreamtune.DreamtuneError as error:
+            if not plans and "needs at least" in str(error):
+                return Outcome(None)
+            return Outcome(plans[0] if plans else None, problem=" ".join([str(error), *card.failures[:1]]))
+        problems = card.failures + [line for line in listener.said if "without a CUDA graph" in line]
+        problems += scores["missing"].values()
+        if plans[0].previews and not list(run.glob("samples/step-*")):
+            problems.append("No preview was generated.")
+        return Outcome(plans[0], reserved, problems[0] if problems else "")
+
+
+def _steps(case: Case) -> int:
+    """Enough for every shape to earn a graph."""
+    return 4 * case.photos
+
+
+def _training(case: Case, folder: Path) -> dict[str, Any]:
+    """Writes the photos, and returns `train`'s options."""
+    (folder / "photos").mkdir()
+    rng = np.random.default_rng(0)
+    for number in range(case.photos):
+        width, height = SHAPES[number % len(SHAPES)]
+        coarse = Image.fromarray(rng.integers(256, size=(2, 2, 3), dtype=np.uint8))
+        coarse.resize((32 * width, 32 * height)).save(folder / "photos" / f"{number}.png")
+    return {
+        "data": folder / "photos",
+        "output": folder / "run",
+        "prompt": "a photo of sks dog",
+        "interpolation": "nearest",
+        "steps": _steps(case),
+        "checkpoint_every": _steps(case) // 2,
+        "validate_every": _steps(case) // 2,
+        "previews": [{"prompt": "a photo of sks dog", "steps": STEPS_OF_AN_IMAGE}],
+    } | case.options

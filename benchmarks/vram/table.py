@@ -1,0 +1,73 @@
+"""Whether every plan that dreamtune accepts fits to the end, on a simulated card. No figure here is a measurement.
+
+python -m benchmarks.vram [WORD...] [--free GIB...]        the words choose among the rows
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import get_args
+
+import torch
+from dreamtune.settings.presets import PresetName
+
+from benchmarks.vram.life import Case, Outcome, live
+from benchmarks.vram.weightless import write_judges, write_model
+from dreamtune.runtime.memory import GIB
+
+FREE_GIB = (2.9, 4.7, 6.7, 10.7, 14.5, 22.0)  # of cards of 4, 6, 8, 12, 16 and 24 GB
+FAMILIES = {"SDXL": "sdxl", "SD 2.1": "sd21-v", "SD 1.5": "sd15"}
+CLASS_IMAGES = {"class_prompt": "a photo of a dog", "class_images": 2}
+CASES = {
+    **{
+        f"{title}, {preset}": Case(kind, {"preset": preset})
+        for title, kind in FAMILIES.items()
+        for preset in get_args(PresetName)
+    },
+    "SDXL, class images, fp16": Case("sdxl", CLASS_IMAGES, photos=2, precision="fp16"),
+    "SDXL, text encoders, rank 32": Case("sdxl", {"train_text_encoder": True, "rank": 32}, photos=2),
+    "SD 1.5, 30 photos at batch 4": Case("sd15", {"batch_size": 4}, photos=30),
+    "SD 1.5, full, class images": Case("sd15", {"method": "full", **CLASS_IMAGES}, photos=2),
+}
+
+
+def outcomes(free_gib: Sequence[float], case: Case) -> list[Outcome]:
+    """One for each amount of free memory."""
+    torch.set_num_threads(1)
+    traces = {}
+    with TemporaryDirectory() as folder:
+        model = write_model(case.kind, Path(folder, "model"))
+        judges = write_judges(Path(folder))
+        return [live(case, model, judges, gib, traces) for gib in free_gib]
+
+
+def row(name: str, gib: float, outcome: Outcome) -> str:
+    plan = outcome.plan
+    figures = f"{plan.peak / GIB:.2f} | {outcome.reserved / GIB:.2f} | {plan.describe()}" if plan else " | | "
+    verdict = f"**Fails:** {outcome.problem}" if outcome.problem else "Fits" if plan else "Refused"
+    return f"| {name} | {gib:g} | {verdict} | {figures} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--free", type=float, nargs="+", default=FREE_GIB)
+    options = parser.parse_args()
+    cases = {name: case for name, case in CASES.items() if all(word in name for word in options.words)}
+    if not cases:
+        parser.error(f"no row has all of those words: {'; '.join(CASES)}")
+    print("| Run | Free GiB | Verdict | Planned GiB | Reserved GiB | Plan |\n" + "|---" * 6 + "|")
+    failures = 0
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 4), multiprocessing.get_context("spawn")) as pool:
+        for name, found in zip(cases, pool.map(partial(outcomes, options.free), cases.values()), strict=True):
+            for gib, outcome in zip(options.free, found, strict=True):
+                print(row(name, gib, outcome), flush=True)
+                failures += bool(outcome.problem)
+    if failures:
+        sys.exit(f"{failures} accepted plans did not fit.")

@@ -1,0 +1,55 @@
+"""How much memory generating images takes, and the fastest way that fits."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from dreamtune.data.images import Size
+from dreamtune.families.footprint import SLACK, WORKSPACE, Footprint
+from dreamtune.families.source import Source
+from dreamtune.runtime.device import Runtime
+from dreamtune.runtime.memory import MemoryPlan
+
+ROWS = (8, 4, 1)  # images of 512 x 512 at once
+TILES = (512, 256)
+
+
+class Generation:
+    """Of images of one size."""
+
+    def __init__(self, source: Source, runtime: Runtime, size: Size) -> None:
+        self._footprint = Footprint(source, size, all_layers=False)
+        self._half = runtime.dtype.itemsize
+        self._wide = runtime.wide_dtype.itemsize
+        self._unet = self._half * source.parameter_count("unet")
+        self._vae = self._wide * source.parameter_count("vae")
+
+    def beside_unet(self, plan: MemoryPlan) -> float:
+        """The most bytes that it takes on top of the UNet's weights."""
+        return self._vae + max(self._denoising(plan), self._decoding(plan))
+
+    def choose(self, budget: float, *, adapter_bytes: int = 0, may_tile: bool = True) -> MemoryPlan:
+        """Returns the best plan that fits, or else the leanest. Tiles shift colours, so they come last."""
+        plans = [replace(plan, peak=self._peak(plan, adapter_bytes)) for plan in _plans(may_tile)]
+        fitting = [plan for plan in plans if plan.peak <= budget]
+        return fitting[0] if fitting else min(plans, key=lambda plan: plan.peak)
+
+    def _peak(self, plan: MemoryPlan, adapter_bytes: int) -> float:
+        denoiser = self._unet + adapter_bytes
+        if plan.decode_alone:
+            return WORKSPACE + max(denoiser + self._denoising(plan), self._vae + self._decoding(plan))
+        return WORKSPACE + denoiser + self.beside_unet(plan)
+
+    def _denoising(self, plan: MemoryPlan) -> float:
+        rows = 2 * plan.pictures_at_once(self._footprint.size)  # guidance doubles them
+        return SLACK * rows * self._half * self._footprint.denoising
+
+    def _decoding(self, plan: MemoryPlan) -> float:
+        return SLACK * self._wide * self._footprint.decoding(plan.decoding_tile)
+
+
+def _plans(may_tile: bool) -> Iterator[MemoryPlan]:
+    for rows in ROWS:
+        yield MemoryPlan(drawing_rows=rows)
+    for tile in (None, *TILES) if may_tile else (None,):
+        for rows in ROWS:
+            yield MemoryPlan(drawing_rows=rows, decoding_tile=tile, decode_alone=True)
