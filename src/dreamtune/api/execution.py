@@ -72,21 +72,27 @@ class _Attempt:
             watch.say(f"Continuing from step {start:,}." if start < settings.steps else "This run has finished.")
             self.memory = self._choose(tuple(fixed))
         memory = self.memory
-        watch.say(f"Memory: about {memory.peak / GIB:.1f} of {self._budget / GIB:.1f} GiB; {memory.describe()}")
-        if memory.graphs and settings.optimizer != "adamw":
-            watch.say(f"The passes are captured, but not the update, as {settings.optimizer} is steered from the host.")
-        if settings.encodes_text_live and not settings.learns_text:
-            watch.say("Captions whose tags vary cannot be cached, so the text encoder stays loaded.")
         subjects = [group.subject(images, settings.seed) for group, images in zip(plan.groups, classes, strict=True)]
         schedule = Schedule(subjects, total_batch=settings.total_batch, seed=settings.seed, token=settings.token)
         model = open_model(plan.source, plan.runtime, memory)
         keeping = keeping_records(settings, plan.layout, watch) if self._team.leads else nullcontext(Records())
         with capped(plan.runtime, self._budget - memory.outside_allocator), keeping as records:
+            self._announce()
             trainer = Trainer(model, schedule, cache, settings, records, watch, start)
             self._planner.apply_recomputation(model)
             trainer.warm_up()
             self._team.wait()  # on the host, where a process that has failed by now is missed
             return trainer.train()
+
+    def _announce(self) -> None:
+        settings = self._plan.settings
+        memory = self.memory
+        say = self._watch.say
+        say(f"Memory: about {memory.peak / GIB:.1f} of {self._budget / GIB:.1f} GiB; {memory.describe()}")
+        if memory.graphs and settings.optimizer != "adamw":
+            say(f"The passes are captured, but not the update, as {settings.optimizer} is steered from the host.")
+        if settings.encodes_text_live and not settings.learns_text:
+            say("Captions whose tags vary cannot be cached, so the text encoder stays loaded.")
 
     def _claim(self, classes: Sequence[Sequence[Example]]) -> tuple[int, Numerics | None]:
         """Returns the step to go on from, and the numerics of its checkpoint."""

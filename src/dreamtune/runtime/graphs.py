@@ -32,7 +32,8 @@ class CudaRecorder:
     def session(self) -> Iterator[None]:
         # Warming up on the stream that will be captured sets up its cuBLAS and cuDNN workspaces beforehand.
         torch.cuda.synchronize()
-        self._runtime.reclaim()  # one stream cannot use what is cached for another
+        # An earlier run's graphs must go first, as destroying one frees its stream's workspace (pytorch#193402).
+        self._runtime.reclaim()
         try:
             with torch.cuda.stream(self._stream):
                 self._runtime.take_workspaces()

@@ -49,12 +49,11 @@ class Estimate:
         """Returns the plan with its estimates filled in."""
         in_pass = self._training_pass(plan)
         between = self._between_passes(plan)
-        if not plan.graphs:
-            working = max(in_pass, between)
-        elif plan.eager_beside_graphs:
-            working = in_pass + max(in_pass, between)
-        else:  # the graphs' memory stays taken while anything else runs
-            working = in_pass + between
+        working = max(in_pass, between)
+        if plan.graphs:
+            # Their pool stays taken while anything else runs. It gives nothing back, so it has more gaps.
+            pool = in_pass + plan.rows * self._half * self.footprint.denoising
+            working = pool + (working if plan.eager_beside_graphs else between)
         training = WORKSPACE + self._resident(plan) + working + plan.outside_allocator
         host = self._state(plan) if plan.offload else 0
         return replace(plan, peak=max(training, self._preparing), training_peak=training, host=host)
@@ -96,7 +95,7 @@ class Estimate:
 
     def _training_pass(self, plan: MemoryPlan) -> float:
         settings = self._settings
-        values = self._activations[plan.recomputed]
+        values: float = self._activations[plan.recomputed]
         values *= 1 + MORE_KEPT.get(settings.method, 0) + MORE_KEPT.get(settings.layers, 0)
         if settings.learns_text:
             values += self.footprint.text_training(recomputed=plan.recomputed == self.most_recomputed)
