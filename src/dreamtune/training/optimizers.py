@@ -14,6 +14,7 @@ from dreamtune.runtime.abilities import abilities
 from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.runtime.tensors import Tensors, overwrite
 from dreamtune.settings import Resolved
+from dreamtune.training.joining import joined, neighbours
 from dreamtune.training.libraries import library_optimizer
 
 GROUP_STATE = ("d", "d_max", "d_numerator", "k")  # what Prodigy keeps beside its settings
@@ -166,17 +167,5 @@ def is_text(name: str) -> bool:
 
 
 def _joined(weights: Weights) -> Weights:
-    """Neighbours in a buffer as one weight, for optimizers that treat all values alike and loop over tensors."""
-    runs: list[tuple[str, nn.Parameter, int]] = []
-    end = None
-    for name, weight in weights.items():
-        if weight.storage_offset() and end == (name.partition(".")[0], weight.storage_offset()):
-            runs[-1] = *runs[-1][:2], runs[-1][2] + weight.numel()
-        else:
-            runs.append((name, weight, weight.numel()))
-        end = name.partition(".")[0], weight.storage_offset() + weight.numel()
-    joined = {}
-    for name, first, size in runs:
-        joined[name] = nn.Parameter(first.detach().as_strided([size], [1]))
-        joined[name].grad = gradients({name: first})[0].as_strided([size], [1])
-    return joined
+    """Each run of neighbours under the name of its first, for optimizers that treat all values alike."""
+    return {next(iter(run)): joined(list(run.values())) for run in neighbours(weights)}
