@@ -1,6 +1,8 @@
 """Real CUDA graphs, against the eager step on the same card and against the CPU."""
 
+import gc
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +18,18 @@ pytestmark = pytest.mark.gpu
 def no_tf32():
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+@pytest.fixture(autouse=True)
+def empty_card():
+    """Earlier tests leave models and graphs in reference cycles, and a cuBLAS workspace for each thread and stream.
+
+    A workspace is up to 32 MiB, and `empty_cache` frees neither. The graphs go first, as they point into them.
+    """
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
 
 
 @pytest.mark.parametrize(
@@ -48,9 +62,10 @@ def test_a_captured_run_follows_an_eager_one(train, trainer, tiny, listener, kin
 
 
 def test_the_card_agrees_with_the_cpu_and_resumes_under_capture(train):
-    cpu = train(output="cpu", steps=40)
-    train(device="cuda", steps=20)
-    assert losses(train(device="cuda", steps=40)) == pytest.approx(losses(cpu), rel=2e-3)
+    run = partial(train, schedule="constant")  # any other would fall faster in the shorter run
+    cpu = run(output="cpu", steps=40)
+    run(device="cuda", steps=20)
+    assert losses(run(device="cuda", steps=40)) == pytest.approx(losses(cpu), rel=2e-3)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
@@ -94,10 +109,11 @@ def test_offloading_the_optimizer_trains_the_same(train, monkeypatch):
     assert losses(train(sample_prompt="a star", **options)) == pytest.approx(losses(on_card), rel=2e-2)
 
 
-def test_the_allocator_is_capped_and_the_run_fits_under_it(train):
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
+def test_the_allocator_is_capped_and_the_run_fits_under_it(train, listener):
+    shares = []
+    listener.progress = lambda *_: shares.append(torch.cuda.get_per_process_memory_fraction())
     run = train(device="cuda", resolution=512, crop="center", batch_size=5, memory_gb=0.5, sample_prompt="a star")
     assert len(metrics(run)) == 3
     assert torch.cuda.max_memory_reserved() <= 0.5 * 2**30
-    assert torch.cuda.get_per_process_memory_fraction() == 1
+    assert min(shares) * torch.cuda.get_device_properties().total_memory <= 0.501 * 2**30
+    assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(1)
