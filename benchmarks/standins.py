@@ -1,19 +1,13 @@
-"""Models with the published architectures and seeded random weights. They show speed and maths, never quality."""
+"""The stand-ins of the benchmarks and tests: each kind of model with random weights, at full size or tiny."""
 
-import json
-import shutil
 from pathlib import Path
-from typing import Any
 
-import diffusers
 import torch
-import transformers
 
-from dreamtune.families.parts import NETWORKS
-from dreamtune.families.published import CONFIGS, SCHEDULER, TOKENIZER, V_PREDICTION_UNET, Config, pipeline_index
-from dreamtune.runtime.libraries import import_quietly
+from dreamtune.families.published import CONFIGS, V_PREDICTION_UNET, Config
+from dreamtune.selftest.standin import network, write_standin
 
-import_quietly("bitsandbytes")  # before diffusers does, and it asks the Hub for kernels
+__all__ = ["KINDS", "build", "configs", "network"]
 
 KINDS = {
     "sd15": ("sd1", "epsilon"),
@@ -43,24 +37,9 @@ def configs(kind: str, *, tiny: bool = False) -> dict[str, Config]:
     return parts
 
 
-def network(part: str, config: Config) -> Any:
-    if part.startswith("text"):
-        return getattr(transformers, NETWORKS[part])(transformers.CLIPTextConfig(**config))
-    return getattr(diffusers, NETWORKS[part])(**config)
-
-
 def build(kind: str, folder: Path, *, tiny: bool = False) -> Path:
     """Writes a pipeline folder, unless it is already there."""
-    if (folder / "model_index.json").exists():
-        return folder
-    torch.manual_seed(0)
-    for part, config in configs(kind, tiny=tiny).items():
-        if part in NETWORKS:
-            with torch.device("cuda" if torch.cuda.is_available() and not tiny else "cpu"):
-                network(part, config).save_pretrained(folder / part, max_shard_size="20GB")
-        else:
-            shutil.copytree(TOKENIZER, folder / part, dirs_exist_ok=True)
-            (folder / part / "tokenizer_config.json").write_text(json.dumps(config))
-    diffusers.DDIMScheduler(**SCHEDULER, prediction_type=KINDS[kind][1]).save_pretrained(folder / "scheduler")
-    (folder / "model_index.json").write_text(json.dumps(pipeline_index(KINDS[kind][0])))
+    if not (folder / "model_index.json").exists():
+        device = "cuda" if torch.cuda.is_available() and not tiny else "cpu"
+        write_standin(folder, *KINDS[kind], configs(kind, tiny=tiny), device=device)
     return folder

@@ -86,3 +86,9 @@ def test_a_full_paging_file_is_put_into_words():
     error.winerror = 1455
     with pytest.raises(DreamtuneError, match="paging file"), reporting(None):
         raise error
+
+
+def test_the_drivers_version_is_reported(card, listener):
+    card("581.29")
+    dreamtune.doctor(reporter=listener)
+    assert listener.rows["Device"].endswith("NVIDIA driver 581.29")

@@ -4,54 +4,86 @@ import platform
 import shutil
 from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import gettempdir
 
 import psutil
+import torch
 
 from dreamtune.console import reporting
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.files import cache_root, check_writable
 from dreamtune.runtime.device import DTYPES, Runtime
-from dreamtune.runtime.health import eight_bit_problem, idle_card_problem
+from dreamtune.runtime.health import eight_bit_problem, idle_card_problem, nvidia_driver
+from dreamtune.selftest.checks import run_checks
+from dreamtune.selftest.table import bug_report
 from dreamtune.settings import HardwareSettings
 
 GB = 2**30
 LEAST_FREE_GB = 2
 
 
-def doctor(*, reporter: Reporter | None = None) -> list[str]:
-    """Reports what this installation can do. Returns its problems, each with its fix."""
+def doctor(*, test: bool = False, reporter: Reporter | None = None) -> list[str]:
+    """Reports what this installation can do. Returns its problems, each with its fix.
+
+    With `test` it also trains briefly, offline, and prints a table for a bug report. Each failed check is a problem.
+    """
     with reporting(reporter) as reporter:
         card = idle_card_problem()
         runtime = Runtime.choose(HardwareSettings(device="cpu" if card else "auto"))
         eight_bit = eight_bit_problem(runtime.device) if runtime.can.eight_bit else None
         cache, cache_problem = _cache()
-        system = psutil.virtual_memory()
-        memory = f"{system.available / GB:.1f} of {system.total / GB:.1f} GB free in the system"
-        if runtime.can.own_memory:
-            free, total = runtime.module.mem_get_info(runtime.device)
-            memory = f"{free / GB:.1f} of {total / GB:.1f} GB free on the card, {memory}"
-        libraries = ("dreamtune", "torch", "diffusers", "transformers", "bitsandbytes")
-        reporter.plan(
-            {
-                "System": f"{platform.platform()}, Python {platform.python_version()}",
-                "Versions": ", ".join(f"{name} {_version(name)}" for name in libraries),
-                "Device": runtime.describe() + ", CUDA graphs" * runtime.has_graphs,
-                "Memory": memory,
-                "Precisions": f"{', '.join(filter(runtime.runs_well_in, DTYPES))}; auto takes {runtime.precision}",
-                "8-bit Adam": "works" if runtime.can.eight_bit and not eight_bit else "does not work",
-                "wandb": "installed"
-                if find_spec("wandb")
-                else "not installed; for --report-to wandb: pip install wandb",
-                "Cache": cache,
-            }
-        )
+        facts = _facts(runtime)
+        facts["8-bit Adam"] = "works" if runtime.can.eight_bit and not eight_bit else "does not work"
+        wandb = "installed" if find_spec("wandb") else "not installed; for --report-to wandb: pip install wandb"
+        reporter.plan(facts | {"wandb": wandb, "Cache": cache})
         problems = [problem for problem in (card, eight_bit, cache_problem) if problem]
+        if test:
+            problems += _test(runtime, facts, Path(gettempdir()) if cache_problem else cache_root(), reporter)
         for problem in problems:
             reporter.say(f"Problem: {problem}")
         if not problems:
             reporter.say("No problems found.")
         return problems
+
+
+def _facts(runtime: Runtime) -> dict[str, str]:
+    """Labelled lines about the machine, with no names or paths in them."""
+    system = psutil.virtual_memory()
+    memory = f"{system.available / GB:.1f} of {system.total / GB:.1f} GB free in the system"
+    if runtime.can.own_memory:
+        free, total = runtime.module.mem_get_info(runtime.device)
+        memory = f"{free / GB:.1f} of {total / GB:.1f} GB free on the card, {memory}"
+    device = [runtime.describe()]
+    if runtime.has_graphs:
+        device.append("CUDA graphs")
+    if torch.version.cuda:
+        device.append(f"PyTorch built for CUDA {torch.version.cuda}")
+    if driver := nvidia_driver():
+        device.append(f"NVIDIA driver {driver}")
+    libraries = ("dreamtune", "torch", "diffusers", "transformers", "bitsandbytes")
+    return {
+        "System": f"{platform.platform()}, Python {platform.python_version()}",
+        "Versions": ", ".join(f"{name} {_version(name)}" for name in libraries),
+        "Device": ", ".join(device),
+        "Memory": memory,
+        "Precisions": f"{', '.join(filter(runtime.runs_well_in, DTYPES))}; auto takes {runtime.precision}",
+    }
+
+
+def _test(runtime: Runtime, facts: dict[str, str], workspace: Path, reporter: Reporter) -> list[str]:
+    """Prints the table. Returns a problem for each check that failed."""
+    reporter.say("Testing with a few short training runs. Other busy programs would spoil the figures.")
+    verdicts = run_checks(runtime, workspace, reporter)
+    reporter.say(f"For a bug report, copy the list and the table:\n\n{bug_report(facts, verdicts)}\n")
+    if untested := [title for title, verdict in verdicts.items() if verdict.result == "not applicable"]:
+        reporter.say(f"Not tested on this device: {'; '.join(untested)}.")
+    return [
+        f'The check "{title}" failed. Please report it, with the table.'
+        for title, verdict in verdicts.items()
+        if verdict.result == "FAIL"
+    ]
 
 
 def _version(name: str) -> str:

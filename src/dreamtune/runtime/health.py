@@ -15,17 +15,27 @@ OLD_CUDA_BUILD = 'pip install --force-reinstall "torch<2.15" --index-url https:/
 
 def nvidia_cards() -> list[tuple[str, float]]:
     """The name and compute capability of each card that the driver knows, whether or not PyTorch does."""
+    rows = [line.partition(",") for line in _ask_driver("name,compute_cap")]
+    return [
+        (name.strip(), float(level) if level.strip().replace(".", "").isdigit() else 7.5) for name, _, level in rows
+    ]
+
+
+def nvidia_driver() -> str | None:
+    """Its version, if there is one."""
+    return next(iter(_ask_driver("driver_version")), None)
+
+
+def _ask_driver(fields: str) -> list[str]:
+    """A line of comma-separated answers for each card."""
     if not (tool := shutil.which("nvidia-smi")) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
-    query = [tool, "--query-gpu=name,compute_cap", "--format=csv,noheader"]
+    query = [tool, f"--query-gpu={fields}", "--format=csv,noheader"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=20, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return []
-    rows = [line.partition(",") for line in answer.splitlines() if line.strip()]
-    return [
-        (name.strip(), float(level) if level.strip().replace(".", "").isdigit() else 7.5) for name, _, level in rows
-    ]
+    return [line.strip() for line in answer.splitlines() if line.strip()]
 
 
 def idle_card_problem() -> str | None:

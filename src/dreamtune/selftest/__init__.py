@@ -1,0 +1,1 @@
+"""`dreamtune doctor --test`: short training runs that show whether this machine trains correctly."""

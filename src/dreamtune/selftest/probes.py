@@ -1,0 +1,52 @@
+"""Reporters that watch a trial, and fill in its outcome."""
+
+from dreamtune.events import Reporter
+from dreamtune.runtime.device import Runtime
+from dreamtune.runtime.memory import GIB
+from dreamtune.selftest.trials import Outcome, Plan
+
+
+class Listener(Reporter):
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+
+    def say(self, message: str) -> None:
+        self._outcome.said.append(message)
+
+
+class VramProbe(Listener):
+    """Measures the card at every event, and holds the run to its first plan.
+
+    With VRAM to spare, the allocator keeps blocks that it no longer needs, and its peak would fail a sound plan.
+    Under a cap it gives them back, as it must on a card that the plan only just fits.
+    """
+
+    def __init__(self, outcome: Outcome, runtime: Runtime) -> None:
+        super().__init__(outcome)
+        self._card = runtime.module
+        self._device = runtime.device
+        self._free_at_first, self._total = self._card.mem_get_info(self._device)
+        self._free_at_first += self._card.memory_reserved(self._device)
+        self._own_cap: float | None = None  # the run's, as a share of the card
+        outcome.free_gib = self._free_at_first / GIB
+
+    def say(self, message: str) -> None:
+        super().say(message)
+        self._measure()
+        if not (plan := Plan.read(message)):
+            return
+        if self._own_cap is None:
+            self._own_cap = self._card.get_per_process_memory_fraction(self._device)
+            cap = min(self._own_cap, plan.limit_gib * GIB / self._total)
+        else:  # the first plan has failed, and the other checks still need the run to end
+            cap = self._own_cap
+        self._card.set_per_process_memory_fraction(cap, self._device)
+
+    def progress(self, task: str, done: int, total: int, detail: str = "") -> None:
+        self._measure()
+
+    def _measure(self) -> None:
+        free, _ = self._card.mem_get_info(self._device)
+        outside = self._free_at_first - free - self._card.memory_reserved(self._device)
+        self._outcome.outside_gib = max(self._outcome.outside_gib, outside / GIB)
+        self._outcome.reserved_gib = self._card.max_memory_reserved(self._device) / GIB

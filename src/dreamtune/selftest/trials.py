@@ -1,0 +1,96 @@
+"""A trial is one short training run, in a process of its own.
+
+After a CUDA error a process cannot use the card again, and a fresh one has a peak of memory that is all its own.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+TRIAL_FILE = "trial.json"
+OUTCOME_FILE = "outcome.json"
+PATIENCE_MINUTES = 10
+# `train` is handed in, as this package lies below the commands.
+WORKER = "import sys, dreamtune; from dreamtune.selftest import worker; worker.main(dreamtune.train, sys.argv[1])"
+
+PLAN_LINE = re.compile(r"Memory: about ([\d.]+) of ([\d.]+) GiB; (.*)")
+NO_GRAPH = "Training without a CUDA graph"
+ROUNDING_GIB = 0.05  # of the figures in that line
+MARGIN = 1.1  # a plan is an estimate
+
+
+class TrialError(Exception):
+    """A trial did not reach its end."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    device: str
+    precision: str
+    eager: bool = False
+    full_size: bool = False  # a stand-in for SD 1.5, with VRAM measured, in place of the miniature
+
+
+@dataclass(frozen=True)
+class Plan:
+    peak_gib: float
+    budget_gib: float
+    measures: str
+
+    @classmethod
+    def read(cls, line: str) -> "Plan | None":
+        """The plan that one of the reporter's lines announces, if it does."""
+        match = PLAN_LINE.match(line)
+        return cls(float(match[1]), float(match[2]), match[3]) if match else None
+
+    @property
+    def limit_gib(self) -> float:
+        """What a run may reserve and still count as having kept to the plan."""
+        return (self.peak_gib + ROUNDING_GIB) * MARGIN
+
+
+@dataclass
+class Outcome:
+    model: str = "the miniature"
+    said: list[str] = field(default_factory=list)
+    steps: list[dict[str, Any]] = field(default_factory=list)  # the rows of metrics.jsonl
+    free_gib: float = 0  # on the card, before the run
+    reserved_gib: float = 0  # the peak of PyTorch's allocator
+    outside_gib: float = 0  # the most that left the card's free memory without passing through that allocator
+    error: str = ""
+
+    def plans(self) -> list[Plan]:
+        """In order. There are several if memory ran out."""
+        plans = list(filter(None, map(Plan.read, self.said)))
+        if not plans:
+            raise TrialError("The run announced no memory plan.")
+        return plans
+
+    def lost_graphs(self) -> str:
+        """What the run said when it gave up its CUDA graphs. Empty if it did not."""
+        return next((line for line in self.said if line.startswith(NO_GRAPH)), "")
+
+
+def run_apart(trial: Trial, folder: Path) -> Outcome:
+    """What came of the trial, also if its process died or hung. It writes only into `folder`."""
+    (folder / TRIAL_FILE).write_text(json.dumps(asdict(trial)))
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "DREAMTUNE_CACHE": str(folder / "cache")}
+    try:
+        process = subprocess.run(
+            [sys.executable, "-P", "-X", "utf8", "-c", WORKER, str(folder)],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=60 * PATIENCE_MINUTES,
+        )
+    except subprocess.TimeoutExpired:
+        return Outcome(error=f"The run was stopped after {PATIENCE_MINUTES} minutes.")
+    if (folder / OUTCOME_FILE).exists():
+        return Outcome(**json.loads((folder / OUTCOME_FILE).read_text()))
+    last_words = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return Outcome(error=f"The run's process ended with status {process.returncode}. {last_words}".strip())

@@ -1,0 +1,103 @@
+"""Inside a trial's process: makes the images and the model, and trains."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dreamtune.errors import first_line
+from dreamtune.families.published import CONFIGS
+from dreamtune.miniature.drawing import CHARACTER, COLOURS, Canvas
+from dreamtune.runs import METRICS_FILE
+from dreamtune.runtime.device import Runtime
+from dreamtune.runtime.memory import GIB
+from dreamtune.selftest.probes import Listener, VramProbe
+from dreamtune.selftest.standin import write_standin
+from dreamtune.selftest.trials import OUTCOME_FILE, TRIAL_FILE, Outcome, Trial
+from dreamtune.settings import HardwareSettings
+
+Train = Callable[..., Path]
+
+PROMPT = "a sks creature"
+# Spelt out, so that reports from different versions can be compared.
+COMMON: dict[str, Any] = {
+    "prompt": PROMPT,
+    "method": "lora",
+    "optimizer": "adamw",
+    "steps": 20,
+    "batch_size": 1,
+    "accumulate": 1,
+    "crop": "center",
+}
+# It learns fast and at a changing rate, so that an update which is lost or frozen shows in the later steps.
+MINIATURE: dict[str, Any] = {
+    "model": "miniature",
+    "rank": 8,
+    "alpha": 8,
+    "layers": "transformer",
+    "train_text_encoder": True,
+    "lr": 1e-3,
+    "text_encoder_lr": 1e-3,
+    "schedule": "linear",
+}
+FULL_SIZE: dict[str, Any] = {
+    "prediction_type": "epsilon",
+    "resolution": 512,
+    "rank": 16,
+    "alpha": 16,
+    "layers": "attention",
+    "train_text_encoder": False,
+    "lr": 1e-4,
+    "schedule": "constant",
+    "sample_prompt": PROMPT,  # a plan's peak counts the previews
+}
+UNET_PARAMETERS = 860e6
+WORKING_ROOM = 1.25 * GIB  # beside the UNet's weights, for a step and for the driver
+HALF_WIDTH = {"block_out_channels": [160, 320, 640, 640], "attention_head_dim": 4}
+
+
+def main(train: Train, path: str) -> None:
+    folder = Path(path)
+    outcome = carry_out(train, Trial(**json.loads((folder / TRIAL_FILE).read_text())), folder)
+    (folder / OUTCOME_FILE).write_text(json.dumps(asdict(outcome)))
+
+
+def carry_out(train: Train, trial: Trial, folder: Path) -> Outcome:
+    """What came of the trial, with the error if it raised one."""
+    outcome = Outcome()
+    options = COMMON | {"device": trial.device, "precision": trial.precision, "eager": trial.eager}
+    try:
+        if trial.full_size:
+            runtime = Runtime.choose(HardwareSettings(device=trial.device))
+            outcome.model = _write_model(folder / "model", runtime)
+            options |= FULL_SIZE | {"model": str(folder / "model"), "reporter": VramProbe(outcome, runtime)}
+        else:
+            options |= MINIATURE | {"reporter": Listener(outcome)}
+        run = train(_write_images(folder / "images"), output=folder / "run", **options)
+        outcome.steps = [json.loads(line) for line in (run / METRICS_FILE).read_text().splitlines()]
+    except Exception as error:  # whatever it is, it belongs in the table
+        outcome.error = f"{type(error).__name__}: {first_line(error)}"
+    return outcome
+
+
+def _write_model(folder: Path, runtime: Runtime) -> str:
+    """Returns its description. A 4 GB card that must train in fp32 cannot hold SD 1.5, and gets a narrower UNet."""
+    configs = dict(CONFIGS["sd1"])
+    free, _ = runtime.module.mem_get_info(runtime.device)
+    fits = UNET_PARAMETERS * runtime.dtype.itemsize + WORKING_ROOM <= free
+    if not fits:
+        configs["unet"] = configs["unet"] | HALF_WIDTH
+    write_standin(folder, "sd1", "epsilon", configs, dtype=torch.float16)
+    return "random SD 1.5 at 512 px" if fits else "random SD 1.5 at 512 px, at half width for lack of VRAM"
+
+
+def _write_images(folder: Path) -> Path:
+    folder.mkdir()
+    for background in ("blue", "white", "pink", "orange"):
+        canvas = Canvas(COLOURS[background])
+        CHARACTER.draw(canvas)
+        canvas.picture().save(folder / f"{background}.png")
+    return folder
