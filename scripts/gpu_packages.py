@@ -1,0 +1,126 @@
+"""Gets a machine ready for check_gpu.sh: names every package that it lacks, and takes what it can from wheels.
+
+They go into a folder of their own, so the machine's Python and its torch stay as they are.
+"""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any
+from zipfile import Path as ZipPath
+
+from scripts.gpu_wheels import requirements
+
+# Without these, something is skipped or reported, and the rest still runs.
+OPTIONAL = {"bitsandbytes", "datasets", "lion-pytorch", "prodigyopt", "pyarrow", "pytest-xdist", "tensorboardx"}
+FOR_TESTS = {"hypothesis", "pytest"}
+FOR_BENCHMARKS = {"peft"}
+
+
+def packaging(module: str) -> Any:
+    """One of the packaging library's modules. A bare machine has it inside pip, or inside setuptools for torch."""
+    for library in ("packaging", "pip._vendor.packaging", "setuptools._vendor.packaging"):
+        try:
+            return import_module(f"{library}.{module}")
+        except ImportError:
+            continue
+    sys.exit("This Python has neither pip nor packaging. Give --wheels, with a folder from --make-wheels.")
+
+
+def name_of(line: str) -> str:
+    return packaging("utils").canonicalize_name(packaging("requirements").Requirement(line).name)
+
+
+class Stock:
+    """The packages at hand: those installed, and the wheels that suit this machine."""
+
+    def __init__(self, wheels: Path | None) -> None:
+        self._wheels: dict[str, list[metadata.Distribution]] = {}
+        tags = set(packaging("tags").sys_tags())
+        for path in wheels.glob("*.whl") if wheels else ():
+            name, _, _, own_tags = packaging("utils").parse_wheel_filename(path.name)
+            if own_tags & tags and name != "torch":
+                info = next(entry for entry in ZipPath(path).iterdir() if entry.name.endswith(".dist-info"))
+                self._wheels.setdefault(name, []).append(metadata.PathDistribution(info))
+
+    def lacking(self, line: str, seen: set[str]) -> Iterator[str]:
+        """Whatever is not at hand, of a requirement and of all that it needs in turn."""
+        if line in seen:
+            return
+        seen.add(line)
+        wanted = packaging("requirements").Requirement(line)
+        installed = list(metadata.distributions(name=wanted.name))[:1]
+        offered = installed + self._wheels.get(name_of(line), [])
+        found = next((x for x in offered if wanted.specifier.contains(x.version, prereleases=True)), None)
+        if not found:
+            has = f" (this machine has {installed[0].version})" if installed else ""
+            yield f"{wanted.name}{wanted.specifier}{has}"
+        elif wanted.name != "torch":  # its CUDA libraries may be the system's
+            for need in found.requires or ():
+                marker = packaging("requirements").Requirement(need).marker
+                if not marker or any(marker.evaluate({"extra": extra}) for extra in ("", *wanted.extras)):
+                    yield from self.lacking(need, seen)
+
+
+def is_needed(name: str, parts: set[str]) -> bool:
+    if parts & {"recipes", "job"}:  # they try every optimizer, dataset and log
+        return name not in {*FOR_TESTS, "pytest-xdist"}
+    if name in FOR_TESTS:
+        return "tests" in parts
+    if name in FOR_BENCHMARKS:
+        return bool(parts - {"doctor", "tests"})
+    return name not in OPTIONAL
+
+
+def install(lines: list[str], wheels: Path, target: Path) -> None:
+    """With --target, pip overlooks what is installed and would want a torch. So a dry run chooses the wheels."""
+    # No setting of the machine's may add an index or a constraint.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PIP_")}
+    environment |= {"PIP_CONFIG_FILE": os.devnull, "PIP_ROOT_USER_ACTION": "ignore"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-cache-dir"]
+    choose = [*pip, "--find-links", str(wheels), "--dry-run", "--report", "-", f"torch==={metadata.version('torch')}"]
+    report = subprocess.run([*choose, *lines], env=environment, stdout=subprocess.PIPE, check=True).stdout
+    chosen = json.loads(report)["install"]
+    if chosen:
+        files = [package["download_info"]["url"] for package in chosen]
+        subprocess.run([*pip, "--no-deps", "--no-compile", "--target", target, *files], env=environment, check=True)
+    print(f"Taken from the wheels: {', '.join(sorted(x['metadata']['name'] for x in chosen)) or 'nothing'}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+")
+    parser.add_argument("--target", type=Path, required=True)
+    parser.add_argument("--wheels", type=Path)
+    args = parser.parse_args()
+    if args.wheels:  # pip runs from inside its wheel
+        sys.path[:0] = map(str, args.wheels.glob("pip-*.whl"))
+    stock = Stock(args.wheels)
+    lacking = {line: set(stock.lacking(line, set())) for line in requirements()}
+    needed = set().union(*(lacking[line] for line in lacking if is_needed(name_of(line), set(args.parts))))
+    if spare := set().union(*lacking.values()) - needed:
+        print(f"Missing, but these parts can run without: {', '.join(sorted(spare))}")
+    if needed:
+        version = ".".join(platform.python_version_tuple()[:2])
+        print(f"Missing: {', '.join(sorted(needed))}")
+        print(f"On a connected {platform.system()} machine ({platform.machine()}), run:")
+        print(f"    scripts/check_gpu.sh --make-wheels wheels --python-version {version}")
+        print("Copy that folder here, and add --wheels wheels. It never holds torch.")
+        return 1
+    if args.wheels:
+        try:
+            install([line for line in lacking if not lacking[line]], args.wheels, args.target)
+        except subprocess.CalledProcessError:
+            sys.exit("pip could not fit these wheels to this machine's packages. Its reason is above.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
