@@ -24,13 +24,13 @@ FOR_BENCHMARKS = {"peft"}
 
 
 def packaging(module: str) -> Any:
-    """One of the packaging library's modules. A bare machine has it inside pip, or inside setuptools for torch."""
-    for library in ("packaging", "pip._vendor.packaging", "setuptools._vendor.packaging"):
+    """One of the packaging library's modules. A bare machine has it inside pip."""
+    for library in ("packaging", "pip._vendor.packaging"):
         try:
             return import_module(f"{library}.{module}")
         except ImportError:
             continue
-    sys.exit("This Python has neither pip nor packaging. Give --wheels, with a folder from --make-wheels.")
+    sys.exit("This Python has no pip. Run --make-wheels on a connected machine, and give --wheels.")
 
 
 def name_of(line: str) -> str:
