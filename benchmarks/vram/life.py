@@ -17,7 +17,7 @@ from benchmarks.vram.weightless import weightless
 from dreamtune.runtime.memory import GIB, MemoryPlan
 from dreamtune.training.planner import Planner
 
-SHAPES = [(1, 1), (3, 4), (4, 3), (2, 3), (3, 2), (9, 16)]  # of the photos, in turn
+SHAPES = [(1, 1), (3, 4), (3, 2), (9, 16), (4, 3), (2, 3)]  # of the photos, in turn
 STEPS_OF_AN_IMAGE = 2  # later ones repeat the allocations of the second
 
 
@@ -25,7 +25,7 @@ STEPS_OF_AN_IMAGE = 2  # later ones repeat the allocations of the second
 class Case:
     kind: str
     options: dict[str, Any] = field(default_factory=dict)
-    photos: int = len(SHAPES)
+    photos: int = 4
     precision: str = "bf16"
 
 

@@ -4,6 +4,7 @@ python -m benchmarks.vram [WORD...] [--free GIB...]        the words choose amon
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import sys
@@ -39,12 +40,19 @@ CASES = {
 
 def outcomes(free_gib: Sequence[float], case: Case) -> list[Outcome]:
     """One for each amount of free memory."""
-    torch.set_num_threads(1)
     traces = {}
     with TemporaryDirectory() as folder:
         model = write_model(case.kind, Path(folder, "model"))
         judges = write_judges(Path(folder))
         return [live(case, model, judges, gib, traces) for gib in free_gib]
+
+
+def start_worker() -> None:
+    """Collecting garbage, which dreamtune does on a card, would spend its time on the libraries' objects."""
+    torch.set_num_threads(1)
+    outcomes([0], Case("sd15"))  # imports them
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def row(name: str, gib: float, outcome: Outcome) -> str:
@@ -64,7 +72,7 @@ def main() -> None:
         parser.error(f"no row has all of those words: {'; '.join(CASES)}")
     print("| Run | Free GiB | Verdict | Planned GiB | Reserved GiB | Plan |\n" + "|---" * 6 + "|")
     failures = 0
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 4), multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 4), multiprocessing.get_context("spawn"), start_worker) as pool:
         for name, found in zip(cases, pool.map(partial(outcomes, options.free), cases.values()), strict=True):
             for gib, outcome in zip(options.free, found, strict=True):
                 print(row(name, gib, outcome), flush=True)

@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import sys
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -77,7 +78,8 @@ def weightless(card: Card, traces: dict[Hashable, Trace]) -> Iterator[None]:
         card.run_pass(key, partial(predict, model, noisy, timesteps, conditioning), traces)
         return torch.empty_like(noisy, dtype=torch.float32)
 
-    with ExitStack() as stack:
+    with ExitStack() as stack, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         for change in (
             *_everywhere(loading.load_network, _load_network),
             *_everywhere(tensor_files.save_tensors, _save_header),
@@ -85,6 +87,8 @@ def weightless(card: Card, traces: dict[Hashable, Trace]) -> Iterator[None]:
             patch.object(FolderPart, "parameter_count", _parameter_count),
             *_everywhere(pretrained.load_weights, _load_judge),
             patch.object(Tensor, "isfinite", _isfinite),
+            patch("dreamtune.api.gallery.file_digest", str),
+            patch("dreamtune.api.train.check_disk_space"),
             patch.object(Health, "check_learnt"),
             patch.object(Step, "accumulate", traced_accumulate),
             patch.object(StableDiffusion, "predict", traced_predict),
