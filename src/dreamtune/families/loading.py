@@ -1,6 +1,6 @@
 """Builds a network from wherever its weights are stored."""
 
-from collections.abc import Collection
+import re
 from importlib import import_module
 from typing import Any
 
@@ -8,29 +8,50 @@ import torch
 from torch import Tensor, nn
 
 from dreamtune.errors import DreamtuneError, first_line
-from dreamtune.families.parts import NETWORKS, FilePart, FolderPart
+from dreamtune.families.parts import NETWORKS, FilePart, Part
 from dreamtune.families.single_file import EMA, ema_name, has_ema, with_average
 from dreamtune.families.source import Source
+from dreamtune.runtime.lazy_tensors import LazyTensors
 from dreamtune.runtime.libraries import import_quietly, quiet
 from dreamtune.runtime.tensors import Tensors, prefixed, under
 
 TEXT_MODEL = "text_model."
+# The published VAEs of SD 1 and 2 still have the names that diffusers once gave to attention's layers.
+OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
 def load_network(source: Source, name: str, dtype: torch.dtype) -> Any:
     """Frozen, and on the CPU."""
+    network, weights = open_network(source, name, dtype)
+    network.load_state_dict(weights, assign=True)
+    return network
+
+
+def open_network(source: Source, name: str, dtype: torch.dtype) -> tuple[Any, Tensors]:
+    """A frozen network without its weights, and those weights, each read and cast when it is asked for.
+
+    diffusers' `from_pretrained` would either map the file, or hold all of it in RAM beside the cast copy.
+    """
     part = source.parts[name]
-    with quiet():
-        try:
-            load: Any = _from_folder if isinstance(part, FolderPart) else _from_file
-            network, missing = load(part, dtype)
-        except (OSError, RuntimeError, ValueError, KeyError) as error:
-            reason = " ".join(str(error).split())[:200] if "size mismatch" in str(error) else first_line(error)
-            raise DreamtuneError(f"The {name} in {part.paths()[-1]} cannot be loaded: {reason}") from error
-    # The libraries would fill these with random numbers, and only warn.
-    if missing:
-        raise DreamtuneError(f"{part.paths()[-1]} lacks {len(missing)} tensors of its {name}, such as {min(missing)}.")
-    return network.eval().requires_grad_(False)
+    path = part.paths()[-1]
+    try:
+        network = skeleton(name, part.config).eval().requires_grad_(False)
+        stored = _renamed(part, network) if isinstance(part, FilePart) else _joined(part)
+    except (OSError, RuntimeError, ValueError, KeyError) as error:
+        raise DreamtuneError(f"The {name} in {path} cannot be loaded: {first_line(error)}") from error
+    shapes = {key: weight.shape for key, weight in network.state_dict().items()}
+    stored_names = {_plain_name(key): key for key in stored}
+    if missing := [key for key in shapes if _plain_name(key) not in stored_names]:
+        raise DreamtuneError(f"{path} lacks {len(missing)} tensors of its {name}, such as {min(missing)}.")
+
+    def read(key: str) -> Tensor:
+        tensor = stored[stored_names[_plain_name(key)]]
+        if tensor.shape != shapes[key]:
+            reason = f"{key} has the shape {list(tensor.shape)}, not {list(shapes[key])}"
+            raise DreamtuneError(f"The {name} in {path} cannot be loaded: {reason}.")
+        return tensor.to(dtype).contiguous()
+
+    return network, LazyTensors(shapes, read)
 
 
 def skeleton(name: str, config: dict[str, Any]) -> Any:
@@ -48,19 +69,26 @@ def _kind(name: str) -> Any:
         return getattr(import_module("transformers" if name.startswith("text") else "diffusers"), NETWORKS[name])
 
 
-def stored_weights(source: Source, name: str) -> Tensors:
-    """A network's tensors in the type that they are stored in, or in fp32 if they are of several."""
-    part = source.parts[name]
+def stored_weights(source: Source, name: str, dtype: torch.dtype | None = None) -> Tensors:
+    """A network's tensors under the names of the published files, each read when it is asked for.
+
+    Without `dtype` they have the type that they are stored in, or fp32 if they are of several.
+    """
+    network, weights = open_network(source, name, dtype or _stored_dtype(source.parts[name]))
+    if name.startswith("text") and not hasattr(network, "text_model"):  # transformers 5 drops that level in memory
+        return LazyTensors([TEXT_MODEL + key for key in weights], lambda key: weights[key.removeprefix(TEXT_MODEL)])
+    return weights
+
+
+def _stored_dtype(part: Part) -> torch.dtype:
     prefix = part.prefix if isinstance(part, FilePart) else ""
-    stored = (
-        tensor
+    kinds = {
+        dtype
         for file in part.weight_files()
-        for key, tensor in file.tensors(prefix).items()
-        if "position_ids" not in key
-    )
-    kinds = {tensor.dtype for tensor in stored if tensor.is_floating_point() and tensor.ndim}
-    (dtype,) = kinds if kinds in ({torch.float16}, {torch.bfloat16}) else {torch.float32}
-    return file_weights(name, load_network(source, name, dtype))
+        for key, dtype in file.dtypes.items()
+        if key.startswith(prefix) and "position_ids" not in key and dtype.is_floating_point and file.shapes[key]
+    }
+    return kinds.pop() if kinds in ({torch.float16}, {torch.bfloat16}) else torch.float32
 
 
 def stored_average(source: Source) -> tuple[Tensors, int]:
@@ -79,42 +107,36 @@ def file_weights(name: str, network: nn.Module) -> dict[str, Tensor]:
 
 
 def updated(stored: Tensors, changes: Tensors) -> dict[str, Tensor]:
-    """`stored` has a file's names, and `changes` those in memory."""
-    return {**stored, **{name if name in stored else TEXT_MODEL + name: tensor for name, tensor in changes.items()}}
+    """`stored` has a file's names, and `changes` those in memory. A tensor that is replaced is not read."""
+    changed = {name if name in stored else TEXT_MODEL + name: tensor for name, tensor in changes.items()}
+    return {name: changed[name] if name in changed else stored[name] for name in stored}
 
 
-def _from_folder(part: FolderPart, dtype: torch.dtype) -> tuple[Any, Collection[str]]:
-    weights = part.paths()[1]
-    network, report = _kind(part.name).from_pretrained(
-        weights.parent,
-        dtype=dtype,
-        variant=part.chosen_variant,
-        use_safetensors=".safetensors" in weights.name,
-        output_loading_info=True,
-    )
-    return network, report["missing_keys"]
+def _plain_name(name: str) -> str:
+    """The same for every name that versions of the libraries have given to one tensor."""
+    if old := re.fullmatch(r"(.*\.attentions\.\d+)\.(query|key|value|proj_attn)\.(\w+)", name):
+        return f"{old[1]}.{OLD_ATTENTION[old[2]]}.{old[3]}"
+    return name.removeprefix(TEXT_MODEL)
 
 
-def _from_file(part: FilePart, dtype: torch.dtype) -> tuple[Any, Collection[str]]:
-    network, text = skeleton(part.name, part.config), part.name.startswith("text")
-    weights = _renamed(part, network)
-    if text and not hasattr(network, "text_model"):
-        weights = {name.removeprefix(TEXT_MODEL): tensor for name, tensor in weights.items()}
-    wanted = network.state_dict().keys()
-    cast = {name: tensor.to(dtype) for name, tensor in weights.items() if name in wanted}
-    return network, network.load_state_dict(cast, strict=False, assign=True).missing_keys
+def _joined(part: Part) -> Tensors:
+    """The tensors of all of a folder's shards."""
+    shards = [file.tensors() for file in part.weight_files()]
+    holders = {name: shard for shard in shards for name in shard}
+    return LazyTensors(holders, lambda name: holders[name][name])
 
 
 def _renamed(part: FilePart, network: Any) -> Tensors:
+    """A single file's tensors of one network, under diffusers' names."""
     from diffusers.loaders import single_file_utils as converters
 
-    tensors = part.file.tensors(part.prefix)
-    if part.ema:
-        averages = part.file.tensors(EMA)
-        tensors = {name: averages[ema_name(name)] for name in tensors}
+    tensors = part.file.tensors((part.prefix, EMA) if part.ema else part.prefix)
     renamed: Tensors
     if part.name == "unet":
-        renamed = converters.convert_ldm_unet_checkpoint(tensors, network.config)
+        # This converter only moves its values about, so it can be given their names in their place.
+        keys = {key: ema_name(key) if part.ema else key for key in tensors if key.startswith(part.prefix)}
+        moved = converters.convert_ldm_unet_checkpoint(keys, network.config)
+        renamed = LazyTensors([name for name, key in moved.items() if key in tensors], lambda x: tensors[moved[x]])
     elif part.name == "vae":
         plain = under(part.prefix, tensors)
         already = "encoder.mid_block.resnets.0.conv1.weight" in plain

@@ -64,10 +64,6 @@ class FolderPart:
                         return ["config.json", index, *sorted(shards)]
         return []
 
-    @property
-    def chosen_variant(self) -> str | None:
-        return next((name for name in (self.variant, FP16) if f".{name}." in self.files[1]), None)
-
     def paths(self) -> list[Path]:
         return [self.repository.fetch(self.prefix + file) for file in self.files]
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.runtime.lazy_tensors import LazyTensors
 from dreamtune.runtime.weight_files import WeightFile
 
 Tensors = Mapping[str, Tensor]
@@ -104,8 +105,10 @@ def unstack(batch: Tensors) -> list[dict[str, Tensor]]:
     return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
 
-def under(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    """Those whose names begin with the prefix, without it. None of them is read yet."""
+    names = [name.removeprefix(prefix) for name in tensors if name.startswith(prefix)]
+    return LazyTensors(names, lambda name: tensors[prefix + name])
 
 
 def prefixed(prefix: str, tensors: Tensors) -> dict[str, Tensor]:

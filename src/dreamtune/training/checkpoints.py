@@ -27,6 +27,7 @@ def save_checkpoint(run: RunFolder, step: int, state: Tensors, keep: int | None)
 
 
 def read_state(folder: Path, *, verify: bool = False) -> Tensors:
+    """The state's tensors by name. Each is read when it is asked for, as all together may not fit in RAM."""
     file = WeightFile(folder / STATE_FILE)
     version = file.metadata.get("dreamtune_format", "")
     if version.isdigit():
@@ -46,9 +47,9 @@ def trained_weights(folder: Path | None) -> dict[str, Tensors]:
 
 def numerics(run: RunFolder, step: int) -> tuple[bool, bool]:
     """Whether the checkpoint has 8-bit moments, and whether its weights are bf16."""
-    state = read_state(run.checkpoint(step))
-    rounded = any(weight.dtype == torch.bfloat16 for weight in under("weights/", state).values())
-    return any(name.endswith("/state1") for name in state), rounded
+    dtypes = WeightFile(run.checkpoint(step) / STATE_FILE).dtypes
+    rounded = any(name.startswith("weights/") and dtype == torch.bfloat16 for name, dtype in dtypes.items())
+    return any(name.endswith("/state1") for name in dtypes), rounded
 
 
 def newest_good(run: RunFolder, reporter: Reporter) -> int:
