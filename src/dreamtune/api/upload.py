@@ -1,24 +1,30 @@
 """Puts a result on the Hugging Face Hub, with a model card."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import yaml
 from huggingface_hub import CommitOperationAdd, HfApi
 
 from dreamtune.api.plan import METHODS, Plan
-from dreamtune.errors import DreamtuneError, first_line
+from dreamtune.errors import DreamtuneError
 from dreamtune.families.source import INDEX
 from dreamtune.runs import EMBEDDING_FILE
+from dreamtune.runtime import hub
+
+T = TypeVar("T")
 
 
 class Upload:
     def __init__(self, plan: Plan, name: str, token: str | None) -> None:
         """Makes the repository at once, so that a bad token is found before training and not after."""
         self._plan, self._hub = plan, HfApi(token=token)
-        with _hub_errors(f"Cannot make {name} on the Hub"):
-            self._repo = self._hub.create_repo(name, private=not plan.settings.public, exist_ok=True).repo_id
+        self._repo = _request(
+            lambda: self._hub.create_repo(name, private=not plan.settings.public, exist_ok=True).repo_id,
+            name,
+            f"Cannot make {name} on the Hub.",
+        )
 
     def send(self, results: list[Path]) -> str:
         """Only the results go up: no checkpoint, log, preview or training image. Returns the repository's id."""
@@ -30,13 +36,16 @@ class Upload:
                 files |= {path.relative_to(result).as_posix(): path for path in inside}
             else:
                 files[result.name] = result
-        additions = [CommitOperationAdd(name, path) for name, path in files.items()]
-        with _hub_errors(f"The result is safe in {results[0]}, but it was not uploaded. Repeat the command to retry"):
-            # An existing card is the user's own writing.
-            if not self._hub.file_exists(self._repo, "README.md"):
-                additions.append(CommitOperationAdd("README.md", self._card(results[0]).encode()))
-            self._hub.create_commit(self._repo, additions, commit_message="Upload the fine-tuned weights")
+        failure = f"The result is safe in {results[0]}, but it was not uploaded. Repeating the command tries again."
+        _request(lambda: self._commit(files, results[0]), self._repo, failure)
         return self._repo
+
+    def _commit(self, files: dict[str, Path], result: Path) -> None:
+        additions = [CommitOperationAdd(name, path) for name, path in files.items()]
+        # An existing card is the user's own writing.
+        if not self._hub.file_exists(self._repo, "README.md"):
+            additions.append(CommitOperationAdd("README.md", self._card(result).encode()))
+        self._hub.create_commit(self._repo, additions, commit_message="Upload the fine-tuned weights")
 
     def _card(self, result: Path) -> str:
         settings, base = self._plan.settings, self._plan.source.hub_id
@@ -71,9 +80,8 @@ class Upload:
         return code + [f"image = pipeline({prompt!r}).images[0]" for prompt in prompts]
 
 
-@contextmanager
-def _hub_errors(what: str) -> Iterator[None]:
+def _request(request: Callable[[], T], repo: str, failure: str) -> T:
     try:
-        yield
+        return hub.retried(request)
     except Exception as error:  # HTTP, connection and offline-mode errors share no base class
-        raise DreamtuneError(f"{what}: {first_line(error)}") from error
+        raise DreamtuneError(f"{failure} {hub.explain(error, repo)}") from error

@@ -1,6 +1,7 @@
 """Hugging Face datasets: from the Hub, from `save_to_disk`, or as Parquet files."""
 
 import glob
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from dreamtune.data.captions import CAPTION_COLUMNS, as_captions, caption_column
 from dreamtune.data.examples import Entry
 from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.files import user_path
+from dreamtune.runtime import hub
 from dreamtune.runtime.libraries import offline
 from dreamtune.settings import Concept
 
@@ -49,9 +51,9 @@ def _load(concept: Concept, notes: list[str]) -> Any:
             return load(data)
         notes.append(f"{data} was withdrawn from the Hub. Using {WITHDRAWN[data]}, which has other pictures.")
         data = WITHDRAWN[data]
+    if not path.exists():
+        return _download(data, load)
     try:
-        if not path.exists():
-            return load(data)
         with offline():
             if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
                 saved = datasets.load_from_disk(path)
@@ -62,10 +64,17 @@ def _load(concept: Concept, notes: list[str]) -> Any:
                 return load("parquet", data_files={split: _shards(path, split)})
             return load(str(path))
     except Exception as error:  # the library raises a dozen unrelated kinds
-        problem = (
-            "cannot be read as a dataset" if path.exists() else "is not a folder here, and the Hub did not supply it"
-        )
-        raise DreamtuneError(f"{data} {problem}: {first_line(error)}") from error
+        raise DreamtuneError(f"{data} cannot be read as a dataset: {first_line(error)}") from error
+
+
+def _download(name: str, load: Callable[[str], Any]) -> Any:
+    try:
+        return hub.retried(lambda: load(name))
+    except Exception as error:  # HTTP, connection and offline-mode errors share no base class
+        reason = hub.explain(error, f"datasets/{name}")
+        if isinstance(error, datasets.exceptions.DatasetNotFoundError):  # it names the cause, but not the way on
+            reason += f" If it is private or gated, {hub.LOG_IN}."
+        raise DreamtuneError(f"{name} is not a folder here, and the Hub did not supply it. {reason}") from error
 
 
 def _shards(path: Path, split: str) -> list[str]:

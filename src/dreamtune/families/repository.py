@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dreamtune.errors import DreamtuneError, first_line
-from dreamtune.files import may_be_hub_id, read_text, user_path
+from dreamtune.errors import DreamtuneError
+from dreamtune.files import file_digest, may_be_hub_id, read_text, user_path
+from dreamtune.runtime import hub
 
 T = TypeVar("T")
 
@@ -29,6 +30,13 @@ class Repository:
     hub_id: str | None = None
     pickles: bool = True  # whether .bin weights may be used
     notes: tuple[str, ...] = ()
+    remote: Collection[str] = ()  # those of the files that `fetch` would have to download
+    checksums: Mapping[str, str] = field(default_factory=dict)  # the SHA-256 of files, where the Hub lists it
+    upstream: Callable[[], "Repository"] | None = None  # of a copy in the cache: asks the Hub for the whole
+
+    def digest(self, file: str) -> str:
+        """Its SHA-256, if possible without downloading it."""
+        return self.checksums.get(file) or file_digest(self.fetch(file))
 
     def read_json(self, file: str) -> dict[str, Any]:
         if file not in self.files:
@@ -60,46 +68,61 @@ def find(name: str, read: Callable[[Repository], T], revision: str | None = None
         notes += [f"{found.hub_id} has no {revision} branch here. Using its main one."] * (branch != revision)
         return replace(found, name=name, pickles=not mirrored, notes=tuple(notes))
 
+    def online() -> Repository:
+        return explained(*_online(mirror or name, revisions))
+
     for repo in filter(None, (name, mirror)):
         for branch in revisions:
             for cached in _cached(repo, branch):
                 try:
-                    return read(explained(cached, branch))
+                    return read(replace(explained(cached, branch), upstream=cache(online)))
                 except DreamtuneError:
                     continue  # an interrupted download
-    return read(explained(*_online(mirror or name, revisions)))
+    return read(online())
 
 
 def _cached(repo: str, revision: str | None) -> Iterator[Repository]:
+    for file in ("model_index.json", "config.json", "tokenizer_config.json"):
+        if path := _in_cache(repo, revision, file):
+            yield replace(folder(path.parent), hub_id=repo)
+
+
+def _in_cache(repo: str, revision: str | None, file: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    for file in ("model_index.json", "config.json", "tokenizer_config.json"):
-        if isinstance(path := try_to_load_from_cache(repo, file, revision=revision), str):
-            yield replace(folder(Path(path).parent), hub_id=repo)
+    path = try_to_load_from_cache(repo, file, revision=revision)
+    return Path(path) if isinstance(path, str) else None
 
 
 def _online(repo: str, revisions: list[str | None]) -> tuple[Repository, str | None]:
-    from huggingface_hub import model_info
     from huggingface_hub.errors import RevisionNotFoundError
 
     revision, *fallbacks = revisions
     try:
-        files = {file.rfilename for file in model_info(repo, revision=revision, timeout=20).siblings or []}
+        files = hub.list_files(repo, revision)
     except Exception as error:  # HTTP, connection and offline-mode errors share no base class
         if fallbacks and isinstance(error, RevisionNotFoundError):
             return _online(repo, fallbacks)
-        reason = first_line(error)
-        raise DreamtuneError(f"{repo} is not a folder here, and the Hub did not supply it: {reason}") from error
+        reason = hub.explain(error, repo)
+        raise DreamtuneError(f"{repo} is not a folder here, and the Hub did not supply it. {reason}") from error
     # Such a branch often holds only pickles, where the main one has the same weights as safetensors.
     if fallbacks and not any(file.endswith(".safetensors") for file in files):
         return _online(repo, fallbacks)
-    return Repository(repo, files, cache(partial(_download, repo, revision)), hub_id=repo), revision
+    repository = Repository(
+        repo,
+        files,
+        cache(partial(_download, repo, revision)),
+        hub_id=repo,
+        remote={file for file in files if not _in_cache(repo, revision, file)},
+        checksums={file: checksum for file, checksum in files.items() if checksum},
+    )
+    return repository, revision
 
 
 def _download(repo: str, revision: str | None, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(repo, file, revision=revision))
+        return Path(hub.retried(lambda: hf_hub_download(repo, file, revision=revision)))
     except Exception as error:
-        raise DreamtuneError(f"Could not download {file} of {repo}: {first_line(error)}") from error
+        raise DreamtuneError(f"Could not download {file} of {repo}. {hub.explain(error, repo)}") from error
