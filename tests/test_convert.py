@@ -1,11 +1,13 @@
 """Single files, LoRA layouts and merging."""
 
 import json
+import shutil
 import sys
 import types
 from collections import defaultdict
 from pathlib import Path
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -18,6 +20,7 @@ import dreamtune
 from benchmarks import standins
 from dreamtune import DreamtuneError
 from dreamtune.families import single_file
+from dreamtune.families.loading import load_network
 from dreamtune.families.locate import SHORT_NAMES, locate
 from dreamtune.formats.lora import kohya, read_lora
 from dreamtune.settings import ModelChoice
@@ -185,6 +188,53 @@ def test_a_replacement_vae_is_trained_with_and_saved(train, tiny, form):
     assert identical(
         weights(run / "model"), weights(train(model="other", method="full", steps=1, output="b") / "model")
     )
+
+
+def test_a_file_without_a_vae_takes_the_one_that_is_given(foreign, tiny):
+    tensors = load_file(foreign("sd15"))
+    save_file({name: t for name, t in tensors.items() if "first_stage" not in name}, "bare.safetensors")
+    with pytest.raises(DreamtuneError, match="holds no VAE. Give one with --vae"):
+        convert("bare.safetensors", "x")
+    for number, vae in enumerate([str(tiny() / "vae"), "model.safetensors"]):
+        assert exactly(weights(convert("bare.safetensors", f"whole-{number}", vae=vae)), weights(tiny()))
+
+
+def test_both_spellings_of_sdxls_text_projection_give_what_open_clip_computes(foreign):
+    tensors = load_file(foreign("sdxl"))
+    name = "conditioner.embedders.1.model.text_projection"
+    matrix = tensors.pop(name)
+    save_file(tensors | {f"{name}.weight": matrix.T.contiguous()}, "linear.safetensors")
+    pooled = torch.randn(2, 16)
+    assert relative_error(pooled @ matrix.T, pooled @ matrix) > 0.5
+    for file in ("model.safetensors", "linear.safetensors"):
+        encoder = load_network(locate(file), "text_encoder_2", torch.float32)
+        assert relative_error(encoder.text_projection(pooled), pooled @ matrix) < 1e-6
+
+
+@pytest.mark.parametrize(("marker", "name"), [("edm_mean", "Playground 2.5"), ("edm_vpred.sigma_max", "CosXL")])
+def test_a_file_with_an_edm_schedule_is_refused_by_name(foreign, marker, name):
+    file = foreign("sdxl", extra={marker: torch.ones(1)})
+    for prediction in (None, "v_prediction"):
+        with pytest.raises(DreamtuneError, match=name):
+            locate(file, ModelChoice(prediction_type=prediction))
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "vae", "name"),
+    [
+        (lambda usual: diffusers.EDMDPMSolverMultistepScheduler(), {}, "Playground 2.5"),
+        (lambda usual: diffusers.EDMDPMSolverMultistepScheduler.from_config(usual.config), {}, "Playground 2.5"),
+        (lambda usual: usual, {"latents_mean": [-1.7, 0.9, 0.3, 0.3]}, "Playground 2.5"),
+        (lambda usual: diffusers.EDMEulerScheduler(prediction_type="v_prediction"), {}, "CosXL"),
+    ],
+)
+def test_a_folder_with_an_edm_schedule_is_refused_by_name(tiny, scheduler, vae, name):
+    folder = shutil.copytree(tiny("sdxl"), Path("edm"))
+    scheduler(diffusers.DDIMScheduler.from_pretrained(folder / "scheduler")).save_pretrained(folder / "scheduler")
+    config = folder / "vae/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | vae))
+    with pytest.raises(DreamtuneError, match=name):
+        locate("edm", ModelChoice(vae=str(tiny("sdxl") / "vae")))
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from dreamtune.runtime.libraries import import_quietly, quiet
 from dreamtune.runtime.tensors import Tensors, prefixed, under
 
 TEXT_MODEL = "text_model."
+PROJECTION = "text_projection.weight"
 # The published VAEs of SD 1 and 2 still have the names that diffusers once gave to attention's layers.
 OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
@@ -144,5 +145,9 @@ def _renamed(part: FilePart, network: Any) -> Tensors:
     elif part.prefix.endswith("transformer."):
         renamed = under(part.prefix, tensors)
     else:
-        renamed = converters.convert_open_clip_checkpoint(network, tensors, part.prefix)
+        converted = converters.convert_open_clip_checkpoint(network, tensors, part.prefix)
+        # OpenCLIP's `text_projection` has been transposed by now. Under a linear layer's name it needs no transpose.
+        if part.prefix + PROJECTION in tensors:
+            converted.setdefault(PROJECTION, tensors[part.prefix + PROJECTION])
+        renamed = converted
     return renamed

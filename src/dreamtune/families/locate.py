@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.families import single_file
-from dreamtune.families.parts import NETWORKS, FolderPart, Part
+from dreamtune.families.parts import NETWORKS, FilePart, FolderPart, Part
 from dreamtune.families.published import CONFIGS
 from dreamtune.families.repository import FP16, Repository, find
 from dreamtune.families.source import INDEX, Source, family_of
@@ -28,9 +28,12 @@ def locate(model: str, choice: ModelChoice = AS_IT_IS) -> Source:
     else:
         variant = choice.variant or (FP16 if choice.revision == FP16 else None)
         source = find(SHORT_NAMES.get(model, model), lambda found: _pipeline(found, variant), choice.revision)
+    source.check()  # as it is stored: --vae and --prediction-type could hide what it is
     parts, scheduler, notes = dict(source.parts), dict(source.scheduler), [*source.notes]
     if choice.vae:
         parts["vae"] = _replacement("vae", choice.vae, source)
+    elif isinstance(parts["vae"], FilePart) and not parts["vae"].parameter_count():
+        raise DreamtuneError(f"{source.name} holds no VAE. Give one with --vae: a file, a folder or a Hub id.")
     if choice.tokenizer:
         parts["tokenizer"] = _replacement("tokenizer", choice.tokenizer, source)
     if choice.prediction_type not in (None, own := source.noise_schedule["prediction_type"]):

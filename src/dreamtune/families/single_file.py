@@ -9,7 +9,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.families import repository
 from dreamtune.families.parts import TOKENIZER_FILES, VOCABULARY, FilePart, FolderPart, Part
 from dreamtune.families.published import CONFIGS, SCHEDULER, TOKENIZER, V_PREDICTION_UNET, Config, pipeline_index
-from dreamtune.families.source import Source, family_of
+from dreamtune.families.source import COSXL, PLAYGROUND, Source, family_of
 from dreamtune.files import cache_root, check_format, digest, read_text, read_yaml, replacing
 from dreamtune.runtime.weight_files import WeightFile
 
@@ -25,6 +25,7 @@ PREFIXES = {
         "text_encoder_2": "conditioner.embedders.1.model.",
     },
 }
+EDM_MARKERS = {"edm_mean": PLAYGROUND, "edm_vpred.": COSXL}  # the tensors that ComfyUI knows them by
 TELLTALE_BIAS = UNET + "output_blocks.11.1.transformer_blocks.0.norm1.bias"
 
 
@@ -34,6 +35,9 @@ class UnclearPredictionError(DreamtuneError):
 
 def identify(path: Path, prediction_type: str | None) -> Source:
     file = WeightFile(path.absolute())
+    for marker, kind in EDM_MARKERS.items():
+        if any(name.startswith(marker) for name in file.shapes):
+            raise DreamtuneError(f"{file.path} is {kind}, which dreamtune cannot use.")
     if EMBEDDED in file.metadata:
         stored = json.loads(file.metadata[EMBEDDED])
         check_format(path, stored["format"], FORMAT)
@@ -85,7 +89,7 @@ def _source(
 ) -> Source:
     parts: dict[str, Part] = {}
     for part, prefix in PREFIXES[family_of(configs["unet"])].items():
-        if not any(name.startswith(prefix) for name in file.shapes):
+        if part != "vae" and not any(name.startswith(prefix) for name in file.shapes):  # --vae may supply that
             raise DreamtuneError(f"{file.path} is not a whole model: it has no {part}.")
         parts[part] = FilePart(part, file, prefix, configs[part])
     parts |= {part: _tokenizer(part, files) for part, files in tokenizers.items()}

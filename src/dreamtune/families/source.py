@@ -14,6 +14,8 @@ from dreamtune.settings import Settings
 
 INDEX = "model_index.json"
 TITLES = {"sd1": "SD 1.x", "sd2": "SD 2.x", "sdxl": "SDXL"}
+PLAYGROUND = "Playground 2.5 or a model like it, with an EDM noise schedule"
+COSXL = "CosXL or a model like it, with an EDM noise schedule"
 SCHEDULE_KEYS = ("num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "trained_betas")
 
 
@@ -115,11 +117,18 @@ class Source:
 
     def check(self) -> None:
         unet, schedule = self.config("unet"), self.noise_schedule
+        # A scheduler that was made from another's configuration keeps its betas, whether it uses them or not.
+        edm = (
+            "beta_schedule" not in schedule
+            or str(self.scheduler.get("_class_name")).startswith("EDM")
+            or self.scheduler.get("timestep_type") == "continuous"
+        )
         for refused, kind in (
             (unet.get("in_channels", 4) != unet.get("out_channels", 4), "an inpainting, depth or upscaling model"),
             (unet.get("class_embed_type") or unet.get("time_cond_proj_dim"), "an unCLIP or LCM model"),
             (schedule["prediction_type"] not in ("epsilon", "v_prediction"), "neither epsilon nor v-prediction"),
-            ("beta_schedule" not in schedule, "a model with an EDM noise schedule"),
+            (edm, COSXL if self.v_prediction else PLAYGROUND),
+            (self.config("vae").get("latents_mean"), PLAYGROUND),  # diffusers keeps a file's edm_mean there
             (self.config("vae").get("latent_channels", 4) != unet.get("out_channels", 4), "paired with a foreign VAE"),
         ):
             if refused:
