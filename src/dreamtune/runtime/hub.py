@@ -16,8 +16,8 @@ LOG_IN = "log in with `hf auth login`, or put an access token in the variable HF
 
 def list_files(repo: str, revision: str | None) -> dict[str, str | None]:
     """A model's files by name, each with its SHA-256 if the Hub knows that, as it does of the large ones."""
-    from huggingface_hub import ModelInfo, constants
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+    from huggingface_hub import constants
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
 
     # `model_info` never tries again, and `list_repo_tree` keeps trying on a computer that is not connected.
     response = http_backoff(
@@ -29,9 +29,7 @@ def list_files(repo: str, revision: str | None) -> dict[str, str | None]:
         retry_on_exceptions=(),
     )
     hf_raise_for_status(response)
-    return {
-        file.rfilename: file.lfs.sha256 if file.lfs else None for file in ModelInfo(**response.json()).siblings or []
-    }
+    return {file["rfilename"]: (file.get("lfs") or {}).get("sha256") for file in response.json().get("siblings", [])}
 
 
 def retried(request: Callable[[], T]) -> T:
@@ -69,7 +67,7 @@ def explain(error: BaseException, repo: str) -> str:
     if status == 401:
         return f"Your access token is missing, wrong or expired. To give a new one, {LOG_IN}."
     if status == 403:
-        return f"Your access token does not allow this. To give one that does, {LOG_IN}."
+        return f"The Hub or a proxy forbids this (error 403). If your access token allows too little, {LOG_IN}."
     if status == 429:
         return f"The Hub is limiting your requests. Repeat the command in a few minutes. For a higher limit, {LOG_IN}."
     if status in BUSY:

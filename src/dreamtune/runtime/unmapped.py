@@ -61,10 +61,10 @@ class Extent:
             tensor = torch.empty(self.shape, dtype=self.dtype)
         else:
             tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype)
-        content = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+        content = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().data
         with path.open("rb") as file:
             file.seek(self.start)
-            if file.readinto(content) != content.size:
+            if file.readinto(content) != content.nbytes:
                 raise ValueError("it ends in the middle of a tensor")
         return tensor
 

@@ -34,7 +34,7 @@ class DamagedError(DreamtuneError):
 
 @dataclass(frozen=True)
 class WeightFile:
-    """Nothing is read before it is needed, wherever the format allows. The items of a pickled list are named by number."""
+    """Tensors are read lazily wherever the format allows. The items of a pickled list are named by number."""
 
     path: Path
 
@@ -100,9 +100,10 @@ class WeightFile:
 
     @contextmanager
     def _noticing_damage(self, *other_errors: type[Exception]) -> Iterator[None]:
+        errors: tuple[type[Exception], ...] = (SafetensorError, ValueError, *other_errors)
         try:
             yield
-        except (SafetensorError, ValueError, *other_errors) as error:
+        except errors as error:
             raise DamagedError(f"{self.path} is damaged or only partly downloaded: {first_line(error)}") from error
 
     def _pickled_tensors(self, device: str) -> dict[str, "Tensor"]:
