@@ -101,7 +101,7 @@ def test_how_v_prediction_is_found(foreign):
 
     bare = foreign("sd21-base")
     with pytest.raises(DreamtuneError, match="--prediction-type"):
-        found(bare)
+        convert(bare, "x")
     assert found(bare, prediction_type="v_prediction")["prediction_type"] == "v_prediction"
     assert locate(bare, ModelChoice(prediction_type="v_prediction")).native_resolution == 768
     Path("model.yaml").write_text("model:\n  params:\n    parameterization: 'v'")
@@ -112,22 +112,6 @@ def test_how_v_prediction_is_found(foreign):
     )
     marked = found(foreign("sdxl", "b.safetensors", extra={"v_pred": torch.zeros(0), "ztsnr": torch.zeros(0)}))
     assert (marked["prediction_type"], marked["rescale_betas_zero_snr"]) == ("v_prediction", True)
-
-
-@pytest.mark.parametrize(
-    ("spread", "shift", "expected"), [(0.05, 0, "epsilon"), (0.2, -2, "v_prediction"), (0.2, 0, None), (0.05, -2, None)]
-)
-def test_an_unmarked_sd2_file_is_judged_only_when_both_guesses_agree(foreign, spread, shift, expected):
-    extra = {
-        single_file.TELLTALE_BIAS: torch.tensor([spread, -spread] * 8),
-        "model.diffusion_model.out.2.bias": torch.full((4,), float(shift)),
-    }
-    file = foreign("sd21-base", extra=extra)
-    if expected:
-        assert locate(file).noise_schedule["prediction_type"] == expected
-    else:
-        with pytest.raises(DreamtuneError, match="--prediction-type"):
-            locate(file)
 
 
 @pytest.mark.windows
@@ -193,7 +177,7 @@ def test_a_replacement_vae_is_trained_with_and_saved(train, tiny, form):
 def test_a_file_without_a_vae_takes_the_one_that_is_given(foreign, tiny):
     tensors = load_file(foreign("sd15"))
     save_file({name: t for name, t in tensors.items() if "first_stage" not in name}, "bare.safetensors")
-    with pytest.raises(DreamtuneError, match="holds no VAE. Give one with --vae"):
+    with pytest.raises(DreamtuneError, match=r"holds no VAE\. Give one with --vae"):
         convert("bare.safetensors", "x")
     for number, vae in enumerate([str(tiny() / "vae"), "model.safetensors"]):
         assert exactly(weights(convert("bare.safetensors", f"whole-{number}", vae=vae)), weights(tiny()))
@@ -281,7 +265,7 @@ def test_kohya_and_diffusers_layouts_round_trip_and_merge_as_diffusers_does(lora
 
 @pytest.mark.parametrize("layers", ["attention", "attention-geglu"])
 def test_cloneofsimos_layouts_round_trip(lora, layers):
-    file = lora(layers=layers)
+    file = lora(layers=layers, rank=4)
     assert exactly(load_file(convert(convert(file, "a.pt"), "a.safetensors")), load_file(file))
     assert len(torch.load("a.text_encoder.pt")) == 24
     convert(file, "b.safetensors", layout="cloneofsimo")
@@ -294,7 +278,7 @@ def test_cloneofsimos_layouts_round_trip(lora, layers):
 
 
 def test_cloneofsimos_order_before_diffusers_0_15_is_recognised(lora):
-    file = lora(layers="attention-geglu", alpha=8)
+    file = lora(layers="attention-geglu", rank=4, alpha=8)
     listed = torch.load(convert(file, "new.pt"))
     order = [9 * block + layer for block in range(16) for layer in (0, 1, 2, 3, 8, 4, 5, 6, 7)]
     torch.save([torch.nn.Parameter(listed[2 * index + half]) for index in order for half in (0, 1)], "old.pt")

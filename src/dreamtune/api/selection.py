@@ -1,11 +1,15 @@
 """What `sample` and `convert` are pointed at."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.locate import locate
+from dreamtune.families.matching import matching
+from dreamtune.families.prediction import with_prediction
+from dreamtune.families.single_file import predicting
 from dreamtune.families.source import INDEX, Source
 from dreamtune.files import user_path
 from dreamtune.runs import (
@@ -17,7 +21,7 @@ from dreamtune.runs import (
     embedding_beside,
     result_files,
 )
-from dreamtune.settings import ModelChoice
+from dreamtune.settings import ModelChoice, Resolved
 from dreamtune.settings.commands import Selection
 
 
@@ -56,7 +60,7 @@ def select(wanted: Selection) -> Selected:
         selected = replace(selected, embedding=other.path / EMBEDDING_FILE if other else wanted.embedding)
     if wanted.strength != 1 and not selected.lora:
         raise DreamtuneError("--strength has no effect without a LoRA.")
-    return selected
+    return replace(selected, source=with_prediction(selected.source))
 
 
 def _with_lora(selected: Selected, path: Path, wanted: Selection) -> Selected:
@@ -73,7 +77,6 @@ def _from_run(run: RunFolder, wanted: Selection) -> Selected:
     trained, steps, step = run.settings(), run.checkpoint_steps(), wanted.checkpoint
     folder = run.checkpoint(step) if step else run.path
     saved = f"Its checkpoints, for --checkpoint: {', '.join(map(str, steps)) or 'none'}."
-    changes = {name: value for name, value in vars(wanted.part(ModelChoice)).items() if value}
     if trained.method == "full" and not step:
         if (folder / MODEL_FOLDER).exists():
             choice = replace(wanted, clip_skip=wanted.clip_skip or trained.clip_skip)  # no pipeline holds it
@@ -84,10 +87,23 @@ def _from_run(run: RunFolder, wanted: Selection) -> Selected:
         raise DreamtuneError(f"{run.path} has no checkpoint of step {step}. {saved}")
     if not step and not all((folder / name).exists() for name in result_files(trained)):
         raise DreamtuneError(f"{run.path} has not finished. {saved}")
-    base = locate(trained.model, trained.part(ModelChoice, **changes))
-    if not changes and base.identity() != run.identity().get("model"):
-        base = replace(base, notes=(*base.notes, f"{base.name} has changed since this run was trained on it."))
+    base = _base(run, trained, wanted)
     if trained.method == "full":
         return Selected(base, checkpoint=folder, run=run)
     lora, embedding = (folder / name if name in result_files(trained) else None for name in (LORA_FILE, EMBEDDING_FILE))
     return Selected(base, lora, run=run, embedding=embedding)
+
+
+def _base(run: RunFolder, trained: Resolved, wanted: Selection) -> Source:
+    """The run's base model as it was trained on, but for what the user now says of it."""
+    changes = {name: value for name, value in vars(wanted.part(ModelChoice)).items() if value}
+    identity = run.identity().get("model")
+    base = locate(trained.model, trained.part(ModelChoice, **changes))
+    if not changes:
+        note = f"{base.name} has changed since this run was trained on it."
+        return matching(base, identity) or replace(base, notes=(*base.notes, note))
+    if base.prediction_from == "nothing":
+        with suppress(DreamtuneError):  # the change may stand in for a file that is gone
+            if begun := matching(locate(trained.model, trained.part(ModelChoice)), identity):
+                return replace(predicting(base, begun.prediction_type), prediction_from="run")
+    return base

@@ -4,13 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.families import single_file
+from dreamtune.families import edm, single_file
 from dreamtune.families.parts import NETWORKS, FilePart, FolderPart, Part
 from dreamtune.families.published import CONFIGS
 from dreamtune.families.repository import FP16, Repository, find
 from dreamtune.families.source import INDEX, Source, family_of
 from dreamtune.files import user_path
-from dreamtune.settings import ModelChoice
+from dreamtune.settings import ConvertSettings, HardwareSettings, ModelChoice, Settings
 
 SHORT_NAMES = {
     "sd15": "stable-diffusion-v1-5/stable-diffusion-v1-5",
@@ -19,16 +19,17 @@ SHORT_NAMES = {
     "miniature": str(Path(__file__).parents[1] / "miniature" / "model"),
 }
 AS_IT_IS = ModelChoice()
+# These are downloaded in fp16 where that is enough. The VAE is small, and computes in a wider type.
+HALVED = ("unet", "text_encoder", "text_encoder_2")
 
 
 def locate(model: str, choice: ModelChoice = AS_IT_IS) -> Source:
-    """A short name wins over a folder of the same name, which ./ selects."""
+    """The model, with no weight downloaded or read. A short name wins over a folder of that name, which ./ selects."""
     if (path := user_path(SHORT_NAMES.get(model, model))).is_file():
         source = single_file.identify(path, choice.prediction_type)
     else:
-        variant = choice.variant or (FP16 if choice.revision == FP16 else None)
-        source = find(SHORT_NAMES.get(model, model), lambda found: _pipeline(found, variant), choice.revision)
-    source.check()  # as it is stored: --vae and --prediction-type could hide what it is
+        source = find(SHORT_NAMES.get(model, model), lambda found: _pipeline(found, choice), choice.revision)
+    edm.check_configs(source)  # as it is stored: --vae and --prediction-type could hide what it is
     parts, scheduler, notes = dict(source.parts), dict(source.scheduler), [*source.notes]
     if choice.vae:
         parts["vae"] = _replacement("vae", choice.vae, source)
@@ -39,6 +40,8 @@ def locate(model: str, choice: ModelChoice = AS_IT_IS) -> Source:
     if choice.prediction_type not in (None, own := source.noise_schedule["prediction_type"]):
         notes.append(f"The model says that it predicts {own}. It is taken as {choice.prediction_type}, as asked.")
         scheduler["prediction_type"] = choice.prediction_type
+    if choice.prediction_type:
+        source = replace(source, prediction_from="user")
     if choice.zero_terminal_snr:
         scheduler["rescale_betas_zero_snr"] = True
     name = model if model == "miniature" else source.name
@@ -58,8 +61,10 @@ def _clip_skip(source: Source, choice: ModelChoice) -> int:
     return 1 if source.family == "sdxl" else choice.clip_skip or 1
 
 
-def _pipeline(repository: Repository, variant: str | None) -> Source:
+def _pipeline(repository: Repository, choice: ModelChoice) -> Source:
     index = repository.read_json(INDEX)
+    variant = choice.variant or (FP16 if choice.revision == FP16 else None)
+    exact = not variant and _needs_fp32(choice)
 
     def part(name: str) -> FolderPart:
         if name in NETWORKS and (index.get(name) or [None])[-1] != NETWORKS[name]:
@@ -67,11 +72,29 @@ def _pipeline(repository: Repository, variant: str | None) -> Source:
                 f"{repository.name} is a {index.get('_class_name')} without a {NETWORKS[name]} as its {name}. "
                 "dreamtune takes SD 1.x, SD 2.x and SDXL base models."
             )
-        return FolderPart(name, repository, f"{name}/", variant)
+        found = FolderPart(name, repository, f"{name}/", variant)
+        if variant or exact or name not in HALVED or found.downloaded:
+            return found
+        return replace(found, variant=FP16)
 
-    parts: dict[str, Part] = {name: part(name) for name in CONFIGS[family_of(part("unet").config)]}
+    parts = {name: part(name) for name in CONFIGS[family_of(part("unet").config)]}
+    notes = repository.notes
+    # The cache may hold only the fp16 files that a LoRA run asked for.
+    if exact and repository.upstream and any(parts[name].half for name in HALVED if name in parts):
+        if (whole := repository.whole()) is not repository:
+            return _pipeline(whole, choice)
+        notes += (f"The Hub did not supply {repository.name} in fp32. Using the fp16 copy that is here.",)
     scheduler = repository.read_json("scheduler/scheduler_config.json")
-    return Source(repository.name, index, scheduler, parts, repository.hub_id, repository.notes)
+    return Source(repository.name, index, scheduler, dict(parts), repository.hub_id, notes)
+
+
+def _needs_fp32(choice: ModelChoice) -> bool:
+    """Whether the command would make use of more than half precision in the base model's weights."""
+    if isinstance(choice, ConvertSettings):
+        return choice.dtype != "fp16"
+    if isinstance(choice, Settings) and choice.method == "full":
+        return True
+    return isinstance(choice, HardwareSettings) and choice.precision == "fp32"
 
 
 def _replacement(part: str, name: str, source: Source) -> Part:

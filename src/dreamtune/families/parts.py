@@ -1,13 +1,14 @@
 """Where one component of a model is stored."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.repository import FP16, Repository
+from dreamtune.files import file_digest
 from dreamtune.runtime.weight_files import WeightFile
 
 NETWORKS = {
@@ -54,8 +55,9 @@ class FolderPart:
             whole = set(VOCABULARY) <= inside or "tokenizer.json" in inside
             return [file for file in TOKENIZER_FILES if file in inside and whole]
         stems = ("model", "pytorch_model") if self.name.startswith("text") else ("diffusion_pytorch_model",) * 2
+        infixes = [f".{self.variant}", "", f".{FP16}"] if self.variant else ["", f".{FP16}"]
         for stem, suffix in zip(stems, ("safetensors", "bin")[: 1 + self.repository.pickles], strict=False):
-            for infix in [f".{self.variant}"] * bool(self.variant) + ["", f".{FP16}"]:
+            for infix in infixes:
                 if (whole_file := f"{stem}{infix}.{suffix}") in inside:
                     return ["config.json", whole_file]
                 if (index := f"{stem}.{suffix}.index{infix}.json") in inside:
@@ -64,8 +66,27 @@ class FolderPart:
                         return ["config.json", index, *sorted(shards)]
         return []
 
+    @property
+    def half(self) -> bool:
+        """Whether the weights are the fp16 variant."""
+        return f".{FP16}." in self.files[-1]
+
+    @property
+    def downloaded(self) -> bool:
+        return not any(self.prefix + file in self.repository.remote for file in self.files)
+
+    def other_precision(self) -> list["FolderPart"]:
+        """The same network in fp32 if this is in fp16, or the other way round. Empty if there is no such copy."""
+        if self.variant not in (None, FP16):  # it may be another network altogether, such as non_ema
+            return []
+        other = replace(self, variant=None if self.half else FP16)
+        return [] if other.files == self.files else [other]
+
     def paths(self) -> list[Path]:
         return [self.repository.fetch(self.prefix + file) for file in self.files]
+
+    def digests(self) -> list[str]:
+        return [self.repository.digest(self.prefix + file) for file in self.files]
 
     def weight_files(self) -> list[WeightFile]:
         return [WeightFile(path) for path in self.paths() if path.suffix in (".safetensors", ".bin")]
@@ -86,6 +107,9 @@ class FilePart:
 
     def paths(self) -> list[Path]:
         return [self.file.path]
+
+    def digests(self) -> list[str]:
+        return [file_digest(self.file.path)]
 
     def weight_files(self) -> list[WeightFile]:
         return [self.file]

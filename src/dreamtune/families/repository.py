@@ -32,7 +32,13 @@ class Repository:
     notes: tuple[str, ...] = ()
     remote: Collection[str] = ()  # those of the files that `fetch` would have to download
     checksums: Mapping[str, str] = field(default_factory=dict)  # the SHA-256 of files, where the Hub lists it
-    upstream: Callable[[], "Repository"] | None = None  # of a copy in the cache: asks the Hub for the whole
+    upstream: Callable[[], "Repository | None"] | None = None  # of a copy in the cache: asks the Hub for its files
+
+    def whole(self) -> "Repository":
+        """For a copy in the cache, all that the Hub has, if it can be reached. Otherwise this one."""
+        if self.upstream and (listed := self.upstream()):
+            return replace(listed, name=self.name, pickles=self.pickles, notes=self.notes)
+        return self
 
     def digest(self, file: str) -> str:
         """Its SHA-256, if possible without downloading it."""
@@ -68,23 +74,29 @@ def find(name: str, read: Callable[[Repository], T], revision: str | None = None
         notes += [f"{found.hub_id} has no {revision} branch here. Using its main one."] * (branch != revision)
         return replace(found, name=name, pickles=not mirrored, notes=tuple(notes))
 
-    def online() -> Repository:
-        return explained(*_online(mirror or name, revisions))
-
     for repo in filter(None, (name, mirror)):
         for branch in revisions:
             for cached in _cached(repo, branch):
                 try:
-                    return read(replace(explained(cached, branch), upstream=cache(online)))
+                    return read(explained(cached, branch))
                 except DreamtuneError:
                     continue  # an interrupted download
-    return read(online())
+    return read(explained(*_online(mirror or name, revisions)))
 
 
 def _cached(repo: str, revision: str | None) -> Iterator[Repository]:
     for file in ("model_index.json", "config.json", "tokenizer_config.json"):
         if path := _in_cache(repo, revision, file):
-            yield replace(folder(path.parent), hub_id=repo)
+            commit = path.parent.name
+            yield replace(folder(path.parent), hub_id=repo, upstream=cache(partial(_upstream, repo, commit)))
+
+
+def _upstream(repo: str, commit: str) -> Repository | None:
+    """By commit, so that what is downloaded joins the cached files and is of the same version."""
+    try:
+        return _online(repo, [commit])[0]
+    except DreamtuneError:
+        return None
 
 
 def _in_cache(repo: str, revision: str | None, file: str) -> Path | None:

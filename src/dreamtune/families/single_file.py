@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.families import repository
+from dreamtune.families import edm, repository
 from dreamtune.families.parts import TOKENIZER_FILES, VOCABULARY, FilePart, FolderPart, Part
 from dreamtune.families.published import CONFIGS, SCHEDULER, TOKENIZER, V_PREDICTION_UNET, Config, pipeline_index
-from dreamtune.families.source import COSXL, PLAYGROUND, Source, family_of
+from dreamtune.families.source import Source, family_of
 from dreamtune.files import cache_root, check_format, digest, read_text, read_yaml, replacing
 from dreamtune.runtime.weight_files import WeightFile
 
@@ -25,8 +25,7 @@ PREFIXES = {
         "text_encoder_2": "conditioner.embedders.1.model.",
     },
 }
-EDM_MARKERS = {"edm_mean": PLAYGROUND, "edm_vpred.": COSXL}  # the tensors that ComfyUI knows them by
-TELLTALE_BIAS = UNET + "output_blocks.11.1.transformer_blocks.0.norm1.bias"
+PLAIN_NOTE = "{} holds plain weights and their moving average. The plain ones are used."
 
 
 class UnclearPredictionError(DreamtuneError):
@@ -34,10 +33,9 @@ class UnclearPredictionError(DreamtuneError):
 
 
 def identify(path: Path, prediction_type: str | None) -> Source:
+    """`prediction_type` is for a file that states none. Without it, such a file is epsilon until it is probed."""
     file = WeightFile(path.absolute())
-    for marker, kind in EDM_MARKERS.items():
-        if any(name.startswith(marker) for name in file.shapes):
-            raise DreamtuneError(f"{file.path} is {kind}, which dreamtune cannot use.")
+    edm.check_file(file)
     if EMBEDDED in file.metadata:
         stored = json.loads(file.metadata[EMBEDDED])
         check_format(path, stored["format"], FORMAT)
@@ -51,13 +49,18 @@ def identify(path: Path, prediction_type: str | None) -> Source:
     }
     scheduler = SCHEDULER | {"_class_name": "DDIMScheduler", "rescale_betas_zero_snr": "ztsnr" in file.shapes}
     source = _source(file, pipeline_index(family), scheduler, configs, tokenizers)
-    stated = _stated_prediction(file) or prediction_type
-    prediction = stated or (_guess_prediction(source, file) if family == "sd2" else "epsilon")
-    if family == "sd2" and prediction == "v_prediction":
-        configs = configs | {"unet": configs["unet"] | V_PREDICTION_UNET}
-    source = _source(file, source.index, scheduler | {"prediction_type": prediction}, configs, tokenizers)
-    guessed = (f"{path.name} does not say what it predicts. Two tests of its weights agree on {prediction}.",)
-    return replace(source, notes=source.notes + guessed * (family == "sd2" and not stated))
+    if stated := _stated_prediction(file) or prediction_type:
+        return predicting(source, stated)
+    return replace(predicting(source, "epsilon"), prediction_from="nothing")
+
+
+def predicting(source: Source, prediction_type: str) -> Source:
+    """A file's model with that prediction type, which for SD 2 also tells the 768 px model from the 512 px one."""
+    unet = source.parts["unet"]
+    if isinstance(unet, FilePart) and source.family == "sd2" and prediction_type == "v_prediction":
+        unet = replace(unet, config=unet.config | V_PREDICTION_UNET)
+    scheduler = source.scheduler | {"prediction_type": prediction_type}
+    return replace(source, scheduler=scheduler, parts=source.parts | {"unet": unet})
 
 
 def lone_vae(path: Path, config: Config) -> FilePart:
@@ -81,7 +84,8 @@ def with_average(source: Source) -> Source:
     unet = source.parts["unet"]
     if not isinstance(unet, FilePart) or not has_ema(unet.file):
         raise DreamtuneError(f"{source.name} holds no moving average.")
-    return replace(source, parts=source.parts | {"unet": replace(unet, ema=True)}, notes=())
+    notes = tuple(note for note in source.notes if note != PLAIN_NOTE.format(unet.file.path.name))
+    return replace(source, parts=source.parts | {"unet": replace(unet, ema=True)}, notes=notes)
 
 
 def _source(
@@ -93,8 +97,8 @@ def _source(
             raise DreamtuneError(f"{file.path} is not a whole model: it has no {part}.")
         parts[part] = FilePart(part, file, prefix, configs[part])
     parts |= {part: _tokenizer(part, files) for part, files in tokenizers.items()}
-    notes = (f"{file.path.name} holds plain weights and their moving average. The plain ones are used.",)
-    return Source(str(file.path), index, scheduler, parts, notes=notes * has_ema(file))
+    notes = (PLAIN_NOTE.format(file.path.name),) if has_ema(file) else ()
+    return Source(str(file.path), index, scheduler, parts, notes=notes)
 
 
 def _tokenizer(part: str, own_files: dict[str, str]) -> FolderPart:
@@ -138,21 +142,3 @@ def _stated_prediction(file: WeightFile) -> str | None:
         said.add(str((read_yaml(beside).get("model") or {}).get("params", {}).get("parameterization", "eps")))
     # Tools write "epsilon" by default, and "v" only on purpose.
     return "v_prediction" if said & {"v", "v_prediction"} else "epsilon" if said else None
-
-
-def _guess_prediction(source: Source, file: WeightFile) -> str:
-    """Shapes do not show it. ComfyUI goes by the spread of one bias, and A1111 by one pass through the UNet."""
-    import torch
-
-    from dreamtune.families.loading import load_network
-
-    spread = sum(bias.float().std().item() for bias in file.tensors(TELLTALE_BIAS).values())
-    if spread:  # a bias that never moved tells nothing
-        latents, width = torch.full((1, 4, 8, 8), 0.5), source.config("unet")["cross_attention_dim"]
-        output = load_network(source, "unet", torch.float32)(latents, 999, torch.full((1, 2, width), 0.5)).sample
-        if (spread > 0.09) == bool((output - latents).mean() < -1):
-            return "v_prediction" if spread > 0.09 else "epsilon"
-    raise UnclearPredictionError(
-        f"{file.path} is an SD 2 model that does not show what it predicts. "
-        "Add --prediction-type v_prediction (the 768 px models) or --prediction-type epsilon (the 512 px ones)."
-    )

@@ -4,18 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from dreamtune.data.views import on_grid
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.parts import Part
-from dreamtune.files import digest, file_digest
+from dreamtune.files import digest
 from dreamtune.settings import Settings
 
 INDEX = "model_index.json"
 TITLES = {"sd1": "SD 1.x", "sd2": "SD 2.x", "sdxl": "SDXL"}
-PLAYGROUND = "Playground 2.5 or a model like it, with an EDM noise schedule"
-COSXL = "CosXL or a model like it, with an EDM noise schedule"
 SCHEDULE_KEYS = ("num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "trained_betas")
 
 
@@ -34,6 +32,8 @@ class Source:
     hub_id: str | None = None
     notes: tuple[str, ...] = ()  # choices made on the user's behalf
     clip_skip: int = 1  # which layer of the text encoder is read, counted from the end
+    # What says which prediction type it has. "nothing" is an unmarked single file that has not been probed.
+    prediction_from: Literal["model", "user", "run", "probe", "nothing"] = "model"
 
     @cached_property
     def family(self) -> str:
@@ -57,14 +57,18 @@ class Source:
         ) + self.text_encoders * settings.train_text_encoder
 
     @property
+    def prediction_type(self) -> str:
+        return str(self.scheduler.get("prediction_type", "epsilon"))
+
+    @property
     def v_prediction(self) -> bool:
-        return self.scheduler.get("prediction_type") == "v_prediction"
+        return self.prediction_type == "v_prediction"
 
     @cached_property
     def noise_schedule(self) -> dict[str, Any]:
         """What any diffusers scheduler needs to know about this model."""
         return {key: self.scheduler[key] for key in SCHEDULE_KEYS if self.scheduler.get(key) is not None} | {
-            "prediction_type": self.scheduler.get("prediction_type", "epsilon"),
+            "prediction_type": self.prediction_type,
             "rescale_betas_zero_snr": bool(self.scheduler.get("rescale_betas_zero_snr")),
         }
 
@@ -100,7 +104,7 @@ class Source:
         return self.parts[part].config
 
     def digest(self, *parts: str) -> str:
-        return digest([file_digest(path) for part in parts for path in self.parts[part].paths()])
+        return digest([file for part in parts for file in self.parts[part].digests()])
 
     def identity(self) -> str:
         """The same for every copy of the model, wherever it lies."""
@@ -117,18 +121,10 @@ class Source:
 
     def check(self) -> None:
         unet, schedule = self.config("unet"), self.noise_schedule
-        # A scheduler that was made from another's configuration keeps its betas, whether it uses them or not.
-        edm = (
-            "beta_schedule" not in schedule
-            or str(self.scheduler.get("_class_name")).startswith("EDM")
-            or self.scheduler.get("timestep_type") == "continuous"
-        )
         for refused, kind in (
             (unet.get("in_channels", 4) != unet.get("out_channels", 4), "an inpainting, depth or upscaling model"),
             (unet.get("class_embed_type") or unet.get("time_cond_proj_dim"), "an unCLIP or LCM model"),
             (schedule["prediction_type"] not in ("epsilon", "v_prediction"), "neither epsilon nor v-prediction"),
-            (edm, COSXL if self.v_prediction else PLAYGROUND),
-            (self.config("vae").get("latents_mean"), PLAYGROUND),  # diffusers keeps a file's edm_mean there
             (self.config("vae").get("latent_channels", 4) != unet.get("out_channels", 4), "paired with a foreign VAE"),
         ):
             if refused:
