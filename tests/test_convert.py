@@ -1,11 +1,13 @@
 """Single files, LoRA layouts and merging."""
 
 import json
+import shutil
 import sys
 import types
 from collections import defaultdict
 from pathlib import Path
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -18,6 +20,7 @@ import dreamtune
 from benchmarks import standins
 from dreamtune import DreamtuneError
 from dreamtune.families import single_file
+from dreamtune.families.loading import load_network
 from dreamtune.families.locate import SHORT_NAMES, locate
 from dreamtune.formats.lora import kohya, read_lora
 from dreamtune.settings import ModelChoice
@@ -98,7 +101,7 @@ def test_how_v_prediction_is_found(foreign):
 
     bare = foreign("sd21-base")
     with pytest.raises(DreamtuneError, match="--prediction-type"):
-        found(bare)
+        convert(bare, "x")
     assert found(bare, prediction_type="v_prediction")["prediction_type"] == "v_prediction"
     assert locate(bare, ModelChoice(prediction_type="v_prediction")).native_resolution == 768
     Path("model.yaml").write_text("model:\n  params:\n    parameterization: 'v'")
@@ -109,22 +112,6 @@ def test_how_v_prediction_is_found(foreign):
     )
     marked = found(foreign("sdxl", "b.safetensors", extra={"v_pred": torch.zeros(0), "ztsnr": torch.zeros(0)}))
     assert (marked["prediction_type"], marked["rescale_betas_zero_snr"]) == ("v_prediction", True)
-
-
-@pytest.mark.parametrize(
-    ("spread", "shift", "expected"), [(0.05, 0, "epsilon"), (0.2, -2, "v_prediction"), (0.2, 0, None), (0.05, -2, None)]
-)
-def test_an_unmarked_sd2_file_is_judged_only_when_both_guesses_agree(foreign, spread, shift, expected):
-    extra = {
-        single_file.TELLTALE_BIAS: torch.tensor([spread, -spread] * 8),
-        "model.diffusion_model.out.2.bias": torch.full((4,), float(shift)),
-    }
-    file = foreign("sd21-base", extra=extra)
-    if expected:
-        assert locate(file).noise_schedule["prediction_type"] == expected
-    else:
-        with pytest.raises(DreamtuneError, match="--prediction-type"):
-            locate(file)
 
 
 @pytest.mark.windows
@@ -187,6 +174,53 @@ def test_a_replacement_vae_is_trained_with_and_saved(train, tiny, form):
     )
 
 
+def test_a_file_without_a_vae_takes_the_one_that_is_given(foreign, tiny):
+    tensors = load_file(foreign("sd15"))
+    save_file({name: t for name, t in tensors.items() if "first_stage" not in name}, "bare.safetensors")
+    with pytest.raises(DreamtuneError, match=r"holds no VAE\. Give one with --vae"):
+        convert("bare.safetensors", "x")
+    for number, vae in enumerate([str(tiny() / "vae"), "model.safetensors"]):
+        assert exactly(weights(convert("bare.safetensors", f"whole-{number}", vae=vae)), weights(tiny()))
+
+
+def test_both_spellings_of_sdxls_text_projection_give_what_open_clip_computes(foreign):
+    tensors = load_file(foreign("sdxl"))
+    name = "conditioner.embedders.1.model.text_projection"
+    matrix = tensors.pop(name)
+    save_file(tensors | {f"{name}.weight": matrix.T.contiguous()}, "linear.safetensors")
+    pooled = torch.randn(2, 16)
+    assert relative_error(pooled @ matrix.T, pooled @ matrix) > 0.5
+    for file in ("model.safetensors", "linear.safetensors"):
+        encoder = load_network(locate(file), "text_encoder_2", torch.float32)
+        assert relative_error(encoder.text_projection(pooled), pooled @ matrix) < 1e-6
+
+
+@pytest.mark.parametrize(("marker", "name"), [("edm_mean", "Playground 2.5"), ("edm_vpred.sigma_max", "CosXL")])
+def test_a_file_with_an_edm_schedule_is_refused_by_name(foreign, marker, name):
+    file = foreign("sdxl", extra={marker: torch.ones(1)})
+    for prediction in (None, "v_prediction"):
+        with pytest.raises(DreamtuneError, match=name):
+            locate(file, ModelChoice(prediction_type=prediction))
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "vae", "name"),
+    [
+        (lambda usual: diffusers.EDMDPMSolverMultistepScheduler(), {}, "Playground 2.5"),
+        (lambda usual: diffusers.EDMDPMSolverMultistepScheduler.from_config(usual.config), {}, "Playground 2.5"),
+        (lambda usual: usual, {"latents_mean": [-1.7, 0.9, 0.3, 0.3]}, "Playground 2.5"),
+        (lambda usual: diffusers.EDMEulerScheduler(prediction_type="v_prediction"), {}, "CosXL"),
+    ],
+)
+def test_a_folder_with_an_edm_schedule_is_refused_by_name(tiny, scheduler, vae, name):
+    folder = shutil.copytree(tiny("sdxl"), Path("edm"))
+    scheduler(diffusers.DDIMScheduler.from_pretrained(folder / "scheduler")).save_pretrained(folder / "scheduler")
+    config = folder / "vae/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | vae))
+    with pytest.raises(DreamtuneError, match=name):
+        locate("edm", ModelChoice(vae=str(tiny("sdxl") / "vae")))
+
+
 @pytest.fixture
 def lora(trainer, tiny):
     def make(kind="sd15", **options):
@@ -231,7 +265,7 @@ def test_kohya_and_diffusers_layouts_round_trip_and_merge_as_diffusers_does(lora
 
 @pytest.mark.parametrize("layers", ["attention", "attention-geglu"])
 def test_cloneofsimos_layouts_round_trip(lora, layers):
-    file = lora(layers=layers)
+    file = lora(layers=layers, rank=4)
     assert exactly(load_file(convert(convert(file, "a.pt"), "a.safetensors")), load_file(file))
     assert len(torch.load("a.text_encoder.pt")) == 24
     convert(file, "b.safetensors", layout="cloneofsimo")
@@ -244,7 +278,7 @@ def test_cloneofsimos_layouts_round_trip(lora, layers):
 
 
 def test_cloneofsimos_order_before_diffusers_0_15_is_recognised(lora):
-    file = lora(layers="attention-geglu", alpha=8)
+    file = lora(layers="attention-geglu", rank=4, alpha=8)
     listed = torch.load(convert(file, "new.pt"))
     order = [9 * block + layer for block in range(16) for layer in (0, 1, 2, 3, 8, 4, 5, 6, 7)]
     torch.save([torch.nn.Parameter(listed[2 * index + half]) for index in order for half in (0, 1)], "old.pt")
