@@ -4,7 +4,6 @@ import json
 import pickle
 import shutil
 import sys
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -78,8 +77,7 @@ def weightless(card: Card, traces: dict[Hashable, Trace]) -> Iterator[None]:
         card.run_pass(key, partial(predict, model, noisy, timesteps, conditioning), traces)
         return torch.empty_like(noisy, dtype=torch.float32)
 
-    with ExitStack() as stack, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+    with ExitStack() as stack:
         for change in (
             *_everywhere(loading.load_network, _load_network),
             *_everywhere(tensor_files.save_tensors, _save_header),
@@ -87,6 +85,8 @@ def weightless(card: Card, traces: dict[Hashable, Trace]) -> Iterator[None]:
             patch.object(FolderPart, "parameter_count", _parameter_count),
             *_everywhere(pretrained.load_weights, _load_judge),
             patch.object(Tensor, "isfinite", _isfinite),
+            *_everywhere(loading.stored_weights, _stored_weights),
+            patch("dreamtune.families.probe.probe", return_value=None),  # it runs on the CPU
             patch("dreamtune.api.gallery.file_digest", str),
             patch("dreamtune.api.train.check_disk_space"),
             patch.object(Health, "check_learnt"),
@@ -119,6 +119,10 @@ def _parameter_count(part: FolderPart) -> int:
 def _load_network(source: Source, name: str, dtype: torch.dtype) -> Any:
     with _disable_current_modes():
         return _with_empty_weights(pickle.loads(_skeleton(name, json.dumps(source.config(name)))[0]), dtype)
+
+
+def _stored_weights(source: Source, name: str, dtype: torch.dtype) -> Tensors:
+    return _load_network(source, name, dtype).state_dict()
 
 
 def _load_judge(kind: Any, folder: Path) -> Any:

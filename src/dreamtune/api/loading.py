@@ -14,6 +14,7 @@ from dreamtune.formats.lora import read_lora
 from dreamtune.formats.lora.layers import tensors_of
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import budget_bytes, capped
+from dreamtune.runtime.tensors import overwrite
 from dreamtune.settings import HardwareSettings
 from dreamtune.training.checkpoints import trained_weights
 
@@ -38,7 +39,8 @@ def generating_with(
 
     def adapt(model: Model, part: str) -> None:
         if part in trained:
-            model.network(part).load_state_dict(trained[part], strict=False)
+            weights = model.network(part).state_dict()
+            overwrite({name: weights[name] for name in trained[part]}, trained[part])
         apply_lora(model, {place: layer for place, layer in lora.items() if place[0] == part}, strength)
 
     model.after_load = adapt

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.families.parts import NETWORKS, FilePart, Part
@@ -99,12 +99,6 @@ def stored_average(source: Source) -> tuple[Tensors, int]:
         return {}, 0
     updates = sum(int(count) for count in unet.file.tensors(EMA + "num_updates").values())
     return prefixed("unet.", stored_weights(with_average(source), "unet")), updates
-
-
-def file_weights(name: str, network: nn.Module) -> dict[str, Tensor]:
-    """Under the names of the published files. transformers 5 drops one level of them in memory."""
-    flattened = name.startswith("text") and not hasattr(network, "text_model")
-    return prefixed(TEXT_MODEL * flattened, network.state_dict())
 
 
 def updated(stored: Tensors, changes: Tensors) -> dict[str, Tensor]:

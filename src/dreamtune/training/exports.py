@@ -8,7 +8,7 @@ import torch
 
 from dreamtune.adapters.methods import TOKEN, Trainable
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.loading import file_weights, load_network, updated
+from dreamtune.families.loading import stored_weights, updated
 from dreamtune.families.source import Source
 from dreamtune.formats import lora as lora_files
 from dreamtune.formats.embedding import write_embedding
@@ -81,4 +81,4 @@ class Snapshot:
 
     def _on_base(self, part: str, weights: Tensors) -> Tensors:
         trained = {name: weight.float() for name, weight in under(f"{part}.", weights).items()}
-        return updated(file_weights(part, load_network(self.source, part, torch.float32)), trained)
+        return updated(stored_weights(self.source, part, torch.float32), trained)
