@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -16,7 +16,7 @@ import dreamtune
 from benchmarks import counts, standins
 from dreamtune import DreamtuneError
 from dreamtune.families import generation, sd
-from dreamtune.families.sd import StableDiffusion
+from dreamtune.families.vae import decode_in_strips
 from dreamtune.runtime import memory
 from dreamtune.runtime.abilities import ABILITIES
 from dreamtune.runtime.memory import GIB, MemoryPlan
@@ -52,11 +52,24 @@ def test_leaner_plans_train_the_same(train, force, changes, precision):
     assert "rows" in changes or identical(result(lean), result(roomy))
 
 
-def test_tiled_previews_show_the_same_picture(train, force):
+def test_previews_decoded_in_strips_show_the_same_picture(train, force):
     options = {"sample_prompt": "a red circle on blue", "steps": 1, "resolution": 128}
     whole = Image.open(train(output="whole", **options) / "samples/step-000001-1.png")
-    force(decoding_tile=96)
-    assert 0 < distance(Image.open(train(**options) / "samples/step-000001-1.png"), whole) < 25
+    force(decode_in_strips=True)
+    assert distance(Image.open(train(**options) / "samples/step-000001-1.png"), whole) < 0.01
+
+
+@settings(max_examples=12)
+@given(height=st.integers(1, 40), width=st.integers(1, 5), images=st.integers(1, 2), layers=st.integers(1, 2))
+def test_strips_decode_as_diffusers_does(height, width, images, layers):
+    torch.manual_seed(height)
+    shape = {"block_out_channels": [4, 8, 8, 12], "layers_per_block": layers}
+    vae = standins.network("vae", standins.configs("sd15", tiny=True)["vae"] | shape).requires_grad_(False)
+    for name, weight in vae.named_parameters():
+        if "norm" in name:
+            weight.normal_()
+    latents = torch.randn(images, 4, height, width) + torch.linspace(-2, 2, height)[:, None]
+    assert relative_error(decode_in_strips(vae, latents), vae.decode(latents).sample) < 1e-4
 
 
 @pytest.fixture
@@ -81,7 +94,7 @@ def loads(monkeypatch):
 @pytest.fixture
 def in_turn(monkeypatch):
     """Leaves no room for the VAE beside the UNet."""
-    return lambda: monkeypatch.setattr(generation, "_plans", lambda _: [MemoryPlan(decode_alone=True)])
+    return lambda: monkeypatch.setattr(generation, "_plans", lambda: [MemoryPlan(decode_alone=True)])
 
 
 def test_class_images_that_need_the_room_load_the_unet_once_a_group(train, in_turn, loads, monkeypatch):
@@ -205,12 +218,12 @@ def test_the_free_memory_is_the_budget(train, listener, monkeypatch):
     assert "of 3.0 GiB" in listener.said
 
 
-def test_sample_falls_back_on_tiles_when_decoding_runs_out(listener, monkeypatch):
-    options, decode = {"prompt": "a star", "steps": 2, "reporter": listener}, StableDiffusion.decode
+def test_sample_falls_back_on_strips_when_decoding_runs_out(listener, monkeypatch):
+    options = {"prompt": "a star", "steps": 2, "precision": "fp32", "reporter": listener}
     (roomy,) = dreamtune.sample("miniature", **options)
     cramped = Mock(side_effect=torch.OutOfMemoryError)
-    monkeypatch.setattr(StableDiffusion, "decode", lambda *args: (decode if args[2] else cramped)(*args))
-    assert dreamtune.sample("miniature", **options)[0].read_bytes() == roomy.read_bytes()
+    monkeypatch.setattr("diffusers.AutoencoderKL.decode", cramped)
+    assert distance(Image.open(dreamtune.sample("miniature", **options)[0]), Image.open(roomy)) < 0.01
     assert cramped.call_count == 1
 
 

@@ -44,7 +44,7 @@ def fail_once(monkeypatch, owner, name, call, error):
 def test_running_out_anywhere_loses_no_step(train, listener, monkeypatch):
     unbroken = train(output="unbroken", **RUN)
     places = {
-        "class image": (StableDiffusion, "decode", 1, DRIVER, None),
+        "class image": (StableDiffusion, "latent_shape", 1, DRIVER, None),
         "encoding": (StableDiffusion, "encode_images", 2, CUDNN, None),
         "pass": (Step, "accumulate", 3, CUBLAS, 2),
         "before the update": (Step, "gradient_norms", 3, ALLOCATOR, 2),

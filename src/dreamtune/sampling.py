@@ -71,7 +71,7 @@ class Sampler:
 
     model: Model
     wanted: Drawing
-    for_training: bool = False  # tiles shift colours, so these are never a way out when memory runs out
+    for_training: bool = False
 
     @property
     def size(self) -> tuple[int, int]:
@@ -139,15 +139,16 @@ class Sampler:
         return latents
 
     def _decode(self, latents: Tensor) -> Image.Image:
-        pixels = self._pixels(latents[None], self.model.plan.decoding_tile)[0]
+        pixels = self._pixels(latents[None])[0]
         if not pixels.isfinite().all():
             raise DreamtuneError("The model drew values that are not numbers. Try --precision fp32.")
         return Image.fromarray(((pixels + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy())
 
-    def _pixels(self, latents: Tensor, tile: int | None) -> Tensor:
-        try:
-            return self.model.decode(latents, tile)
-        except RuntimeError as error:
-            if tile or self.for_training or not out_of_memory(error):
-                raise
-        return self.model.decode(latents, 512)
+    def _pixels(self, latents: Tensor) -> Tensor:
+        if not self.model.plan.decode_in_strips:
+            try:
+                return self.model.decode(latents)
+            except RuntimeError as error:
+                if not out_of_memory(error):
+                    raise
+        return self.model.decode(latents, in_strips=True)

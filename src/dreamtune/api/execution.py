@@ -118,7 +118,7 @@ class _Attempt:
     def _class_images(self) -> list[list[Example]]:
         source = self._plan.source
         runtime = self._plan.runtime
-        memory = Generation(source, runtime, source.size(None)).choose(self._class_budget, may_tile=False)
+        memory = Generation(source, runtime, source.size(None)).choose(self._class_budget)
         base = open_model(source, runtime, memory)
         with capped(runtime, self._budget):
             classes = [class_examples(base, group.concept, self._watch) for group in self._plan.groups]

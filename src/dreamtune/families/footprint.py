@@ -8,6 +8,7 @@ from itertools import accumulate
 
 from dreamtune.data.images import Size
 from dreamtune.families.source import Source
+from dreamtune.families.vae import STRIP_ROWS
 from dreamtune.runtime.attention import FEWEST_KEYS
 from dreamtune.runtime.memory import GIB
 
@@ -79,9 +80,15 @@ class Footprint:
         """One pass without gradients: the skip connections, and the widest feed-forward layer."""
         return 5 * self.blocks[0].entry + max(block.working for block in self.blocks)
 
-    def decoding(self, tile: int | None) -> int:
-        width, height = (min(side, tile or side) for side in self.size)
-        return int(4 * max(self.source.config("vae")["block_out_channels"][:2]) * width * height)
+    def decoding(self, *, in_strips: bool) -> int:
+        widths = self.source.config("vae")["block_out_channels"]
+        widest = max(widths[:2])  # at the image's own size
+        pixels = math.prod(self.size)
+        if not in_strips:
+            return int(4 * widest * pixels)
+        # The last but one level's input and output are whole. A strip has margins, and copies in fp32.
+        whole = widest * pixels // 4 + max(widths[:3]) * pixels // 16
+        return int(whole + 6 * widest * self.size[0] * (STRIP_ROWS + 16))
 
     def encoding(self) -> int:
         return int(5 * self.source.config("vae")["block_out_channels"][0] * math.prod(self.size))

@@ -10,7 +10,6 @@ from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import MemoryPlan
 
 ROWS = (8, 4, 1)  # images of 512 x 512 at once
-TILES = (512, 256)
 
 
 class Generation:
@@ -27,9 +26,9 @@ class Generation:
         """The most bytes that it takes on top of the UNet's weights."""
         return self._vae + max(self._denoising(plan), self._decoding(plan))
 
-    def choose(self, budget: float, *, adapter_bytes: int = 0, may_tile: bool = True) -> MemoryPlan:
-        """Returns the best plan that fits, or else the leanest. Tiles shift colours, so they come last."""
-        plans = [replace(plan, peak=self._peak(plan, adapter_bytes)) for plan in _plans(may_tile)]
+    def choose(self, budget: float, *, adapter_bytes: int = 0) -> MemoryPlan:
+        """Returns the fastest plan that fits, or else the leanest."""
+        plans = [replace(plan, peak=self._peak(plan, adapter_bytes)) for plan in _plans()]
         fitting = [plan for plan in plans if plan.peak <= budget]
         return fitting[0] if fitting else min(plans, key=lambda plan: plan.peak)
 
@@ -44,12 +43,10 @@ class Generation:
         return SLACK * rows * self._half * self._footprint.denoising
 
     def _decoding(self, plan: MemoryPlan) -> float:
-        return SLACK * self._wide * self._footprint.decoding(plan.decoding_tile)
+        return SLACK * self._wide * self._footprint.decoding(in_strips=plan.decode_in_strips)
 
 
-def _plans(may_tile: bool) -> Iterator[MemoryPlan]:
-    for rows in ROWS:
-        yield MemoryPlan(drawing_rows=rows)
-    for tile in (None, *TILES) if may_tile else (None,):
+def _plans() -> Iterator[MemoryPlan]:
+    for alone, in_strips in ((False, False), (True, False), (True, True)):
         for rows in ROWS:
-            yield MemoryPlan(drawing_rows=rows, decoding_tile=tile, decode_alone=True)
+            yield MemoryPlan(drawing_rows=rows, decode_in_strips=in_strips, decode_alone=alone)

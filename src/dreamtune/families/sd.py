@@ -14,6 +14,7 @@ from dreamtune.families import clip, unet
 from dreamtune.families.loading import load_network
 from dreamtune.families.source import Source
 from dreamtune.families.tokens import CHUNK, Extended, Tokenizer
+from dreamtune.families.vae import decode_in_strips
 from dreamtune.runtime.attention import attend_in_chunks
 from dreamtune.runtime.cpu_layers import choose_kernels
 from dreamtune.runtime.device import Runtime
@@ -161,12 +162,10 @@ class StableDiffusion:
         return {"mean": posterior.mean.float() * scale, "deviation": (posterior.logvar.float() / 2).exp() * scale}
 
     @torch.no_grad()
-    def decode(self, latents: Tensor, tile: int | None = None) -> Tensor:
+    def decode(self, latents: Tensor, in_strips: bool = False) -> Tensor:
         vae = self.network("vae")
         unscaled = (latents / vae.config.scaling_factor).to(vae.dtype, memory_format=self.runtime.layout)
-        vae.tile_sample_min_size, vae.tile_latent_min_size = tile, tile and tile // self.source.stride
-        tiled = tile and max(latents.shape[2:]) * self.source.stride > tile
-        pixels: Tensor = (vae.tiled_decode if tiled else vae.decode)(unscaled).sample
+        pixels: Tensor = decode_in_strips(vae, unscaled) if in_strips else vae.decode(unscaled).sample
         return pixels.float()
 
     def latent_shape(self, size: Size) -> tuple[int, int, int]:

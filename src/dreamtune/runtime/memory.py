@@ -33,7 +33,7 @@ class MemoryPlan:
     bf16_weights: bool = False
     previews: bool = True
     drawing_rows: int = 4  # pictures of 512 x 512 drawn at once
-    decoding_tile: int | None = None
+    decode_in_strips: bool = False
     decode_alone: bool = False  # the UNet is released before the VAE decodes
     peak: float = 0  # estimated bytes on the device
     training_peak: float = 0  # the same, once the images and captions are encoded
@@ -53,7 +53,7 @@ class MemoryPlan:
             "CUDA graphs": self.graphs,
             f"{counted(self.recomputed, 'block')} recomputed": self.recomputed,
             "weights and optimizer sharded": self.sharded,
-            "tiled previews": self.previews and self.decoding_tile,
+            "previews decoded in strips": self.previews and self.decode_in_strips,
             "no room for previews": not self.previews,
             f"the optimizer in {self.host / GIB:.1f} GiB of system memory": self.offload,
             "8-bit moments (changes the numerics)": self.eight_bit,

@@ -38,7 +38,7 @@ class Estimate:
         ]
         self._preparing = WORKSPACE + max(self._text * self._half, self._encoding_images())
         if any(concept.class_prompt for concept in settings.each_concept()):
-            leanest = Generation(source, runtime, source.size(None)).choose(0, may_tile=False)
+            leanest = Generation(source, runtime, source.size(None)).choose(0)
             self._preparing = max(self._preparing, leanest.peak)
 
     @property

@@ -7,7 +7,7 @@ from itertools import product
 
 from dreamtune.data.images import Size
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.generation import ROWS, TILES
+from dreamtune.families.generation import ROWS
 from dreamtune.families.registry import Model
 from dreamtune.families.source import Source
 from dreamtune.runtime.device import Runtime
@@ -20,7 +20,6 @@ Numerics = tuple[bool, bool]  # 8-bit moments, bf16 weights
 SQUARE = 512 * 512
 MOST_GRAPHS = 16
 STEP_DOWN = 0.85  # of a plan that ran out, what the next should take
-PREVIEW_WAYS = (*((rows, None) for rows in ROWS), *((1, tile) for tile in TILES))  # rows and tile, best first
 
 
 class Planner:
@@ -76,8 +75,8 @@ class Planner:
             model.recompute(order[:count], text=count == len(order))
 
     def _with_best_previews(self, plan: MemoryPlan, budget: float) -> MemoryPlan:
-        ways = (self._estimate.of(replace(plan, drawing_rows=rows, decoding_tile=tile)) for rows, tile in PREVIEW_WAYS)
-        return next(way for way in ways if way.peak <= budget)
+        ways = (self._estimate.of(replace(plan, drawing_rows=rows, decode_in_strips=False)) for rows in ROWS)
+        return next((way for way in ways if way.peak <= budget), plan)
 
     def _plans(self, fixed: Numerics | None) -> Iterator[MemoryPlan]:
         """Yields every way to run, each with the leanest previews."""
@@ -85,7 +84,7 @@ class Planner:
         previews = (True, False) if self._settings.each_preview() else (True,)
         for (eight_bit, rounded), rows, blocks, shown in product(numerics, self._rows(), self._recomputed(), previews):
             plain = MemoryPlan(rows, blocks, eight_bit=eight_bit, bf16_weights=rounded, previews=shown)
-            yield from self._variants(replace(plain, drawing_rows=1, decoding_tile=TILES[-1]))
+            yield from self._variants(replace(plain, drawing_rows=1, decode_in_strips=True))
 
     def _variants(self, plain: MemoryPlan) -> Iterator[MemoryPlan]:
         settings = self._settings
