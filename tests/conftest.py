@@ -51,9 +51,12 @@ def listener():
 
 @pytest.fixture
 def train(photos, listener, tmp_path):
+    """Trains for three steps. The plain preset keeps what the tests pin down apart from changes to the others."""
+
     def run(data=photos, **options):
         usual = {"prompt": PROMPT, "model": "miniature", "output": tmp_path / "run", "steps": 3, "lr": 1e-3}
-        return dreamtune.train(data, reporter=listener, **usual | {"precision": "fp32", "device": "cpu"} | options)
+        usual |= {"preset": "plain", "precision": "fp32", "device": "cpu"}
+        return dreamtune.train(data, reporter=listener, **usual | options)
 
     return run
 

@@ -43,7 +43,12 @@ def with_flags(options: type[Options], *positional: str, config: bool = False) -
     for declared, rules in options.declarations():
         if declared.name not in TABLES:
             kind = Argument.POSITIONAL_OR_KEYWORD if declared.name in positional else Argument.KEYWORD_ONLY
-            shown = Parameter(help=rules.help, group=groups[rules.group], show_default=bool(declared.default))
+            shown = Parameter(
+                help=rules.help,
+                group=groups[rules.group],
+                show_default=bool(declared.default),
+                negative=() if declared.name.startswith("no_") else None,
+            )
             hint = Annotated[declared.type, shown]  # type: ignore[name-defined]
             arguments.append(Argument(declared.name, kind, default=declared.default, annotation=hint))
 

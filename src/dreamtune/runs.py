@@ -14,9 +14,10 @@ from dreamtune.files import check_format, check_writable, read_json, remove_draf
 from dreamtune.files.records import read_record, write_record
 from dreamtune.layout import Files, Format
 from dreamtune.settings import Resolved
-from dreamtune.settings.file import FORMAT_1_DEFAULTS, SETTINGS_FILE, read_settings, write_settings
+from dreamtune.settings.file import EARLIER_DEFAULTS, SETTINGS_FILE, read_settings, write_settings
 
-FORMAT, SCORES_FORMAT = 2, 1
+FORMAT = 3
+SCORES_FORMAT = 1
 EMBEDDING_FILE = "embedding.safetensors"
 LORA_FILE, MODEL_FOLDER, STATE_FILE = "lora.safetensors", "model", "state.safetensors"
 IDENTITY_FILE, METRICS_FILE, FAILURE_FILE, LOCK_FILE = "run.json", "metrics.jsonl", "dreamtune-failure.txt", ".lock"
@@ -35,6 +36,14 @@ def result_files(settings: Resolved) -> Files:
         return {MODEL_FOLDER: "pipeline"}
     files: dict[str, Format] = {LORA_FILE: "kohya"} if settings.has_adapter else {}
     return files | {EMBEDDING_FILE: "embedding"} if settings.token else files
+
+
+def shaping_values(settings: Resolved) -> dict[str, Any]:
+    """The settings that shape the maths, with each concept's."""
+    values = settings.shaping() | {"total_batch": settings.total_batch}
+    if settings.concepts:
+        values["concepts"] = [concept.shaping() for concept in settings.each_concept()]
+    return values
 
 
 def embedding_beside(lora: Path) -> Path | None:
@@ -64,12 +73,22 @@ class RunFolder:
     def identity(self) -> dict[str, Any]:
         """Digests of the data and the base model, and the settings that shape the maths."""
         stored = self._stored_identity()
-        cut = {"max_tokens": FORMAT_1_DEFAULTS["max_tokens"]} if stored.pop("format", None) == 1 else {}
-        return cut | stored
+        version = stored.pop("format", None)
+        if version == FORMAT:
+            return dict(stored.get("inputs", {})) | shaping_values(Resolved.from_mapping(stored.get("settings", {})))
+        # Earlier formats hold just this, without the options at their neutral values.
+        if version == 1:
+            return {"max_tokens": EARLIER_DEFAULTS[1]["max_tokens"]} | stored
+        return stored
 
-    def earlier_defaults(self) -> dict[str, Any]:
-        """Those that have changed since the run began."""
-        return FORMAT_1_DEFAULTS if self._stored_identity().get("format") == 1 else {}
+    def defaults(self) -> dict[str, Any]:
+        """What the run took for the options that its first command left open."""
+        stored = self._stored_identity()
+        return dict(EARLIER_DEFAULTS.get(stored.get("format", FORMAT)) or stored.get("defaults", {}))
+
+    def recorded_settings(self) -> dict[str, Any]:
+        """Every resolved value, which unlike settings.toml nobody edits. Empty for the earlier formats."""
+        return dict(self._stored_identity().get("settings", {}))
 
     def differences(self, identity: Mapping[str, Any], may_differ: Collection[str]) -> list[str]:
         stored = self.identity()
@@ -138,9 +157,11 @@ class RunFolder:
                 note.write_text(str(error) or type(error).__name__, encoding="utf-8", errors="replace")
             raise
 
-    def describe(self, settings: Resolved, identity: Mapping[str, Any]) -> None:
-        version = self._stored_identity().get("format", FORMAT)  # a run that goes on keeps its own
-        write_record(self.path / IDENTITY_FILE, {"format": version, **identity})
+    def describe(self, settings: Resolved, identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        shaping = shaping_values(settings)
+        inputs = {name: value for name, value in identity.items() if name not in shaping}
+        record = {"format": FORMAT, "inputs": inputs, "settings": settings.every_value(), "defaults": defaults}
+        write_record(self.path / IDENTITY_FILE, record)
         write_settings(self.path / SETTINGS_FILE, settings)
 
     def published(self) -> dict[str, list[str]]:

@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.loading import TEXT_MODEL
+from dreamtune.families.loading import TEXT_MODEL, skeleton
 from dreamtune.families.registry import Model
 from dreamtune.families.source import Source
 from dreamtune.formats.lora.layers import KronLayer, Layer, Lora, LoraLayer, Place
@@ -31,32 +31,55 @@ PATTERNS: dict[Layers, str] = {
 def fresh_lora(model: Model, settings: Resolved) -> Lora:
     """It changes nothing yet."""
     generator = torch.Generator().manual_seed(settings.seed)
-    layers = chosen_layers(model.source, settings, model.network)
-    return {place: _fresh(module.weight, settings, generator) for place, module in layers}
+    parts = model.source.trained_parts(settings)
+    layers = [layer for part in parts for layer in _candidates(part, model.network(part), settings.layers)]
+    return {place: _fresh(module.weight, settings, generator) for place, module in layers if _chosen(place, settings)}
 
 
-def chosen_layers(source: Source, settings: Resolved, network: Callable[[str], Any]) -> list[tuple[Place, Any]]:
-    def candidates(part: str) -> Iterator[tuple[Place, Any]]:
-        for path, module in network(part).named_modules():
-            if re.search(f"({PATTERNS[settings.layers]})$", path):
-                yield (part, path.removeprefix(TEXT_MODEL)), module
+def holds(layers: Layers, path: str) -> bool:
+    """Whether the layer at this path of a network is in the set."""
+    return bool(re.search(f"({PATTERNS[layers]})$", path))
 
-    parts = source.trained_parts(settings)
-    named = {".".join(place): (place, module) for part in parts for place, module in candidates(part)}
-    for pattern in (*settings.only_layers, *settings.skip_layers):
-        if not any(re.search(pattern, name) for name in named):
-            raise DreamtuneError(
-                f"None of the {settings.layers} layers matches {pattern!r}. One is named {min(named)}."
-            )
-    chosen = [
-        found
-        for name, found in named.items()
-        if any(re.search(pattern, name) for pattern in settings.only_layers or [""])
-        and not any(re.search(pattern, name) for pattern in settings.skip_layers)
-    ]
-    if bare := set(parts) - {place[0] for place, _ in chosen}:
+
+def check_patterns(source: Source, settings: Resolved) -> None:
+    """Refuses a pattern that matches nothing, and patterns that leave a trained network no layer."""
+    trained = _places(source, source.trained_parts(settings), settings.layers)
+    # Skipping the text encoder's layers may be the very reason that it is not trained.
+    skippable = trained + _places(source, source.text_encoders, settings.layers)
+    for patterns, places in ((settings.only_layers, trained), (settings.skip_layers, skippable)):
+        for pattern in patterns:
+            if not any(_matches(place, [pattern]) for place in places):
+                example = ".".join(min(trained))
+                raise DreamtuneError(
+                    f"None of the {settings.layers} layers matches {pattern!r}. One is named {example}."
+                )
+    if bare := bare_parts(source, settings):
         raise DreamtuneError(f"--only-layers and --skip-layers leave nothing of the {min(bare)} to train.")
-    return chosen
+
+
+def bare_parts(source: Source, settings: Resolved) -> set[str]:
+    """The trained networks of which --only-layers and --skip-layers leave nothing."""
+    parts = source.trained_parts(settings)
+    return set(parts) - {place[0] for place in _places(source, parts, settings.layers) if _chosen(place, settings)}
+
+
+def _places(source: Source, parts: Sequence[str], layers: Layers) -> list[Place]:
+    """Found without loading a weight."""
+    return [place for part in parts for place, _ in _candidates(part, skeleton(part, source.config(part)), layers)]
+
+
+def _candidates(part: str, network: Any, layers: Layers) -> Iterator[tuple[Place, Any]]:
+    for path, module in network.named_modules():
+        if holds(layers, path):
+            yield (part, path.removeprefix(TEXT_MODEL)), module
+
+
+def _chosen(place: Place, settings: Resolved) -> bool:
+    return _matches(place, settings.only_layers or [""]) and not _matches(place, settings.skip_layers)
+
+
+def _matches(place: Place, patterns: Sequence[str]) -> bool:
+    return any(re.search(pattern, ".".join(place)) for pattern in patterns)
 
 
 def _fresh(weight: Tensor, settings: Resolved, generator: torch.Generator) -> Layer:

@@ -10,6 +10,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.files.aside import fresh_aside, move_into
 from dreamtune.runs import RunFolder
+from dreamtune.settings import Resolved
 
 RESULTS = (runs.LORA_FILE, runs.EMBEDDING_FILE, runs.MODEL_FOLDER, runs.PUBLISHED_FILE)
 # In a folder that never was a run, the user's own folders of these names are in nobody's way.
@@ -25,10 +26,16 @@ def claim(run: RunFolder, plan: Plan, identity: Mapping[str, Any], reporter: Rep
         if aside := _move_aside(run, root):
             reporter.say(f"The output folder holds earlier work, and {reason}. It moves to {aside}.")
     elif steps and settings.schedule != "constant" and before != settings.steps:
-        reporter.say(f"From here on, the learning rate follows a schedule of {settings.steps:,} steps, not {before:,}.")
+        reporter.say(_rescheduled(settings, before))
     if settings.resume and not steps:
         reporter.say(f"There is nothing to resume in {root}, so training starts from the beginning.")
-    run.describe(settings, identity)
+    run.describe(settings, identity, plan.defaults)
+
+
+def _rescheduled(settings: Resolved, before: int) -> str:
+    if before in settings.restart_at:
+        return f"The learning rate starts over for the steps after {before:,}, as it had fallen to zero."
+    return f"From here on, the learning rate follows a schedule of {settings.steps:,} steps, not {before:,}."
 
 
 def _why_not_continued(run: RunFolder, plan: Plan, identity: Mapping[str, Any]) -> str:

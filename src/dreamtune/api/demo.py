@@ -2,7 +2,6 @@
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from PIL import Image
 
@@ -24,15 +23,6 @@ POSES = {
     "black": (0.48, 0.56, 0.30),
 }
 NEW_BACKGROUNDS = ("yellow", "purple", "grey", "green")
-RECIPE: dict[str, Any] = {
-    "model": "miniature",
-    "rank": 8,
-    "layers": "transformer",
-    "lr": 1e-3,
-    "steps": 300,
-    "batch_size": 5,
-    "schedule": "cosine",
-}
 GUIDANCE = 3.0
 
 
@@ -45,7 +35,7 @@ def demo(output: str | Path = "runs/demo", *, reporter: Reporter | None = None) 
         from dreamtune.runtime.health import idle_card_problem
 
         device = "cpu" if (problem := idle_card_problem()) else "auto"
-        run = train(pictures[0].parent, output=output, name="demo", device=device, reporter=reporter, **RECIPE)
+        run = train(pictures[0].parent, model="miniature", output=output, name="demo", device=device, reporter=reporter)
         prompts = [CAPTION.format(background) for background in NEW_BACKGROUNDS]
         before, after = (
             sample(source, prompt=prompts, guidance=GUIDANCE, output=scratch, device=device, reporter=Reporter())

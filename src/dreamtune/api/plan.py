@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
 from dreamtune.data.dataset import Dataset
@@ -15,7 +16,9 @@ from dreamtune.errors import counted
 from dreamtune.families.source import Source
 from dreamtune.files import digest, file_digest
 from dreamtune.layout import Layout
+from dreamtune.runs import shaping_values
 from dreamtune.settings import Concept, Resolved
+from dreamtune.settings.presets import PLAIN
 
 if TYPE_CHECKING:
     from dreamtune.runtime.device import Runtime
@@ -69,6 +72,7 @@ class Plan:
     runtime: "Runtime"
     layout: Layout
     auto_precision: bool
+    defaults: dict[str, Any] = field(default_factory=dict)  # what was taken for the options that were left open
 
     @property
     def may_differ(self) -> list[str]:
@@ -81,7 +85,6 @@ class Plan:
         # Class images in the cache follow from the model and the prompt, and may be made again with other rounding.
         own = [[x.digest for x in images] for g, images in zip(groups, classes, strict=False) if g.concept.class_dir]
         optional = {
-            "concepts": [group.concept.shaping() for group in groups] if settings.concepts else None,
             "class_dir": own and digest(own),
             "hold_out": any(held := [group.dataset.held_out for group in groups]) and held,
             "start_from": [file_digest(path) for path in settings.start_from],
@@ -89,8 +92,7 @@ class Plan:
         return {
             "data": digest([group.dataset.digest() for group in groups]),
             "model": self.source.identity(),
-            "total_batch": settings.total_batch,
-            **settings.shaping(),
+            **shaping_values(settings),
             **{name: value for name, value in optional.items() if value},
         }
 
@@ -101,16 +103,31 @@ class Plan:
         text_lr = settings.text_encoder_lr
         rates = f"{settings.lr:g}" + (f" ({text_lr:g} for text)" if text_lr not in (None, settings.lr) else "")
         rates += f" with {settings.optimizer}" * (settings.optimizer != "adamw")
+        if settings.schedule != "constant":
+            rates += f", {settings.schedule}"
+        if settings.preset != PLAIN:
+            rows["Preset"] = str(settings.preset)
         images = sum(group.epoch for group in self.groups)
         epochs = round(settings.steps / math.ceil(images / settings.total_batch), 1)
         return rows | {
             "Training": _describe_method(settings),
             "Steps": f"{settings.steps:,} ({epochs:g} epochs) of {counted(settings.total_batch, 'image')}, "
             f"learning rate {rates}",
+            "Previews": _describe_previews(settings),
             "Device": self.runtime.describe() + f", and {settings.processes - 1} more" * (settings.processes > 1),
             "Precision": settings.precision,
             "Output": str(self.layout.root),
         }
+
+
+def _describe_previews(settings: Resolved) -> str:
+    previews = settings.each_preview()
+    if not previews:
+        return "none" if settings.no_previews else "none; --sample-every asks for them"
+    what = counted(len(previews), "prompt") if previews[1:] else f'"{shorten(previews[0].prompt, 80)}"'
+    if settings.asks_for_previews:
+        return f"{what}, every {counted(settings.sample_every or settings.checkpoint_every, 'step')}"
+    return f"{what}, within a tenth of the time"
 
 
 def _describe_method(settings: Resolved) -> str:

@@ -1,24 +1,27 @@
 """Everything that can be settled, and found wrong, before a model loads."""
 
-from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from dreamtune.api.continuation import plan_in
 from dreamtune.api.destination import check_inputs_are_safe
 from dreamtune.api.plan import Group, Plan
+from dreamtune.api.starting import read_start, review_start, settings_from_start
 from dreamtune.data.dataset import Dataset, read_dataset, refuse_broken
 from dreamtune.data.schedule import epoch_length
 from dreamtune.data.views import Framing
-from dreamtune.data.wording import word_pattern
+from dreamtune.data.wording import completed, word_pattern
 from dreamtune.errors import DreamtuneError, counted, listed
 from dreamtune.events import Reporter
 from dreamtune.families.locate import locate
 from dreamtune.families.source import Source
 from dreamtune.files import cache_root, check_writable, user_path
 from dreamtune.layout import Layout
-from dreamtune.runs import RunFolder, embedding_beside
+from dreamtune.runs import RunFolder
 from dreamtune.settings import Resolved, Settings
+from dreamtune.settings.presets import PLAIN
 from dreamtune.settings.recipes import held_out, output_folder, resolve
+from dreamtune.training.mindspore.limits import refuse_lacking
 
 if TYPE_CHECKING:
     from dreamtune.runtime.device import Runtime
@@ -38,23 +41,38 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, team: 
     for note in source.notes:
         reporter.say(note)
     runtime = _runtime(given, team)
-    given = replace(given, model=source.name, **_start(source, given, reporter))
-    plan, run = _settle(given, source, datasets, runtime, layout), RunFolder(output_folder(given))
+    given = replace(given, model=source.name)
+    run = RunFolder(output_folder(given))
+    start = read_start(source, given, reporter)
+
+    def settle(wanted: Settings) -> Plan:
+        wanted = replace(wanted, **settings_from_start(start, wanted))
+        plan = _settle(wanted, source, datasets, runtime, layout)
+        if wanted.train_text_encoder is None and _patterns_leave_out_text(source, plan.settings):
+            plan = _settle(replace(wanted, train_text_encoder=False), source, datasets, runtime, layout)
+        return plan
+
+    plan = plan_in(run, given, settle, runtime.team)
+    refuse_lacking(plan.settings)  # a stored run may have begun under another engine
     for folder in filter(None, (*(group.concept.class_dir for group in plan.groups), run.path, cache_root())):
         check_writable(folder)
+    review_start(start, source, given, plan.settings, reporter)
+    if plan.settings.has_adapter and plan.settings.preset == PLAIN and not given.preset:
+        reporter.say("This run began before there were presets, and keeps its settings. --preset starts a new one.")
     _review_rates(plan.settings, reporter)
     if given.only_layers or given.skip_layers:
-        from dreamtune.adapters.fresh import chosen_layers
-        from dreamtune.families.loading import skeleton
+        from dreamtune.adapters.fresh import check_patterns
 
-        chosen_layers(source, plan.settings, lambda part: skeleton(part, source.config(part)))
-    # A run goes on with the defaults that it began with. Any other run in its folder gets today's.
-    inherited = {name: value for name, value in run.earlier_defaults().items() if getattr(given, name) is None}
-    if inherited := runtime.team.gather(inherited)[0]:
-        as_before = _settle(replace(given, **inherited), source, datasets, runtime, layout)
-        same = runtime.team.leads and not run.differences(as_before.identity(), ["class_dir", *as_before.may_differ])
-        plan = as_before if runtime.team.any(same)[0] else plan
+        check_patterns(source, plan.settings)
     return plan
+
+
+def _patterns_leave_out_text(source: Source, settings: Resolved) -> bool:
+    if not (settings.train_text_encoder and (settings.only_layers or settings.skip_layers)):
+        return False
+    from dreamtune.adapters.fresh import bare_parts
+
+    return set(source.text_encoders) <= bare_parts(source, settings)
 
 
 def _runtime(given: Settings, team: "Team | None") -> "Runtime":
@@ -89,12 +107,20 @@ def _settle(
         resolution=source.size(given.resolution)[0],
         images=sum(epoch_length(n - spared, x) for n, spared, x in zip(counts, held, concepts, strict=True)),
         captioned=any(dataset.captioned for dataset in datasets),
+        prompts=[_own_prompt(dataset) for dataset in datasets],
     )
     groups = [
         Group(replace(dataset, concept=x), Framing(source.size(x.resolution, x.height), source.stride, x))
         for x, dataset in zip(settings.each_concept(), datasets, strict=True)
     ]
     return Plan(settings, source, groups, runtime, layout or Layout(settings.output), given.precision == "auto")
+
+
+def _own_prompt(dataset: Dataset) -> str:
+    """The prompt as it is trained on or, if there is none, the first caption."""
+    if dataset.concept.prompt:
+        return completed(dataset.concept.prompt, dataset.concept)
+    return next((text for example in dataset.examples for text in example.entry.captions if text), "")
 
 
 def _review(datasets: list[Dataset], given: Settings, reporter: Reporter) -> None:
@@ -125,29 +151,3 @@ def _anchored(values: dict[str, Any]) -> dict[str, Any]:
     """Absolute paths, so that the saved settings work from any folder."""
     paths = {name: user_path(values[name]) for name in (*PATHS, *PATHS_OR_IDS) if values.get(name)}
     return {name: str(path.absolute()) for name, path in paths.items() if name in PATHS or path.exists()}
-
-
-def _start(source: Source, given: Settings, reporter: Reporter) -> dict[str, Any]:
-    """What follows from the adapter that the run starts from."""
-    if not given.start_from:
-        return {}
-    from dreamtune.adapters.methods import starting_lora
-    from dreamtune.formats.lora.layers import method_of
-
-    lora, paths = starting_lora(source, given, reporter), tuple(path.absolute() for path in given.start_from)
-    if (method := method_of(lora)) != given.method:
-        raise DreamtuneError(f"{paths[0]} is a {method}. Give --method {method}.")
-    if idle := {part for part, _ in lora} - set(source.trained_parts(given)):
-        reporter.say(f"The starting LoRA's layers for the {min(idle)} are left out, as that is not being trained.")
-    for file in filter(None, map(embedding_beside, paths)):
-        reporter.say(
-            f"The token goes on from {file}." if given.token else f"{file} is left out, as there is no --token."
-        )
-    if method == "lokr":  # its layers' shapes are their own
-        return {"start_from": paths}
-    (rank, alpha), _ = Counter((layer.rank, layer.alpha) for layer in lora.values()).most_common(1)[0]
-    if given.rank not in (None, rank):
-        raise DreamtuneError(f"{given.start_from[0]} has rank {rank}, not {given.rank}.")
-    if given.alpha not in (None, alpha):
-        reporter.say(f"The starting LoRA keeps its alpha of {alpha:g}, so that it goes on at the strength it had.")
-    return {"rank": rank, "alpha": alpha, "start_from": paths}

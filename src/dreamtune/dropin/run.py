@@ -18,6 +18,8 @@ from dreamtune.layout import Layout
 from dreamtune.settings import Settings
 from dreamtune.settings.command_line import native_command
 from dreamtune.settings.options import flag
+from dreamtune.settings.presets import PLAIN
+from dreamtune.settings.train import PREVIEW_OPTIONS
 
 # Of two tools with one script name, the earlier is meant unless a flag of the later appears.
 TOOLS = [*diffusers.TOOLS, *forks.TOOLS, *kohya.TOOLS, *pinkney.TOOLS]
@@ -39,7 +41,8 @@ LAUNCH = {
     "use_fsdp": Flag(),
     **refused(None, "use_deepspeed"),
 }
-WHOLE = {"hold_out": 0, "validate_every": 0}  # unless asked, these tools train on every image and measure nothing
+# These tools have defaults of their own. Unless asked, they train on every image and measure nothing.
+THEIRS = {"preset": PLAIN, "hold_out": 0, "validate_every": 0}
 # dreamtune's own flags, which may also follow the script. They are never abbreviated, so they shadow nothing there.
 OWN = Parser(
     "",
@@ -88,11 +91,13 @@ def translate(words: Sequence[str]) -> Translation:
         given.typed.setdefault("mixed_precision", precision)
     given.check()
     job = Job(
-        given, WHOLE | tool.fixed | given.direct_options() | launch.direct_options(), asked_processes(launch, given)
+        given, THEIRS | tool.fixed | given.direct_options() | launch.direct_options(), asked_processes(launch, given)
     )
     layout = tool.translate(job)
     fit_to_devices(job, launch)
     options = {name: value for name, value in job.options.items() if value is not None}
+    if not any(options.get(name) for name in PREVIEW_OPTIONS):
+        options["no_previews"] = True
     # What a concept's table switches on counts as switched on.
     idle = list(Settings.idle(next(iter(options.get("concepts", [])), {}) | options))
     try:

@@ -19,5 +19,11 @@ def native_command(settings: Settings) -> str:
         for name, value in plain.items():
             if getattr(settings, name) != getattr(Settings, name):
                 values = value if isinstance(value, list) else [value]
-                words += [flag(name) if item is True else f"{flag(name)}={item}" for item in values]
+                words += [_word(name, item) for item in values]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def _word(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return flag(name if value else f"no_{name}")
+    return f"{flag(name)}={value}"

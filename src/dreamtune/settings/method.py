@@ -9,7 +9,8 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.settings.options import Options, option
 from dreamtune.settings.shared import ADAPTER, MODEL
 
-Layers = Literal["cross-attention", "attention", "attention-geglu", "transformer", "all"]
+Layers = Literal["cross-attention", "attention", "attention-geglu", "transformer", "all"]  # each holds the last
+PresetName = Literal["object", "person", "character", "style", "plain"]
 
 ANY, LOW_RANK, CONVOLUTIONS = "method=lora|dora|lokr", "method=lora|dora", "layers=all"
 TEXT = "train_text_encoder"
@@ -17,16 +18,36 @@ TEXT = "train_text_encoder"
 
 @dataclass(frozen=True, kw_only=True)
 class Method(Options):
+    preset: PresetName | None = option(
+        None,
+        MODEL,
+        "What the images show. It sets rank, layers, learning rate, schedule and length. Default: object.",
+        free=True,
+        needs=ANY,
+        neutral="plain",
+    )
     method: Literal["lora", "dora", "lokr", "embedding", "full"] = option(
         "lora", MODEL, "Train a small adapter, a new token alone, or every weight."
     )
-    train_text_encoder: bool = option(False, MODEL, "Train the text encoder too (both of SDXL's).", needs=f"{ANY}|full")
+    train_text_encoder: bool | None = option(
+        None,
+        MODEL,
+        "Train the text encoder too (both of SDXL's). Default: from the preset.",
+        needs=f"{ANY}|full",
+        neutral=False,
+    )
     freeze_unet: bool = option(False, MODEL, "Train the text encoder alone.", needs=TEXT)
 
-    rank: int | None = option(None, ADAPTER, "Width of the adapter. Default: 4.", least=1, below=10**6, needs=ANY)
-    alpha: float | None = option(None, ADAPTER, "It acts at alpha / rank. Default: the rank.", above=0, needs=ANY)
-    layers: Layers = option(
-        "attention", ADAPTER, "transformer adds feed-forward and projection layers; all, convolutions too.", needs=ANY
+    rank: int | None = option(
+        None, ADAPTER, "Width of the adapter. Default: from the preset.", least=1, below=10**6, needs=ANY
+    )
+    alpha: float | None = option(None, ADAPTER, "It acts at alpha / rank. Default: half the rank.", above=0, needs=ANY)
+    layers: Layers | None = option(
+        None,
+        ADAPTER,
+        "transformer adds feed-forward and projection layers; all, convolutions too. Default: from the preset.",
+        needs=ANY,
+        neutral="attention",
     )
     only_layers: tuple[str, ...] = option((), ADAPTER, "Of those, the ones that match. Repeatable.", needs=ANY)
     skip_layers: tuple[str, ...] = option((), ADAPTER, "Leave out those that match. Repeatable.", needs=ANY)
@@ -39,8 +60,8 @@ class Method(Options):
     lokr_factor: int | None = option(
         None, ADAPTER, "Longest side of the outer matrix. Default: near the square root.", least=1, needs="method=lokr"
     )
-    lora_init: Literal["normal", "uniform"] = option(
-        "normal", ADAPTER, "As diffusers starts it, or kohya.", needs=LOW_RANK
+    lora_init: Literal["normal", "uniform"] | None = option(
+        None, ADAPTER, "As diffusers starts it, or kohya. Default: uniform.", needs=LOW_RANK, neutral="normal"
     )
     start_from: tuple[Path, ...] = option((), ADAPTER, "Go on from this file, in any layout.", free=True, needs=ANY)
     dropout: float = option(0.0, ADAPTER, "Of the adapter's inner values.", least=0, below=1, needs=ANY)
@@ -62,7 +83,7 @@ class Method(Options):
 
     @property
     def learns_text(self) -> bool:
-        return self.train_text_encoder or self.token is not None
+        return bool(self.train_text_encoder) or self.token is not None
 
     def check_method(self) -> None:
         if self.method == "embedding" and self.token is None:

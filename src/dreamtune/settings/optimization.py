@@ -18,14 +18,25 @@ MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16, "lion": 4, "adafactor
 
 @dataclass(frozen=True, kw_only=True)
 class Optimization(Options):
-    lr: float | None = option(None, OPTIMIZER, "Learning rate. Default: from the recipe.", above=0)
-    text_encoder_lr: float | None = option(None, OPTIMIZER, "Default: the learning rate.", above=0, needs=TEXT)
+    lr: float | None = option(None, OPTIMIZER, "Learning rate. Default: from the preset or method.", above=0)
+    text_encoder_lr: float | None = option(
+        None, OPTIMIZER, "Default: a fifth of the learning rate; with --method full, all of it.", above=0, needs=TEXT
+    )
     token_lr: float | None = option(None, OPTIMIZER, "Of a new token beside an adapter.", above=0, needs="token")
     text_encoder_steps: int | None = option(
         None, OPTIMIZER, "The text encoder and a new token learn only this long.", least=1, needs=f"{TEXT}|token"
     )
     lora_plus: float = option(1.0, OPTIMIZER, "The up matrices learn this many times faster.", above=0, needs=LOW_RANK)
-    schedule: Schedule = option("constant", OPTIMIZER, "How the rate moves after the warm-up.")
+    schedule: Schedule | None = option(
+        None, OPTIMIZER, "How the rate moves after the warm-up. Default: cosine for an adapter.", neutral="constant"
+    )
+    restart_at: tuple[int, ...] = option(
+        (),
+        OPTIMIZER,
+        "Steps at which the cosine starts over. Default: where a finished run was given more steps.",
+        free=True,
+        needs="schedule=cosine",
+    )
     warmup_steps: int = option(0, OPTIMIZER, "Steps over which the rate rises from zero.", least=0)
     warmup_share: float = option(0.0, OPTIMIZER, "The same as a share of all steps.", least=0, below=1)
     schedule_cycles: int = option(1, OPTIMIZER, "Number of cycles.", least=1, needs="schedule=cosine_with_restarts")

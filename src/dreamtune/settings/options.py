@@ -35,6 +35,9 @@ class Option:
     below: float = math.inf
     free: bool = False  # may change while a run stays the same run
     needs: str = ""  # "name", "name|other" or "name=value|other": that without which this option does nothing
+    neutral: Any = (
+        None  # of an option that a recipe fills in: its value where it does not apply, which asks for nothing
+    )
 
     def applies(self, values: Mapping[str, Any]) -> bool:
         names, _, wanted = self.needs.partition("=")
@@ -48,6 +51,12 @@ class Option:
 
 def option(default: Any, group: str, help: str, **rules: Any) -> Any:
     return field(default=default, metadata={"option": Option(group, help, **rules)})
+
+
+def is_set(declared: Field[Any], value: Any) -> bool:
+    """Whether the value asks for something: it is neither the option's default nor its neutral value."""
+    neutral = declared.metadata["option"].neutral
+    return bool(value != declared.default and (neutral is None or value != neutral))
 
 
 def flag(name: str) -> str:
@@ -82,7 +91,7 @@ class Options:
         return {
             declared.name: rules.needed()
             for declared, rules in cls.declarations()
-            if known[declared.name] != declared.default and not rules.applies(known)
+            if is_set(declared, known[declared.name]) and not rules.applies(known)
         }
 
     def shaping(self) -> dict[str, Any]:
@@ -91,8 +100,16 @@ class Options:
         return {
             declared.name: plain[declared.name]
             for declared, rules in self.declarations()
-            if not rules.free and getattr(self, declared.name) != declared.default
+            if not rules.free and is_set(declared, getattr(self, declared.name))
         }
+
+    def left_open(self) -> set[str]:
+        """The names of the options that are at their defaults."""
+        return {declared.name for declared in fields(self) if getattr(self, declared.name) == declared.default}
+
+    def every_value(self) -> dict[str, Any]:
+        """As `to_mapping`, but with None for what is not set."""
+        return dict.fromkeys(vars(self)) | self.to_mapping()
 
     def part(self, kind: type[Part], **changes: Any) -> Part:
         """Those of these options that `kind` declares too."""

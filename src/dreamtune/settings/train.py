@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.settings.method import Method
-from dreamtune.settings.optimization import Optimization
+from dreamtune.settings.method import Layers, Method
+from dreamtune.settings.optimization import Optimization, Schedule
 from dreamtune.settings.options import option
 from dreamtune.settings.shared import (
     CAPTIONS,
@@ -25,23 +25,24 @@ from dreamtune.settings.shared import (
 Table = dict[str, Any]
 
 TABLES = ("concepts", "previews")  # these have no flag
+PREVIEW_OPTIONS = ("sample_prompt", "previews", "sample_every", "sample_first")  # each asks for previews
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(HardwareSettings, Optimization, Method, Concept, ModelChoice):
-    """A training run. `None` leaves a value to the recipe for the model and method."""
+    """A training run. `None` leaves a value to the preset, or to the recipe for the model and method."""
 
     concepts: tuple[Table, ...] = option((), DATA, "Several sets of images, each with its own options.", free=True)
 
     model: str = option("sd15", MODEL, "sd15, sd21, sdxl, a Hub id, a pipeline folder or a single file.", free=True)
     max_tokens: int | None = option(None, CAPTIONS, "Cut captions here. Default: read all, 75 at a time.", least=1)
 
-    steps: int | None = option(None, LENGTH, "Optimizer updates. Default: from the recipe.", least=1, free=True)
+    steps: int | None = option(None, LENGTH, "Optimizer updates. Default: by the number of images.", least=1, free=True)
     epochs: int | None = option(None, LENGTH, "Passes over the images, in place of steps.", least=1, free=True)
     batch_size: int = option(
         1, LENGTH, "Images in each process's batch. It is split if it does not fit.", least=1, free=True
     )
-    accumulate: int | None = option(None, LENGTH, "Batches in one step. Default: from the recipe.", least=1, free=True)
+    accumulate: int | None = option(None, LENGTH, "Batches in one step. Default: from the preset.", least=1, free=True)
     seed: int = option(0, LENGTH, "Decides every random draw.", least=0, below=2**63)
 
     name: str | None = option(None, OUTPUT, "Default: the data folder's name.", free=True)
@@ -64,10 +65,15 @@ class Settings(HardwareSettings, Optimization, Method, Concept, ModelChoice):
     push_to_hub: str | None = option(None, OUTPUT, "Upload the result to this Hub repository.", free=True)
     public: bool = option(False, OUTPUT, "Make a new repository public.", free=True, needs="push_to_hub")
 
-    sample_prompt: tuple[str, ...] = option((), PREVIEWS, "Draw a preview of this prompt. Repeatable.", free=True)
+    no_previews: bool = option(False, PREVIEWS, "Generate no previews.", free=True)
+    sample_prompt: tuple[str, ...] = option(
+        (), PREVIEWS, "Generate a preview of this prompt. Repeatable. Default: the run's own.", free=True
+    )
     sample_count: int = option(1, PREVIEWS, "Pictures of each prompt.", least=1, free=True, needs="sample_prompt")
-    sample_every: int | None = option(None, PREVIEWS, "Default: with each checkpoint.", least=1, free=True)
-    sample_first: bool = option(False, PREVIEWS, "Draw them before training too.", free=True)
+    sample_every: int | None = option(
+        None, PREVIEWS, "Steps between previews. Default: with checkpoints.", least=1, free=True
+    )
+    sample_first: bool = option(False, PREVIEWS, "Generate them before training too.", free=True)
     previews: tuple[Table, ...] = option((), PREVIEWS, "Prompts, each with the picture options of sample.", free=True)
 
     processes: int = option(1, HARDWARE, "Train on this many devices of this machine.", least=1, below=65537, free=True)
@@ -85,6 +91,9 @@ class Settings(HardwareSettings, Optimization, Method, Concept, ModelChoice):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name, value in self._implied().items():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, value)
         if self.data and self.concepts:
             raise DreamtuneError("Give a data folder or [[concepts]], not both.")
         for concept in self.each_concept():
@@ -94,8 +103,8 @@ class Settings(HardwareSettings, Optimization, Method, Concept, ModelChoice):
             raise DreamtuneError("Give --steps or --epochs, not both.")
         if not self.model.strip():
             raise DreamtuneError("--model is empty.")
-        if not self.each_preview() and (self.sample_every or self.sample_first):
-            raise DreamtuneError("--sample-every and --sample-first have no effect without --sample-prompt.")
+        if self.no_previews:
+            self.refuse(PREVIEW_OPTIONS, "with --no-previews")
         if self.token_lr and not self.has_adapter:
             raise DreamtuneError("--token-lr has no effect without an adapter. Give --lr.")
         if self.max_timestep and self.min_timestep >= self.max_timestep:
@@ -103,6 +112,20 @@ class Settings(HardwareSettings, Optimization, Method, Concept, ModelChoice):
         self.check_method()
         self.points()
         self.optimizer_arguments()
+
+    def _implied(self) -> dict[str, Any]:
+        """What an adapter's other options take for granted, of that which a preset would decide."""
+        if not self.has_adapter:
+            return {}
+        implied: dict[str, Any] = {}
+        tuned = self.text_encoder_lr or self.text_encoder_weight_decay is not None
+        if tuned or self.freeze_unet or (self.text_encoder_steps and not self.token):
+            implied["train_text_encoder"] = True
+        if self.conv_rank or self.conv_alpha:
+            implied["layers"] = "all"
+        if self.restart_at:
+            implied["schedule"] = "cosine"
+        return implied
 
     def each_concept(self) -> list[Concept]:
         """What a table leaves out, it takes from the top level, unless that is there for other tables."""
@@ -116,9 +139,18 @@ class Settings(HardwareSettings, Optimization, Method, Concept, ModelChoice):
         ]
 
     def each_preview(self) -> list[Preview]:
-        tables = [{"prompt": prompt, "count": self.sample_count} for prompt in self.sample_prompt] + [*self.previews]
+        """The previews that the run may generate."""
+        tables = [{"prompt": prompt, "count": self.sample_count} for prompt in self._prompts()] + [*self.previews]
         usual = {"seed": self.seed, "resolution": self.resolution, "height": self.height}
         return [Preview.from_mapping(usual | table) for table in tables]
+
+    def _prompts(self) -> tuple[str, ...]:
+        return self.sample_prompt
+
+    @property
+    def asks_for_previews(self) -> bool:
+        """Previews that were asked for are generated whatever they cost."""
+        return any(getattr(self, name) for name in PREVIEW_OPTIONS)
 
     @property
     def encodes_text_live(self) -> bool:
@@ -126,9 +158,22 @@ class Settings(HardwareSettings, Optimization, Method, Concept, ModelChoice):
         return self.learns_text or any(concept.varies_tags for concept in self.each_concept())
 
 
-class Resolved(Settings):
+@dataclass(frozen=True, kw_only=True)
+class _Derived(Settings):
+    """Adds what follows from the data. It is found anew each time, and has no flag."""
+
+    own_prompts: tuple[str, ...] = option((), PREVIEWS, "Previewed where no prompt is given for that.", free=True)
+
+    def _prompts(self) -> tuple[str, ...]:
+        return self.sample_prompt + self.own_prompts
+
+
+class Resolved(_Derived):
     """Settings once the recipe has filled them in. The annotations only narrow the types."""
 
+    layers: Layers
+    train_text_encoder: bool
+    schedule: Schedule
     resolution: int
     steps: int
     accumulate: int

@@ -33,6 +33,8 @@ class MetricsLog:
         self._readback: Readback[tuple[int, float, Mapping[str, float]]] = Readback()
         self._clock = time.perf_counter()
         self._recent_loss = math.nan
+        self._seconds = 0.0
+        self._rows = 0
         self.skipped = self._skipped_in_a_row = 0
         if steps:
             reporter.progress("Training", steps.start, steps.stop)
@@ -54,6 +56,11 @@ class MetricsLog:
         """Updates have stopped, though not yet for long enough to give up."""
         return self._skipped_in_a_row >= 3
 
+    @property
+    def seconds_a_step(self) -> float:
+        """The mean since this log was opened, without the pauses."""
+        return self._seconds / max(self._rows, 1)
+
     def flush(self, *, everything: bool = True) -> None:
         for (number, rate, extra), (loss, norm, skipped) in self._readback.take(everything=everything):
             self._write(number, rate, loss, norm, bool(skipped), extra)
@@ -63,6 +70,8 @@ class MetricsLog:
 
     def _write(self, step: int, lr: float, loss: float, norm: float, skipped: bool, extra: Mapping[str, float]) -> None:
         began, self._clock = self._clock, time.perf_counter()
+        self._seconds += self._clock - began
+        self._rows += 1
         row = {"step": step, "loss": loss, "lr": lr, "seconds": round(self._clock - began, 6), "grad_norm": norm}
         finite = {name: value if math.isfinite(value) else None for name, value in {**row, **extra}.items()}
         with self._path.open("a", encoding="ascii", newline="\n") as file:

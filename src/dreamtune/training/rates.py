@@ -14,10 +14,10 @@ def rate_factor(settings: Resolved, step: int) -> float:
     warmup = settings.warmup_steps or int(settings.warmup_share * settings.steps)
     if step < warmup:
         return step / warmup
-    progress = (step - warmup) / (settings.steps - warmup)
+    start = max([warmup, *(at for at in settings.restart_at if at <= step)])
+    end = min([settings.steps, *(at for at in settings.restart_at if at > step)])
+    progress = (step - start) / (end - start)
     match settings.schedule:
-        case "constant":
-            return 1.0
         case "piecewise":
             steps, shares = zip(*settings.points(), strict=True)
             return float(np.interp(step, steps, shares))
@@ -28,3 +28,5 @@ def rate_factor(settings: Resolved, step: int) -> float:
         case "polynomial":
             floor = min(1.0, POLYNOMIAL_FLOOR / settings.lr)
             return floor + (1 - floor) * math.pow(1 - progress, settings.schedule_power)
+        case _:
+            return 1.0

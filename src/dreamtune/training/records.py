@@ -34,6 +34,14 @@ class Records:
     def stalled(self) -> bool:
         return False
 
+    def seconds_a_step(self) -> float:
+        """0 until a step has been logged."""
+        return 0.0
+
+    def previewed(self) -> set[int]:
+        """The steps that have previews."""
+        return set()
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         yield
@@ -66,6 +74,12 @@ class RunRecords(Records):
 
     def stalled(self) -> bool:
         return self._log.stalled
+
+    def seconds_a_step(self) -> float:
+        return self._log.seconds_a_step
+
+    def previewed(self) -> set[int]:
+        return set(self._run.previews())
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ from dreamtune.settings.options import flag
 # Each setting that the engine limits, with the values that it takes.
 ALLOWED: dict[str, tuple[object, ...]] = {
     "method": ("lora", "full"),
-    "train_text_encoder": (False,),
+    "train_text_encoder": (None, False),
     "token": (None,),
     "shuffle_tags": (False,),  # these two put the text encoder into the step
     "tag_dropout": (0,),

@@ -11,6 +11,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.families.locate import SHORT_NAMES
 from dreamtune.settings import Concept, Settings
 from dreamtune.settings.command_line import native_command
+from dreamtune.settings.presets import DEFAULT
 from dreamtune.settings.train import TABLES
 from dreamtune.web.files import Files, run_url
 from dreamtune.web.jobs import read_note
@@ -37,7 +38,9 @@ from dreamtune.web.run import Run
 def form_like(run: Run) -> dict[str, Any]:
     form = read_note(run.form_file) or {"options": run.options()}
     options = form["options"]
-    return form | {"options": options | {"name": None, "model": short_name(options.get("model", Settings.model))}}
+    subject = options["preset"] if options.get("preset") in SUBJECTS else DEFAULT
+    own = {"name": None, "restart_at": None, "model": short_name(options.get("model", Settings.model))}
+    return {"subject": subject} | form | {"options": options | own}
 
 
 class NewRun:
@@ -67,7 +70,7 @@ class NewRun:
 
     def _draw_subject(self) -> None:
         add, draft = self._form.add, self._draft
-        self._subject = choice_cards(SUBJECTS, draft.get("subject", "object"))
+        self._subject = choice_cards(SUBJECTS, draft.get("subject", DEFAULT))
         with box("fields"):
             about = "A rare word that will call it up in your prompts. Captions that lack it are given it."
             self._word = add("trigger", "Trigger word", about).widget
@@ -76,9 +79,8 @@ class NewRun:
                 ui.label("One plain word: dog, teapot, woman, style.").classes("hint")
             add("prompt", "Prompt", "The caption of each photo that has none.")
             add("class_prompt", "Class prompt", "Optional, and slower. Keeps others of its kind from looking like it.")
-        add(
-            "sample_prompt", "Preview prompts", "Drawn again and again during training, so that you can watch it learn."
-        )
+            add("sample_prompt", "Preview prompts", "Optional. Without any, you watch it learn on its own prompt.")
+            add("no_previews", "No previews", "Previews of its own prompt take a tenth of the time at most.")
 
     def _draw_base(self, model: str) -> None:
         async def browse() -> None:
@@ -96,7 +98,7 @@ class NewRun:
     def _draw_start(self) -> None:
         with box("fields"):
             self._form.add("name", "Name", "Of the run and of its file.")
-            self._form.add("steps", "Steps", "Leave it empty for what suits the model. You can add more later.")
+            self._form.add("steps", "Steps", "Leave it empty for what suits the photos. You can add more later.")
         with ui.expansion("Expert settings", icon="tune").classes("fold outer"):
             self._form.add_the_rest(without=("data", "output", "resume", *TABLES))
         with ui.expansion("The same as a command", icon="terminal").classes("fold outer"):
@@ -111,7 +113,7 @@ class NewRun:
     def _suggested(self) -> dict[str, Any]:
         subject = SUBJECTS[self._subject.value]
         self._noun.props["placeholder"] = subject.noun
-        return subject.options(self._word.value or "", self._noun.value or "") | BASES[self._base.value].options
+        return subject.options(self._word.value or "", self._noun.value or "")
 
     def _apply_preset(self) -> None:
         """What the user has typed over stays."""
@@ -127,7 +129,7 @@ class NewRun:
         if self._base.value != OTHER:
             values["model"] = self._base.value
         # A preset must not be the cause of an error.
-        idle = [*Settings.idle(values), *["sample_first"] * ("sample_prompt" not in values)]
+        idle = Settings.idle(values)
         return {name: value for name, value in values.items() if name not in idle or value != self._preset.get(name)}
 
     def _named(self) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class Progress:
         if previews:
             picture_table(self._run, previews, lambda step: ui.label(step_name(step)))
         else:
-            ui.label("None yet. A run with preview prompts draws them at each checkpoint.").classes("empty")
+            ui.label("None yet. They come with checkpoints, unless they are off or the run is short.").classes("empty")
 
 
 def _chart() -> dict[str, Any]:

@@ -1,0 +1,113 @@
+"""A run goes on with the defaults that it began with. Any other run in its folder gets today's."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dreamtune.api.plan import Plan
+from dreamtune.errors import DreamtuneError
+from dreamtune.runs import RunFolder
+from dreamtune.settings import Resolved, Settings
+from dreamtune.settings.file import without_rivals
+from dreamtune.settings.presets import PLAIN
+
+if TYPE_CHECKING:
+    from dreamtune.runtime.team import Team
+
+# Options that may change while a run stays the same run, but must not change by themselves.
+HELD = ("preset", "steps", "batch_size", "accumulate", "hold_out", "no_previews")
+
+
+class Stored(NamedTuple):
+    """What the leader reads of the run in the folder, for all processes."""
+
+    defaults: dict[str, Any]
+    preset: str
+    restarts: list[int]
+    steps: int
+    finished: bool
+
+
+def plan_in(run: RunFolder, given: Settings, settle: Callable[[Settings], Plan], team: "Team") -> Plan:
+    """The plan of the run that the folder holds, if the command is that run's, and otherwise a new run's."""
+    plan = settle(given)
+    found = team.gather(_read(run) if team.leads else None)[0]
+    if found:
+        stored = Stored(*found)
+        for defaults in (stored.defaults, {}):
+            candidate = _as_before(given, defaults, stored, settle)
+            same = team.leads and candidate is not None and not _differs(run, candidate)
+            if team.any(same)[0] and candidate:
+                settings = _with_restarts(candidate.settings, stored)
+                return replace(candidate, settings=settings, defaults=_defaults(given, settings) | stored.defaults)
+    return replace(plan, defaults=_defaults(given, plan.settings))
+
+
+def _read(run: RunFolder) -> Stored | None:
+    """None if there is nothing to go on from."""
+    if not run.checkpoint_steps():
+        return None
+    values = run.recorded_settings()
+    return Stored(
+        run.defaults(), values.get("preset", PLAIN), values.get("restart_at", []), run.planned_steps(), run.finished()
+    )
+
+
+def _differs(run: RunFolder, plan: Plan) -> bool:
+    # Class images are not there yet. `claim` compares them.
+    return bool(run.differences(plan.identity(), ["class_dir", *plan.may_differ]))
+
+
+def _as_before(
+    given: Settings, defaults: dict[str, Any], stored: Stored, settle: Callable[[Settings], Plan]
+) -> Plan | None:
+    """The command's plan with these defaults in place of today's. None if they do not go with it."""
+    if defaults and (given.preset or defaults.get("preset")) != stored.preset:
+        return None
+    inherited = _inherited(given, defaults)
+    try:
+        wanted = replace(given, **inherited)
+        plan = settle(wanted)
+        # A command without a length never makes a run shorter, which would make it another run.
+        if not (given.steps or given.epochs) and plan.settings.steps < stored.steps:
+            plan = settle(replace(wanted, steps=stored.steps))
+        # What the run did without stays off, even if a preset has since taken it up.
+        unset: dict[str, Any] = {name: None for name, value in inherited.items() if value is None}
+        return replace(plan, settings=replace(plan.settings, **unset))
+    except DreamtuneError:
+        return None
+
+
+def _inherited(given: Settings, defaults: dict[str, Any]) -> dict[str, Any]:
+    """Those of the defaults that the command leaves open."""
+    left_open = given.left_open()
+    typed = {name: value for name, value in vars(given).items() if name not in left_open}
+    inherited = {name: value for name, value in without_rivals(defaults, typed).items() if name in left_open}
+    if len(tables := defaults.get("concepts", ())) == len(given.concepts):
+        inherited["concepts"] = [filled | table for filled, table in zip(tables, given.concepts, strict=True)]
+    return inherited
+
+
+def _defaults(given: Settings, settings: Resolved) -> dict[str, Any]:
+    """The values that stand where the command left an option open. The precision follows the device instead."""
+    lasting = {declared.name for declared, rules in given.declarations() if not rules.free or declared.name in HELD}
+    names = (given.left_open() & lasting) - {"precision"}
+    if given.epochs:
+        names.discard("steps")
+    defaults = {name: value for name, value in settings.every_value().items() if name in names}
+    if given.concepts:
+        defaults["concepts"] = [
+            {name: value for name, value in filled.items() if name not in table and getattr(given, name) is None}
+            for filled, table in zip(settings.concepts, given.concepts, strict=True)
+        ]
+    return defaults
+
+
+def _with_restarts(settings: Resolved, stored: Stored) -> Resolved:
+    """A finished cosine has fallen to zero, and the tail of a longer one would teach added steps next to nothing."""
+    if settings.schedule != "cosine":
+        return settings
+    steps = {*settings.restart_at, *stored.restarts}
+    if stored.finished and stored.steps < settings.steps and settings.preset != PLAIN:
+        steps.add(stored.steps)
+    return replace(settings, restart_at=tuple(sorted(steps)))
