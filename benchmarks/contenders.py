@@ -47,6 +47,8 @@ def ours(job: Job, reporter: dreamtune.Reporter | None = None, **options: object
             prompt="a photo of sks dog",
             output=Path(scratch, "run"),
             checkpoint_every=job.steps,
+            preset="plain",
+            no_previews=True,
             reporter=reporter or dreamtune.Reporter(),
             **vars(job) | options,
         )

@@ -18,7 +18,7 @@ from dreamtune.evaluation.rule import TITLES
 from dreamtune.files import digest
 from dreamtune.runs import CHECKPOINTS, MODEL_FOLDER, RunFolder
 from dreamtune.settings.evaluate import EvaluateSettings
-from dreamtune.settings.file import read_settings
+from dreamtune.settings.file import read_settings, without_rivals
 
 INDEX, IDENTIFIER, PICTURES = "prompts_and_classes.txt", "sks", 4
 LIVE = ("cat", "dog")  # the classes that get the second list of prompts
@@ -61,7 +61,8 @@ def _score(folder: Path, kind: str, prompts: list[str], recipe: dict[str, Any], 
     if not (scores := run.scores()) or scores["missing"]:
         subject = {"prompt": f"a {IDENTIFIER} {kind}", "model": options.model, "output": run.path}
         prior = {"class_prompt": f"a {kind}"} if "class_images" in recipe else {}
-        dreamtune.train(folder, **{"keep_checkpoints": 1} | recipe | subject | prior)
+        lean = without_rivals({"keep_checkpoints": 1, "no_previews": True}, recipe)
+        dreamtune.train(folder, **lean | recipe | subject | prior)
         wanted = {"checkpoint": run.settings().steps, "prompt": prompts, "count": PICTURES, "identifier": IDENTIFIER}
         scores = dreamtune.evaluate(run.path, **wanted | judges)
     if not scores["missing"]:  # thirty full models with their checkpoints would take half a terabyte

@@ -45,6 +45,7 @@ def prepared(folder: Path, options: dict[str, Any]) -> Trainer:
     made: list[Trainer] = []
     with patch.object(Trainer, "train", lambda self: made.append(self) or []):
         usual = {"prompt": "a dog, small, red, running", "steps": 100, "validate_every": 0}
+        usual |= {"preset": "plain", "no_previews": True}
         dreamtune.train(folder / "photos", output=folder / "run", reporter=dreamtune.Reporter(), **usual | options)
     return made[0]
 

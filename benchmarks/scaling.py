@@ -27,7 +27,7 @@ BACKWARD_SHARE = 2 / 3  # of a full fine-tune's step, behind which the exchange 
 
 
 def gradient_bytes(kind: str, method: str) -> int:
-    source, settings, *_ = planned(kind, {"method": method}, PLENTY)
+    source, settings, *_ = planned(kind, {"method": method, "preset": "plain"}, PLENTY)
     lora = (settings.rank or 0) * Footprint(source, source.size(None), False).lora_width(text=False)
     return 4 * (lora or source.parameter_count("unet"))
 
