@@ -1,0 +1,135 @@
+"""Whether the defaults learn: the miniature is taught five characters, each from five images and one prompt.
+
+python -m benchmarks.learning [--sheet FILE.png]
+
+Images are generated at the demo's guidance, which suits the miniature, and again at the default of `sample`.
+It exits with status 1 if a character is in fewer than 12 of its 16 images, or if the judge accepts a wrong image.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterable
+from functools import cache
+from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import process_time
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from PIL import Image
+
+import dreamtune
+from dreamtune.api.demo import GUIDANCE, POSES
+from dreamtune.miniature.drawing import CHARACTER, COLOURS, Canvas, Creature
+from dreamtune.sheets import sheet
+from dreamtune.training.previews import Previews
+
+PROMPT = "a sks creature"
+COUNT = 16
+ENOUGH = 12
+# No body has a colour that the model has a word for, and no trim has that of a training background.
+CHARACTERS = {
+    "teal, red ears": CHARACTER,
+    "brown, yellow horns": Creature("square", (130, 75, 30), "horns", COLOURS["yellow"], COLOURS["white"]),
+    "lime, purple hat": Creature("circle", (160, 235, 40), "hat", COLOURS["purple"], COLOURS["black"]),
+    "magenta, green feet": Creature("square", (225, 30, 170), "feet", COLOURS["green"], COLOURS["white"]),
+    "navy, red wings": Creature("circle", (20, 30, 120), "wings", COLOURS["red"], COLOURS["white"]),
+}
+# The VAE tints and blurs small parts. With these limits its copies of the training images pass, and near misses fail.
+TOLERANCE = 80  # a distance in RGB, less than that between any two colours used here
+LEAST_SHARE = 0.6  # of each part's pixels must have that part's colour
+MOST_SPILT = 0.05  # of the background may have the colour of the body or the trim
+QUIET = dreamtune.Reporter()
+
+
+def portrait(creature: Creature, background: tuple[int, int, int], pose: tuple[float, float, float]) -> Image.Image:
+    canvas = Canvas(background, *pose)
+    creature.draw(canvas)
+    return canvas.picture()
+
+
+@cache
+def stencils(body: str, trim: str) -> np.ndarray:
+    """Masks of shape (poses, parts, pixels). The parts are background, body, trim and eyes, without their edges."""
+    marks = [(0, 0, 0), (255, 0, 0), (0, 255, 0), (0, 0, 255)]
+    marked = Creature(body, marks[1], trim, marks[2], marks[3])
+    poses = product(np.linspace(0.42, 0.58, 11), np.linspace(0.44, 0.6, 11), np.linspace(0.24, 0.32, 5))
+    drawn = np.stack([np.asarray(portrait(marked, marks[0], pose)).reshape(-1, 3) for pose in poses])
+    return np.stack([(drawn == mark).all(axis=-1) for mark in marks], axis=1)
+
+
+def shows(image: Image.Image, creature: Creature) -> bool:
+    """Whether, in some pose, its body, trim and eyes all have their colours, and the background has neither.
+
+    It goes by colour and place, so it does not tell a round body from a square one.
+    """
+    pixels = np.asarray(image, dtype=float).reshape(-1, 3)
+    colours = (creature.colour, creature.trim_colour, creature.eye_colour)
+    body, trim, eyes = (np.linalg.norm(pixels - colour, axis=-1) < TOLERANCE for colour in colours)
+    masks = stencils(creature.body, creature.trim)
+    shares = (masks & np.stack([body | trim, body, trim, eyes])).sum(axis=-1) / masks.sum(axis=-1)
+    return bool(((shares[:, 0] <= MOST_SPILT) & (shares[:, 1:].min(axis=1) >= LEAST_SHARE)).any())
+
+
+def matches(images: Iterable[Image.Image], creature: Creature) -> int:
+    return sum(shows(image, creature) for image in images)
+
+
+def teach(creature: Creature, folder: Path) -> tuple[Path, float]:
+    """The folder of a run that was given only data, prompt and model, and its previews' share of the process time."""
+    photos = folder / "photos"
+    photos.mkdir(parents=True)
+    for background, pose in POSES.items():
+        portrait(creature, COLOURS[background], pose).save(photos / f"{background}.png")
+    draw = Previews.draw
+    seconds = []
+
+    def timed(*arguments: Any) -> None:
+        began = process_time()
+        draw(*arguments)
+        seconds.append(process_time() - began)
+
+    began = process_time()
+    with patch.object(Previews, "draw", timed):
+        run = dreamtune.train(photos, prompt=PROMPT, model="miniature", output=folder / "run", reporter=QUIET)
+    return run, sum(seconds) / (process_time() - began)
+
+
+def generate(source: str | Path, folder: Path, guidance: float | None = GUIDANCE) -> list[Image.Image]:
+    """The images of the training prompt from the first seeds."""
+    files = dreamtune.sample(source, prompt=PROMPT, count=COUNT, guidance=guidance, output=folder, reporter=QUIET)
+    return [Image.open(file).convert("RGB") for file in files]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--sheet", type=Path, help="save all the images in this file")
+    args = parser.parse_args()
+    learnt = {}
+    steered = {}
+    shares = {}
+    with TemporaryDirectory() as scratch:
+        base = generate("miniature", Path(scratch, "base"))
+        for name, creature in CHARACTERS.items():
+            run, shares[name] = teach(creature, Path(scratch, name))
+            learnt[name] = generate(run, run / "generated")
+            steered[name] = generate(run, run / "generated", guidance=None)
+    if args.sheet:
+        rows = [("base model", base), *learnt.items(), *((f"{name}, guidance 7.5", x) for name, x in steered.items())]
+        sheet(rows, 96, COUNT).save(args.sheet)
+    print(f"| Character | Of {COUNT} | At guidance 7.5 | Base model | The other LoRAs | Time in previews |")
+    print("|---|---|---|---|---|---|")
+    passed = True
+    for name, creature in CHARACTERS.items():
+        own = matches(learnt[name], creature)
+        before = matches(base, creature)
+        others = sum(matches(images, creature) for other, images in learnt.items() if other != name)
+        print(f"| {name} | {own} | {matches(steered[name], creature)} | {before} | {others} | {shares[name]:.1%} |")
+        passed = passed and own >= ENOUGH and not before and not others
+    sys.exit(0 if passed else 1)
+
+
+if __name__ == "__main__":
+    main()
