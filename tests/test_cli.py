@@ -150,8 +150,9 @@ def test_help_and_mistakes_do_not_import_torch():
         ("sd1", {"epochs": 200, "batch_size": 3}, 28, True, (2000, 1e-4, 3, 4)),
     ],
 )
-def test_defaults_are_the_documented_recipes(family, options, images, captioned, expected):
-    settings = resolve(Settings(data="x", **options), family=family, resolution=512, images=images, captioned=captioned)
+def test_the_plain_recipes_are_as_documented(family, options, images, captioned, expected):
+    given = Settings(data="x", preset="plain", **options)
+    settings = resolve(given, family=family, resolution=512, images=images, captioned=captioned)
     assert (settings.steps, settings.lr, settings.total_batch, settings.rank) == expected
 
 

@@ -26,7 +26,7 @@ def test_the_simulated_card_trains_resumes_and_draws_as_the_cpu_does(train, phot
     options = {"prompt": PROMPT, "model": "miniature", "lr": 1e-3, "precision": "fp32", "ema": True, "steps": 4}
     options |= {"train_text_encoder": True, "class_prompt": "a dog", "class_images": 1, "class_dir": "dogs"}
     options |= {"method": "dora", "token": "<a>", "dropout": 0.1, "max_weight_norm": 0.01, "validate_every": 2}
-    options |= {"previews": [{"prompt": "a dog", "steps": 2}]}
+    options |= {"previews": [{"prompt": "a dog", "steps": 2}], "preset": "plain"}
     program = f"""
 import dreamtune, pytest, torch
 for steps in (2, 4):

@@ -23,7 +23,7 @@ from tests.helpers import PROMPT, Listener, losses, metrics, photo, relative_err
 
 # With a large epsilon an update is proportional to its gradient, so a wrongly scaled sum would show.
 SENSITIVE = {"lr": 0.05, "epsilon": 0.1, "max_grad_norm": 0.0, "schedule": "cosine", "warmup_steps": 1, "steps": 6}
-NATIVE = [f"--prompt={PROMPT}", "--model=miniature", "--precision=fp32", "--device=cpu"]
+NATIVE = [f"--prompt={PROMPT}", "--model=miniature", "--precision=fp32", "--device=cpu", "--preset=plain"]
 
 
 def assert_same_run(found, expected):

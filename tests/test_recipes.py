@@ -323,7 +323,7 @@ def test_a_run_stored_in_format_1_goes_on_as_it_began(train, tmp_path, listener)
     run = shutil.copytree(stored, tmp_path / "run")
     assert len(dreamtune.sample(run, prompt="a dog", steps=2, reporter=listener)) == 1
     for steps in (3, 4):
-        train(data, rank=1, batch_size=2, steps=steps)
+        train(data, preset=None, rank=1, batch_size=2, steps=steps)
         assert f"Continuing from step {steps - 1}" in listener.said
     repeated = dreamtune.train(config=stored / "settings.toml", output="again", steps=4, reporter=listener)
     for folder in (run, repeated):

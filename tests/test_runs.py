@@ -88,7 +88,7 @@ def test_a_folder_that_was_no_run_keeps_its_own_subfolders(train, tmp_path):
 def test_a_flag_takes_along_what_followed_the_value_it_overrides(train):
     config = train(train_text_encoder=True, steps=1) / "settings.toml"
     changed = gather_settings(config, {"rank": 16, "lr": 1e-6})
-    assert (changed.alpha, changed.text_encoder_lr) == (None, None)
+    assert (changed.alpha, changed.text_encoder_lr) == (16, 1e-6)
     assert gather_settings(config, {"method": "full"}).rank is None
     config.write_text("[[concepts]]\ndata = 'photos'\nprompt = 'a'\nclass-prompt = 'b'")
     (concept,) = gather_settings(config, {"prompt": "typed"}).each_concept()
@@ -140,7 +140,7 @@ def test_how_a_step_is_split_does_not_matter(train, monkeypatch):
 def test_the_settings_file_repeats_the_run(train, listener, monkeypatch, photos):
     first = train("photos", epochs=2, steps=None, batch_size=2, rank=2, seed=3, sample_prompt='"quoted" \\ é')
     stored = tomllib.loads((first / "settings.toml").read_text("utf-8"))
-    assert (stored["format"], stored["steps"], stored["alpha"], stored["resolution"]) == (2, 6, 2, 64)
+    assert (stored["format"], stored["steps"], stored["alpha"], stored["resolution"]) == (3, 6, 2, 64)
     monkeypatch.chdir(first)
     second = dreamtune.train(config="settings.toml", output="../second", reporter=listener)
     assert identical(result(second), result(first))

@@ -14,11 +14,12 @@ import dreamtune
 from dreamtune import DreamtuneError
 from dreamtune.data.views import Framing
 from dreamtune.settings import Concept
+from dreamtune.settings.presets import PRESETS
 from dreamtune.web import uploads
 from dreamtune.web.album import Album, thumbnail
 from dreamtune.web.jobs import PROCESS, VANISHED, read_note, write_note
 from dreamtune.web.library import Library
-from dreamtune.web.presets import BASES, SUBJECTS
+from dreamtune.web.presets import SUBJECTS
 from dreamtune.web.run import Run
 from tests.helpers import PROMPT, distance, fingerprint, photo
 
@@ -68,11 +69,12 @@ def test_without_nicegui_it_says_what_to_install(monkeypatch):
         dreamtune.ui()
 
 
-@pytest.mark.parametrize("subject", SUBJECTS)
-@pytest.mark.parametrize("base", BASES)
-def test_every_preset_is_a_valid_run_that_uses_the_trigger_word(subject, base):
-    settings = dreamtune.Settings(data="photos", **SUBJECTS[subject].options("zwx", "{elf}") | BASES[base].options)
-    assert all("zwx {elf}" in prompt for prompt in (settings.prompt, *settings.sample_prompt))
+@pytest.mark.parametrize("subject", PRESETS["sd1"])
+def test_every_preset_is_a_valid_run_that_uses_the_trigger_word(subject):
+    settings = dreamtune.Settings(data="photos", **SUBJECTS[subject].options("zwx", "{elf}"))
+    assert "zwx {elf}" in settings.prompt
+    assert settings.preset == subject
+    assert settings.shaping().keys() <= {"class_prompt"}
     assert settings.class_prompt == ("a photo of a {elf}" if subject == "person" else None)
 
 
