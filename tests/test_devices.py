@@ -53,7 +53,7 @@ def test_a_card_that_saturates_still_skips_the_steps_that_overflow(photos, tmp_p
 import dreamtune
 from dreamtune.training import step
 step.FIRST_LOSS_SCALE = 2.0**26
-dreamtune.train("photos", prompt="a dog", model="miniature", steps=16, output="run")
+dreamtune.train("photos", prompt="a dog", model="miniature", preset="plain", steps=16, output="run")
 """
     done = on_simulated("910", program)
     assert done.returncode == 0, done.stderr[-3000:]

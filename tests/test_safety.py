@@ -100,7 +100,7 @@ def test_kills_at_random_moments_lose_nothing(photos, tmp_path, kills, options):
 @pytest.mark.windows
 def test_a_killed_process_frees_its_folder_and_is_continued(train, photos):
     words = ["--prompt", PROMPT, "--model", "miniature", "--precision", "fp32", "--device", "cpu", "--lr", "1e-3"]
-    words += ["--output", "run", "--steps", "9999", "--checkpoint-every", "2"]
+    words += ["--output", "run", "--steps", "9999", "--checkpoint-every", "2", "--preset", "plain"]
     with subprocess.Popen(
         [sys.executable, "-m", "dreamtune", "train", "photos", *words], stdout=subprocess.PIPE
     ) as process:
@@ -111,6 +111,7 @@ def test_a_killed_process_frees_its_folder_and_is_continued(train, photos):
         process.kill()
     steps = max(RunFolder(Path("run")).checkpoint_steps()) + 3
     assert same_run(train(steps=steps), train(steps=steps, output="unbroken"))
+    assert not Path("run/previous-1").exists()
 
 
 def test_a_disk_that_fills_at_any_write_loses_nothing(train, monkeypatch):
