@@ -32,7 +32,7 @@ from dreamtune.training.step import Step
 
 HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 CARD, PLENTY = Runtime(torch.device("cuda"), "bf16"), 1000 * GIB
-LORA = {"rank": 4, "layers": "attention", "train_text_encoder": False, "accumulate": 1}
+LORA = {"preset": "plain", "accumulate": 1}
 DREAMBOOTH = {"method": "full", "train_text_encoder": True, "class_prompt": "a dog", "accumulate": 1}
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "SD 1.5 LoRA": ("sd15", LORA),

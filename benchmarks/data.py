@@ -45,7 +45,15 @@ def cache(folder: Path) -> tuple[float, float]:
                 raise dreamtune.Stopped
 
     try:
-        dreamtune.train(folder, model="miniature", epochs=1, output=folder.with_name("run"), reporter=Timer())
+        dreamtune.train(
+            folder,
+            model="miniature",
+            preset="plain",
+            no_previews=True,
+            epochs=1,
+            output=folder.with_name("run"),
+            reporter=Timer(),
+        )
     except dreamtune.Stopped:
         return marks["Training"] - marks["Encoding captions"], peak_memory()
     raise AssertionError("training never began")

@@ -178,6 +178,7 @@ def online(hub, *words):
 
 def train_online(hub, *words):
     usual = ["--steps", "3", "--lr", "1e-3", "--precision", "fp32", "--device", "cpu", "--prompt", PROMPT]
+    usual += ["--preset", "plain"]
     return online(hub, "train", *usual, *words)
 
 

@@ -123,7 +123,7 @@ def test_previews_change_nothing_even_when_they_fail(train, listener, monkeypatc
     run = train(sample_prompt=["a star", "a circle"], sample_every=2, **options)
     assert identical(result(run), result(plain))
     assert sorted(path.stem for path in run.glob("samples/*")) == [f"step-00000{s}-{n}" for s in (2, 3) for n in (1, 2)]
-    monkeypatch.setattr(StableDiffusion, "decode", lambda self, latents, tile: latents * float("nan"))
+    monkeypatch.setattr(StableDiffusion, "decode", lambda self, latents: latents * float("nan"))
     assert identical(result(train(output="failing", sample_prompt="a star", **options)), result(plain))
     assert "No preview at step 3" in listener.said
 

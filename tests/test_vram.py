@@ -73,7 +73,7 @@ def test_a_repeated_pass_takes_what_the_traced_one_took():
 
 
 def test_the_replay_passes_a_sound_plan_and_fails_one_that_is_too_hopeful(monkeypatch):
-    case = Case("sd15", photos=1)
+    case = Case("sd15", {"preset": "plain"}, photos=1)
     refused, sound = outcomes([1.5, 2.9], case)
     assert (refused.plan, refused.problem, sound.problem) == (None, "", "")
     assert 1.6 * 2**30 < sound.reserved <= 2.4 * 2**30

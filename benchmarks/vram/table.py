@@ -16,11 +16,11 @@ from tempfile import TemporaryDirectory
 from typing import get_args
 
 import torch
-from dreamtune.settings.presets import PresetName
 
 from benchmarks.vram.life import Case, Outcome, live
 from benchmarks.vram.weightless import write_judges, write_model
 from dreamtune.runtime.memory import GIB
+from dreamtune.settings.method import PresetName
 
 FREE_GIB = (2.9, 4.7, 6.7, 10.7, 14.5, 22.0)  # of cards of 4, 6, 8, 12, 16 and 24 GB
 FAMILIES = {"SDXL": "sdxl", "SD 2.1": "sd21-v", "SD 1.5": "sd15"}

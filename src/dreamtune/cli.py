@@ -113,9 +113,14 @@ def ui(**given: Any) -> None:
 
 
 @app.command
-def doctor() -> None:
+def doctor(
+    *,
+    test: Annotated[
+        bool, Parameter(help="Also train briefly, offline, and print a table for a bug report.", negative=())
+    ] = False,
+) -> None:
     """Report the device, its memory and precisions, and how to mend what is wrong."""
-    if dreamtune.doctor():
+    if dreamtune.doctor(test=test):
         sys.exit(1)
 
 

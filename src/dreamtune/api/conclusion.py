@@ -9,6 +9,7 @@ from dreamtune.errors import first_line
 from dreamtune.files import replacing
 from dreamtune.report import write_report
 from dreamtune.runs import SHEET_FILE, RunFolder
+from dreamtune.settings import MemorySettings
 from dreamtune.settings.evaluate import EvaluateSettings
 from dreamtune.stopping import Stopped, Watch
 
@@ -38,7 +39,8 @@ def _keep_best(run: RunFolder, plan: Plan, watch: Watch) -> None:
     from dreamtune.api.evaluate import evaluate_locked
 
     runtime = plan.runtime
-    settings = EvaluateSettings(run=str(run.path), device=str(runtime.device), precision=runtime.precision, keep="best")
+    hardware = plan.settings.part(MemorySettings, device=str(runtime.device))
+    settings = EvaluateSettings(run=str(run.path), keep="best", **vars(hardware))
     runtime.reclaim()
     watch.deferring = False  # all is saved, so a request to stop need not wait
     try:

@@ -23,7 +23,7 @@ from dreamtune.history import History
 from dreamtune.report import write_report
 from dreamtune.runs import METRICS_FILE, REPORT_FILE, RunFolder
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.memory import memory_advice
+from dreamtune.runtime.memory import budget_bytes, capped, memory_advice
 from dreamtune.settings import Concept, Resolved
 from dreamtune.settings.commands import Selection
 from dreamtune.settings.evaluate import EvaluateSettings
@@ -57,8 +57,12 @@ def evaluate_locked(run: RunFolder, settings: EvaluateSettings, reporter: Report
     for note in base.notes:
         reporter.say(note)
     drawn = dict(_draw(gallery, steps, trials))
-    with memory_advice("Try --device cpu, which will use the pictures that are drawn."):
-        judge = Judge(settings, Runtime.choose(settings).device, gallery.reconstructions)
+    runtime = Runtime.choose(settings)
+    with (
+        memory_advice("Try --device cpu, which will use the pictures that are drawn."),
+        capped(runtime, budget_bytes(runtime, settings.memory_gb)),
+    ):
+        judge = Judge(settings, runtime.device, gallery.reconstructions)
         before, *rows = reporter.track("Scoring", _rows(run, judge, drawn), len(drawn))
     step, rule = recommend(before, rows)
     scores = {

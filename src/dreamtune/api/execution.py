@@ -147,6 +147,8 @@ def _check_agreed(plan: Plan, facts: dict[str, Any]) -> None:
         "sample_first",
         "sample_prompt",
         "previews",
+        "own_prompts",
+        "restart_at",
         "validate_every",
         "shard",
     )

@@ -15,7 +15,7 @@ from dreamtune.families.source import Source
 from dreamtune.files import digest, file_digest, replacing, scratch
 from dreamtune.runs import EVALUATION, STATE_FILE, RunFolder
 from dreamtune.sampling import Sampler
-from dreamtune.settings import HardwareSettings, ModelChoice
+from dreamtune.settings import MemorySettings, ModelChoice
 from dreamtune.settings.evaluate import EvaluateSettings
 from dreamtune.settings.shared import Drawing
 
@@ -35,7 +35,7 @@ class Gallery:
         seeds = range(settings.seed, settings.seed + settings.count)
         paths = {text: [folder / f"{digest(weights, manner, text)[:12]}-{x}.png" for x in seeds] for text in prompts}
         if absent := [text for text, files in paths.items() if not all(map(Path.exists, files))]:
-            options = vars(settings.part(Drawing)) | vars(settings.part(HardwareSettings)) | self._selection(step)
+            options = vars(settings.part(Drawing)) | vars(settings.part(MemorySettings)) | self._selection(step)
             relay = _Relay(self.reporter, f"Drawing with {f'step {step:,}' if step else 'the base model'}")
             with scratch(self.run.path) as drafts:
                 drawn = sample(prompt=absent, output=drafts, reporter=relay, **options)

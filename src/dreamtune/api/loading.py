@@ -15,7 +15,7 @@ from dreamtune.formats.lora.layers import tensors_of
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import budget_bytes, capped
 from dreamtune.runtime.tensors import overwrite
-from dreamtune.settings import HardwareSettings
+from dreamtune.settings import MemorySettings
 from dreamtune.training.checkpoints import trained_weights
 
 ADAPTER_BYTES = 7  # for each of its values, at most: fp32 for a DoRA, and the copy that a pass casts
@@ -23,7 +23,7 @@ ADAPTER_BYTES = 7  # for each of its values, at most: fp32 for a DoRA, and the c
 
 @contextmanager
 def generating_with(
-    selected: Selected, hardware: HardwareSettings, size: Size, reporter: Reporter, strength: float = 1.0
+    selected: Selected, hardware: MemorySettings, size: Size, reporter: Reporter, strength: float = 1.0
 ) -> Iterator[Model]:
     """Yields the model, planned for images of this size. Each network gets its trained weights as it loads."""
     source = selected.source
@@ -32,7 +32,7 @@ def generating_with(
     word = read_embedding(selected.embedding, source) if selected.embedding else None
     trained = trained_weights(selected.checkpoint)
     source.download()
-    budget = budget_bytes(runtime, getattr(hardware, "memory_gb", None))
+    budget = budget_bytes(runtime, hardware.memory_gb)
     values = sum(tensor.numel() for layer in lora.values() for tensor in tensors_of(layer).values())
     plan = Generation(source, runtime, size).choose(budget, adapter_bytes=ADAPTER_BYTES * values)
     model = open_model(source, runtime, plan)

@@ -1,8 +1,10 @@
 """Everything that can be settled, and found wrong, before a model loads."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from dreamtune.api.base_model import plan_with_base
 from dreamtune.api.continuation import plan_in
 from dreamtune.api.destination import check_inputs_are_safe
 from dreamtune.api.plan import Group, Plan
@@ -45,26 +47,34 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, team: 
     run = RunFolder(output_folder(given))
     start = read_start(source, given, reporter)
 
-    def settle(wanted: Settings) -> Plan:
+    def settle(base: Source, wanted: Settings) -> Plan:
         wanted = replace(wanted, **settings_from_start(start, wanted))
-        plan = _settle(wanted, source, datasets, runtime, layout)
-        if wanted.train_text_encoder is None and _patterns_leave_out_text(source, plan.settings):
-            plan = _settle(replace(wanted, train_text_encoder=False), source, datasets, runtime, layout)
+        plan = _settle(wanted, base, datasets, runtime, layout)
+        if wanted.train_text_encoder is None and _patterns_leave_out_text(base, plan.settings):
+            plan = _settle(replace(wanted, train_text_encoder=False), base, datasets, runtime, layout)
         return plan
 
-    plan = plan_in(run, given, settle, runtime.team)
+    def plan_for(base: Source) -> Plan:
+        return plan_in(run, given, partial(settle, base), runtime.team)
+
+    _check(settle(source, given), run)  # before the probe, which reads the UNet
+    plan = plan_with_base(run, source, plan_for, runtime.team, reporter)
     refuse_lacking(plan.settings)  # a stored run may have begun under another engine
-    for folder in filter(None, (*(group.concept.class_dir for group in plan.groups), run.path, cache_root())):
-        check_writable(folder)
     review_start(start, source, given, plan.settings, reporter)
     if plan.settings.has_adapter and plan.settings.preset == PLAIN and not given.preset:
         reporter.say("This run began before there were presets, and keeps its settings. --preset starts a new one.")
     _review_rates(plan.settings, reporter)
-    if given.only_layers or given.skip_layers:
+    return plan
+
+
+def _check(plan: Plan, run: RunFolder) -> None:
+    settings = plan.settings
+    for folder in filter(None, (*(group.concept.class_dir for group in plan.groups), run.path, cache_root())):
+        check_writable(folder)
+    if settings.only_layers or settings.skip_layers:
         from dreamtune.adapters.fresh import check_patterns
 
-        check_patterns(source, plan.settings)
-    return plan
+        check_patterns(plan.source, settings)
 
 
 def _patterns_leave_out_text(source: Source, settings: Resolved) -> bool:

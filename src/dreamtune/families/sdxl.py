@@ -10,7 +10,7 @@ from dreamtune.runtime.tensors import Tensors
 
 
 class StableDiffusionXL(StableDiffusion):
-    guidance = 5.0
+    usual_guidance = 5.0
 
     def unused(self) -> tuple[str, ...]:
         last = self.source.config("text_encoder")["num_hidden_layers"] - 1

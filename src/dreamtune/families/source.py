@@ -10,7 +10,7 @@ from dreamtune.data.views import on_grid
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.parts import Part
 from dreamtune.files import digest
-from dreamtune.settings import Settings
+from dreamtune.settings import Resolved
 
 INDEX = "model_index.json"
 TITLES = {"sd1": "SD 1.x", "sd2": "SD 2.x", "sdxl": "SDXL"}
@@ -51,7 +51,7 @@ class Source:
     def networks(self) -> tuple[str, ...]:
         return ("unet", "vae", *self.text_encoders)
 
-    def trained_parts(self, settings: Settings) -> tuple[str, ...]:
+    def trained_parts(self, settings: Resolved) -> tuple[str, ...]:
         return ("unet",) * (
             not settings.freeze_unet and settings.method != "embedding"
         ) + self.text_encoders * settings.train_text_encoder

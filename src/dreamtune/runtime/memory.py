@@ -10,7 +10,7 @@ import torch
 
 from dreamtune.errors import DreamtuneError, counted
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.team import Team
+from dreamtune.runtime.team import ALONE, Team
 
 GIB = 2**30
 # What PyTorch's allocator does not see. These are allowances, and no card has confirmed them.
@@ -104,8 +104,10 @@ def out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def running_out_together(team: Team) -> Iterator[None]:
+def running_out_together(team: Team, plan: MemoryPlan) -> Iterator[None]:
     """If one process runs out of memory within this, all raise, so that the leader can save and does not wait."""
+    if plan.sharded:  # the others wait inside a pass, where no word can reach them
+        team = ALONE
     try:
         yield
     except RuntimeError as error:

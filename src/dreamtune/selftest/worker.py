@@ -25,6 +25,7 @@ PROMPT = "a sks creature"
 # Spelt out, so that reports from different versions can be compared.
 COMMON: dict[str, Any] = {
     "prompt": PROMPT,
+    "preset": "plain",
     "method": "lora",
     "optimizer": "adamw",
     "steps": 20,

@@ -2,7 +2,7 @@
 
 from dreamtune.settings.commands import CheckSettings, ConvertSettings, SampleSettings
 from dreamtune.settings.method import Layers
-from dreamtune.settings.shared import Concept, Crop, HardwareSettings, ModelChoice, Precision, Preview
+from dreamtune.settings.shared import Concept, Crop, HardwareSettings, MemorySettings, ModelChoice, Precision, Preview
 from dreamtune.settings.train import Resolved, Settings
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Crop",
     "HardwareSettings",
     "Layers",
+    "MemorySettings",
     "ModelChoice",
     "Precision",
     "Preview",

@@ -6,7 +6,7 @@ from typing import Literal
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.settings.options import option
-from dreamtune.settings.shared import MODEL, OUTPUT, PICTURE, Concept, Drawing, HardwareSettings, ModelChoice
+from dreamtune.settings.shared import MODEL, OUTPUT, PICTURE, Concept, Drawing, MemorySettings, ModelChoice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class Selection(ModelChoice):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SampleSettings(HardwareSettings, Drawing, Selection):
+class SampleSettings(MemorySettings, Drawing, Selection):
     prompt: tuple[str, ...] = option((), PICTURE, "What to draw. Repeatable.")
     output: Path | None = option(None, OUTPUT, "Folder for the PNGs. Default: the run's samples folder, or samples.")
 

@@ -5,13 +5,13 @@ from typing import Literal
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.settings.options import option
-from dreamtune.settings.shared import MODEL, OUTPUT, PICTURE, Drawing, HardwareSettings
+from dreamtune.settings.shared import MODEL, OUTPUT, PICTURE, Drawing, MemorySettings
 
 NO_MODEL = "none"
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(HardwareSettings, Drawing):
+class EvaluateSettings(MemorySettings, Drawing):
     run: str = option("", MODEL, "A run folder.")
     checkpoint: tuple[int, ...] = option((), MODEL, "Score only the checkpoint of this step. Repeatable.")
     dino_model: str = option("facebook/dinov2-small", MODEL, "Judges likeness: a Hub id, a folder, or none.")

@@ -17,7 +17,7 @@ from dreamtune.settings.shared import (
     OUTPUT,
     PREVIEWS,
     Concept,
-    HardwareSettings,
+    MemorySettings,
     ModelChoice,
     Preview,
 )
@@ -29,7 +29,7 @@ PREVIEW_OPTIONS = ("sample_prompt", "previews", "sample_every", "sample_first") 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(HardwareSettings, Optimization, Method, Concept, ModelChoice):
+class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
     """A training run. `None` leaves a value to the preset, or to the recipe for the model and method."""
 
     concepts: tuple[Table, ...] = option((), DATA, "Several sets of images, each with its own options.", free=True)
@@ -81,9 +81,6 @@ class Settings(HardwareSettings, Optimization, Method, Concept, ModelChoice):
         False, HARDWARE, "Spread the model over the processes, even if it fits each.", free=True, needs="method=full"
     )
     engine: Literal["torch", "mindspore"] = option("torch", HARDWARE, "What runs the training step.", free=True)
-    memory_gb: float | None = option(
-        None, HARDWARE, "Use at most this many GiB. Default: what is free.", above=0, free=True
-    )
     gradient_checkpointing: bool = option(False, HARDWARE, "Recompute every block, even with room to spare.", free=True)
     tf32: bool = option(False, HARDWARE, "Let an NVIDIA card round fp32 products to TF32.", free=True)
     eager: bool = option(False, HARDWARE, "Do not capture the step in a CUDA graph.", free=True)

@@ -18,6 +18,22 @@ from dreamtune.training.health import ADVICE
 from dreamtune.training.trackers import Tracker
 
 MOST_SKIPPED_IN_A_ROW = 25  # more than fp16 needs to halve its loss scale all the way down
+NO_VALIDATION = b'"validation_loss": null'
+
+
+def lacks_validation(path: Path, step: int) -> bool:
+    """Whether that step's row says that a validation loss was due, and has none."""
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    return 0 < step <= len(lines) and NO_VALIDATION in lines[step - 1]
+
+
+def add_validation(path: Path, step: int, loss: float) -> None:
+    """Fills in the row that `lacks_validation`."""
+    if math.isfinite(loss):
+        lines = path.read_bytes().splitlines(keepends=True)
+        lines[step - 1] = lines[step - 1].replace(NO_VALIDATION, NO_VALIDATION.replace(b"null", b"%r" % loss))
+        with replacing(path) as draft:
+            draft.write_bytes(b"".join(lines))
 
 
 class MetricsLog:

@@ -66,8 +66,10 @@ class Planner:
 
     @property
     def _advice(self) -> str:
-        leaner = "--method lora or a smaller --resolution" if self._full else "a smaller --resolution or --rank"
-        return f"Close other programs, or try {leaner}."
+        if self._full:
+            return "Close other programs, or try --method lora or a smaller --resolution."
+        text = "--no-train-text-encoder, or " if self._settings.train_text_encoder else ""
+        return f"Close other programs, or try {text}a smaller --resolution or --rank."
 
     def apply_recomputation(self, model: Model) -> None:
         order = self._estimate.footprint.by_size()

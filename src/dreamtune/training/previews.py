@@ -3,11 +3,10 @@
 from statistics import fmean
 from time import perf_counter
 
-import torch
-
 from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.events import Reporter
 from dreamtune.families.registry import Model
+from dreamtune.runtime.memory import out_of_memory
 from dreamtune.sampling import Picture, Prompt, Sampler
 from dreamtune.settings import Resolved
 from dreamtune.training.records import Records
@@ -29,7 +28,7 @@ class Previews:
         self._model = model
         self._settings = settings
         self._reporter = reporter
-        self._wanted = settings.each_preview()
+        self._wanted = settings.each_preview() if model.plan.previews else []
         self._frozen = None if settings.learns_text else self._encode()
         self._seconds: list[float] = []  # of each time so far
 
@@ -56,7 +55,7 @@ class Previews:
                 pictures += Sampler(self._model, preview).draw(prompt)
             records.previews(step, pictures)
         except (DreamtuneError, OSError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError) or (sharded and isinstance(error, RuntimeError)):
+            if out_of_memory(error) or (sharded and isinstance(error, RuntimeError)):
                 raise
             self._reporter.say(f"No preview at step {step:,}: {first_line(error)}")
         finally:

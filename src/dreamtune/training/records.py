@@ -15,7 +15,7 @@ from dreamtune.settings import Resolved
 from dreamtune.stopping import Stopped
 from dreamtune.training.checkpoints import save_checkpoint
 from dreamtune.training.exports import Snapshot
-from dreamtune.training.metrics import MetricsLog
+from dreamtune.training.metrics import MetricsLog, add_validation, lacks_validation
 from dreamtune.training.publisher import Publisher
 from dreamtune.training.trackers import Tracker, tracking
 
@@ -26,6 +26,12 @@ class Records:
     def begin(self, steps: range) -> None: ...
 
     def log(self, step: int, lr: float, metrics: Tensor, extra: Mapping[str, float]) -> None: ...
+
+    def lacks_validation(self, step: int) -> bool:
+        """Whether the step was saved while its validation was cut short."""
+        return False
+
+    def add_validation(self, step: int, loss: float) -> None: ...
 
     def due(self, step: int) -> bool:
         """Whether a replaced tool would write weights now."""
@@ -68,6 +74,12 @@ class RunRecords(Records):
 
     def log(self, step: int, lr: float, metrics: Tensor, extra: Mapping[str, float]) -> None:
         self._log.put(step, lr, metrics, extra)
+
+    def lacks_validation(self, step: int) -> bool:
+        return lacks_validation(self._run.path / METRICS_FILE, step)
+
+    def add_validation(self, step: int, loss: float) -> None:
+        add_validation(self._run.path / METRICS_FILE, step, loss)
 
     def due(self, step: int) -> bool:
         return bool(self._publisher.due(step, checkpoint=False))

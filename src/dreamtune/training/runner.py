@@ -40,8 +40,7 @@ class StepRunner:
         unforeseen = self.graphs and any(shapes(batch) not in self.graphs for batch in batches)
         if unforeseen and not self._plan.eager_beside_graphs:
             self._give_up("a new shape of batch has come, and there is no room for it beside the graphs")
-        # Sharded processes wait for one another inside a pass, where no word can reach them.
-        with running_out_together(ALONE if self._plan.sharded else self._step.runtime.team):
+        with running_out_together(self._step.runtime.team, self._plan):
             self._accumulate(batches[:-1])
             with self.exchange.last_pass():
                 self._accumulate(batches[-1:], eager=self.exchange.overlaps)

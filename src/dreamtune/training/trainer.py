@@ -1,5 +1,6 @@
 """The one trainer: encode, release the encoders, then loop. Every process of a team runs it."""
 
+import math
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +18,6 @@ from dreamtune.families.registry import Model
 from dreamtune.runs import RunFolder
 from dreamtune.runtime.graphs import CudaRecorder
 from dreamtune.runtime.memory import out_of_memory, running_out_together
-from dreamtune.runtime.team import ALONE
 from dreamtune.settings import Resolved
 from dreamtune.stopping import Watch
 from dreamtune.training.checkpoints import read_state
@@ -52,7 +52,9 @@ class Trainer:
         self._team, plan = model.runtime.team, model.plan
         objective = Objective(model.source.noise_schedule, model.runtime.device, settings)
         encodings, loss = Encodings(model, cache, settings), partial(objective.loss, model)
-        validation = schedule.validation_rows() if settings.validate_every and self._steps else []
+        (self._owes_validation,) = self._team.any(records.lacks_validation(start))
+        validates = self._owes_validation or (settings.validate_every and self._steps)
+        validation = schedule.validation_rows() if validates else []
         encodings.fill(chain(chain.from_iterable(map(schedule.rows, self._steps)), validation), watch)
         self._trainable = trainable = make_trainable(model, settings, plan)
         self.feed, self._loss = Feed(schedule, encodings, objective, trainable.draw, model, settings), loss
@@ -104,6 +106,8 @@ class Trainer:
 
     def _loop(self) -> list[Path]:
         settings, steps, records = self.settings, self._steps, self._records
+        if self._owes_validation:
+            records.add_validation(steps.start, self._validation_loss())
         if not steps:
             self._save(steps.start, checkpoint=False)
         self._preview(steps.start)  # the first, or one that an interruption may have cost
@@ -113,11 +117,7 @@ class Trainer:
             factor, done = rate_factor(settings, index), index + 1
             self._take(index, factor)
             stop, publish = self._team.any(done < settings.steps and self._watch.requested(), records.due(done))
-            validation = {}
-            try:
-                validation = self._validate(done)
-            finally:  # the step stands, even if validating it runs out of memory
-                records.log(done, settings.lr * factor, self.step.metrics, validation)
+            self._log(done, factor)
             checkpoint = stop or done % settings.checkpoint_every == 0 or done == settings.steps
             if checkpoint or publish or self._previews.due(done):
                 with self._pause():
@@ -142,15 +142,23 @@ class Trainer:
         (self.engine or self.runner)(self.feed.batches(index), factor)
         self._taken = index + 1
 
-    def _validate(self, step: int) -> dict[str, float]:
-        every, runtime = self.settings.validate_every, self.model.runtime
-        if not every or (step % every and step != self.settings.steps):
-            return {}
-        self.step.updates.item()  # waits for the step, whose time this pause must not swallow
-        team = ALONE if self.model.plan.sharded else self._team
-        with self._pause(), running_out_together(team), self.step.result_in_place(), torch.no_grad():
+    def _log(self, step: int, factor: float) -> None:
+        every = self.settings.validate_every
+        extra = {}
+        try:
+            if every and (step % every == 0 or step == self.settings.steps):
+                extra["validation_loss"] = math.nan
+                self.step.updates.item()  # waits for the step, whose time this pause must not swallow
+                with self._pause():
+                    extra["validation_loss"] = self._validation_loss()
+        finally:  # the step stands, even if validating it runs out of memory
+            self._records.log(step, self.settings.lr * factor, self.step.metrics, extra)
+
+    def _validation_loss(self) -> float:
+        runtime = self.model.runtime
+        with running_out_together(runtime.team, self.model.plan), self.step.result_in_place(), torch.no_grad():
             own = sum(self._loss(runtime.send(batch)).item() for batch in self.feed.validation_batches())
-        return {"validation_loss": sum(self._team.gather(own))}
+        return float(sum(self._team.gather(own)))
 
     def _save(self, step: int, *, checkpoint: bool) -> None:
         if recent := range(self._steps.start, step)[:-3:-1]:
@@ -162,7 +170,7 @@ class Trainer:
             self._saved = step
 
     def _preview(self, step: int) -> None:
-        if self.model.plan.previews and self._previews.due(step):
+        if self._previews.due(step):
             with self.step.result_in_place():
                 self._previews.draw(step, self._records)
 
