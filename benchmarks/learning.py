@@ -2,7 +2,7 @@
 
 python -m benchmarks.learning [--sheet FILE.png]
 
-Images are generated with no settings, and again at SD 1.5's guidance, which is too strong for the miniature.
+Images are generated at the demo's guidance, which suits the miniature, and again at the default of `sample`.
 It exits with status 1 if a character is in fewer than 12 of its 16 images, or if the judge accepts a wrong image.
 """
 
@@ -21,7 +21,7 @@ import numpy as np
 from PIL import Image
 
 import dreamtune
-from dreamtune.api.demo import POSES
+from dreamtune.api.demo import GUIDANCE, POSES
 from dreamtune.miniature.drawing import CHARACTER, COLOURS, Canvas, Creature
 from dreamtune.sheets import sheet
 from dreamtune.training.previews import Previews
@@ -97,7 +97,7 @@ def teach(creature: Creature, folder: Path) -> tuple[Path, float]:
     return run, sum(seconds) / (process_time() - began)
 
 
-def generate(source: str | Path, folder: Path, guidance: float | None = None) -> list[Image.Image]:
+def generate(source: str | Path, folder: Path, guidance: float | None = GUIDANCE) -> list[Image.Image]:
     """The images of the training prompt from the first seeds."""
     files = dreamtune.sample(source, prompt=PROMPT, count=COUNT, guidance=guidance, output=folder, reporter=QUIET)
     return [Image.open(file).convert("RGB") for file in files]
@@ -115,7 +115,7 @@ def main() -> None:
         for name, creature in CHARACTERS.items():
             run, shares[name] = teach(creature, Path(scratch, name))
             learnt[name] = generate(run, run / "generated")
-            steered[name] = generate(run, run / "generated", guidance=7.5)
+            steered[name] = generate(run, run / "generated", guidance=None)
     if args.sheet:
         rows = [("base model", base), *learnt.items(), *((f"{name}, guidance 7.5", x) for name, x in steered.items())]
         sheet(rows, 96, COUNT).save(args.sheet)

@@ -359,10 +359,10 @@ def test_a_run_on_fp32_files_goes_on_with_them(both_precisions, train, listener,
     assert both_precisions() - {"vae"} == {"unet", "text_encoder"}
 
 
-def test_wandb_gets_every_step_and_the_previews(train, monkeypatch):
+def test_wandb_gets_every_step_and_the_previews(train, monkeypatch, request):
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
-    pytest.importorskip("wandb")
+    request.addfinalizer(pytest.importorskip("wandb").teardown)  # or its service outlives the test
     run = train(report_to="wandb", sample_prompt="a star")
     (log,) = run.glob("logs/wandb/offline-*/*.wandb")
     assert all(repr(row["loss"]).encode() in log.read_bytes() for row in metrics(run))

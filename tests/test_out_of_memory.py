@@ -1,7 +1,6 @@
 """Wherever memory runs out, and whatever PyTorch calls it, the run saves, steps down and loses nothing."""
 
 import os
-import sys
 from unittest.mock import Mock
 
 import pytest
@@ -137,7 +136,7 @@ Step.accumulate = failing
 
 def test_the_leader_saves_when_another_process_runs_out(train, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(FAILING_FOLLOWER)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+    monkeypatch.syspath_prepend(tmp_path)  # the other processes are started with this path
     with pytest.raises(DreamtuneError, match=r"ran out of memory\. Go on with --memory-gb"):
         train(processes=2, steps=5)
     assert RunFolder(tmp_path / "run").checkpoint_steps() == [1]

@@ -169,7 +169,7 @@ def test_a_prompts_length_does_not_change_its_neighbours_result(trainer, tiny, p
     for number in range(5):
         (photos / f"{number}.txt").write_text([LONG, "a dog"][number % 2])
     sums = []
-    for split in ({"batch_size": 5}, {"batch_size": 1, "accumulate": 5, "memory_gb": 0.15}):
+    for split in ({"batch_size": 5}, {"batch_size": 1, "accumulate": 5, "memory_gb": 0.175}):
         ours = trainer(model=tiny(), crop="center", **split)
         sums.append(sum(ours._loss(batch) for batch in ours.feed.batches(0)))
     assert relative_error(*sums) < 1e-5
@@ -302,10 +302,9 @@ def test_the_validation_loss_is_the_stock_loss_on_images_that_are_never_trained_
     assert batch["noise"].std() == pytest.approx(1, abs=0.05)
     noisy = pipeline.scheduler.add_noise(batch["latents"], batch["noise"], batch["timesteps"])
     expected = (stock_prediction(pipeline, noisy, batch["timesteps"], captions) - batch["noise"]).square().mean()
-    ours._records.begin(range(6))
-    assert ours._validate(6)["validation_loss"] == pytest.approx(expected.item(), rel=1e-4)
+    assert ours._validation_loss() == pytest.approx(expected.item(), rel=1e-4)
     randomise_up_weights(ours.step.weights)
-    assert ours._validate(6) == ours._validate(6) != {"validation_loss": pytest.approx(expected.item(), rel=1e-4)}
+    assert ours._validation_loss() == ours._validation_loss() != pytest.approx(expected.item(), rel=1e-4)
 
 
 def test_validating_changes_no_weight_and_shows_learning(train):

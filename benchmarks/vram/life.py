@@ -17,7 +17,8 @@ from benchmarks.vram.weightless import weightless
 from dreamtune.runtime.memory import GIB, MemoryPlan
 from dreamtune.training.planner import Planner
 
-SHAPES = [(1, 1), (3, 4), (3, 2), (9, 16), (4, 3), (2, 3)]  # of the photos, in turn
+# Of the photos, in turn. The largest comes twice, so that it fills a batch.
+SHAPES = [(1, 1), (3, 4), (1, 1), (3, 2), (9, 16), (4, 3), (2, 3)]
 STEPS_OF_AN_IMAGE = 2  # later ones repeat the allocations of the second
 
 
@@ -25,7 +26,7 @@ STEPS_OF_AN_IMAGE = 2  # later ones repeat the allocations of the second
 class Case:
     kind: str
     options: dict[str, Any] = field(default_factory=dict)
-    photos: int = 4
+    photos: int = 5
     precision: str = "bf16"
 
 

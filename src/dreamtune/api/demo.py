@@ -23,6 +23,7 @@ POSES = {
     "black": (0.48, 0.56, 0.30),
 }
 NEW_BACKGROUNDS = ("yellow", "purple", "grey", "green")
+GUIDANCE = 3.0
 
 
 def demo(output: str | Path = "runs/demo", *, reporter: Reporter | None = None) -> Path:
@@ -37,7 +38,7 @@ def demo(output: str | Path = "runs/demo", *, reporter: Reporter | None = None) 
         run = train(pictures[0].parent, model="miniature", output=output, name="demo", device=device, reporter=reporter)
         prompts = [CAPTION.format(background) for background in NEW_BACKGROUNDS]
         before, after = (
-            sample(source, prompt=prompts, output=scratch, device=device, reporter=Reporter())
+            sample(source, prompt=prompts, guidance=GUIDANCE, output=scratch, device=device, reporter=Reporter())
             for source in ("miniature", run)
         )
         asked, path = f'"{CAPTION.format(" / ".join(NEW_BACKGROUNDS))}"', run / "before-and-after.png"

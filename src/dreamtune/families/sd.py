@@ -24,13 +24,12 @@ from dreamtune.runtime.modules import move_as_one_block
 from dreamtune.runtime.tensors import Tensors
 
 ROOMY = MemoryPlan()
-MINIATURE_GUIDANCE = 3.0  # more overdoes its flat colours
 
 
 class StableDiffusion:
     """Networks load on first use and stay until they are released."""
 
-    usual_guidance = 7.5
+    guidance = 7.5
 
     def __init__(self, source: Source, runtime: Runtime, plan: MemoryPlan = ROOMY) -> None:
         import_quietly("bitsandbytes")
@@ -39,11 +38,6 @@ class StableDiffusion:
         self.before_pass: dict[str, Callable[[Tensors], None]] = {}  # lets an adapter get its weights ready
         self.after_load: Callable[[StableDiffusion, str], None] | None = None  # gives a network its trained weights
         self._recompute_text = False
-
-    @property
-    def guidance(self) -> float:
-        """What it generates with, unless the user says."""
-        return MINIATURE_GUIDANCE if self.source.name == "miniature" else self.usual_guidance
 
     def network(self, part: str) -> Any:
         if part not in self.loaded:

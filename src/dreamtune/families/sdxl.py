@@ -10,7 +10,7 @@ from dreamtune.runtime.tensors import Tensors
 
 
 class StableDiffusionXL(StableDiffusion):
-    usual_guidance = 5.0
+    guidance = 5.0
 
     def unused(self) -> tuple[str, ...]:
         last = self.source.config("text_encoder")["num_hidden_layers"] - 1

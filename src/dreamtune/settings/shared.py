@@ -172,7 +172,7 @@ class Drawing(Options):
     count: int = option(1, PICTURE, "Pictures of each prompt.", least=1)
     seed: int = option(0, PICTURE, "Of a prompt's first picture; the next ones count up.", least=0, below=2**63)
     steps: int = option(25, PICTURE, "Denoising steps.", least=1, below=1000)
-    guidance: float | None = option(None, PICTURE, "Default: 7.5; 5 for SDXL, and 3 for the miniature.", least=0)
+    guidance: float | None = option(None, PICTURE, "Default: 7.5, or 5 for SDXL.", least=0)
     resolution: int | None = option(None, PICTURE, "Default: the run's or the model's.", least=64, below=8193)
     height: int | None = option(None, PICTURE, "Makes it an oblong, with --resolution as width.", least=64, below=8193)
 
