@@ -13,6 +13,7 @@ from dreamtune.data.examples import Example
 from dreamtune.data.schedule import Schedule
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.generation import Generation
+from dreamtune.families.prediction import check_prediction
 from dreamtune.families.registry import open_model
 from dreamtune.files import digest
 from dreamtune.runs import RunFolder
@@ -35,6 +36,8 @@ def carry_out(plan: Plan, watch: Watch) -> list[Path]:
     runtime = plan.runtime
     runtime.team.connect(runtime.device)
     attempt = _Attempt(plan, watch)
+    if runtime.team.leads:  # it reads the UNet, so a run that cannot fit is refused first
+        check_prediction(plan.source, watch)
     with tf32_products(settings.tf32), Cache(settings.cache_gb * 1e9) as cache:
         while True:
             try:

@@ -14,7 +14,6 @@ from dreamtune.api.planning import make_plan
 from dreamtune.console import reporting
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
-from dreamtune.families.prediction import check_prediction
 from dreamtune.layout import Layout
 from dreamtune.ranks import Place
 from dreamtune.runs import RunFolder
@@ -86,7 +85,6 @@ def _lead(plan: Plan, reporter: Reporter) -> None:
             upload = Upload(plan, settings.push_to_hub, plan.layout.hub_token)
         plan.source.download()
         check_disk_space(settings, plan.source, plan.layout)
-        check_prediction(plan.source, watch)
         from dreamtune.api.execution import carry_out
 
         with concluding(plan, watch):

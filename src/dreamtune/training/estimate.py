@@ -104,9 +104,12 @@ class Estimate:
         activations = plan.rows * self._half * values
         if self._full:  # the gradient of the largest tensor, on its way to fp32
             return SLACK * (activations + min(self._trained // 16, 2**26) * (self._half + 4))
-        # An adapter's gradients come in pieces, are joined, and are widened.
-        gradients = self._trained * (2 * self._half + (0 if plan.offload else 4))
-        return SLACK * (self._cast_adapter() + activations + gradients)
+        # An adapter's gradient comes in pieces. Once the activations have gone, they are joined and widened.
+        pieces = self._half * self._trained
+        whole = pieces if plan.offload else pieces + 4 * self._trained
+        if plan.graphs:  # their pool keeps the activations' blocks, which are too small for it
+            return SLACK * (self._cast_adapter() + pieces + activations + whole)
+        return SLACK * (self._cast_adapter() + pieces + max(activations, whole))
 
     def _between_passes(self, plan: MemoryPlan) -> float:
         """Validating, generating previews, and saving or checking the weights."""

@@ -43,10 +43,10 @@ class Planner:
         leanest = min(possible, key=lambda plan: (plan.peak, self._cost(plan)))
         if leanest.peak <= budget * leeway:
             return leanest
-        needs = f"{leanest.peak / GIB:.1f} GiB on {self._runtime.device}"
+        needs = f"{_needed(leanest)} GiB on {self._runtime.device}"
         least = min(every, key=lambda plan: (plan.peak, plan.host))
         if least.peak < leanest.peak:
-            needs += f", or {least.peak / GIB:.1f} with {least.host / GIB:.0f} GiB of free system memory"
+            needs += f", or {_needed(least)} with {least.host / GIB:.0f} GiB of free system memory"
         raise DreamtuneError(f"This run needs at least {needs}, and it has {max(budget, 0) / GIB:.1f}. {self._advice}")
 
     def leaner(self, failed: MemoryPlan, host: float, fixed: Numerics | None) -> MemoryPlan:
@@ -57,7 +57,7 @@ class Planner:
             if plan.host <= host and (plan.training_peak, plan.previews) < (failed.training_peak, failed.previews)
         ]
         if not plans:
-            needs = f"{failed.peak / GIB:.1f} GiB on {self._runtime.device}"
+            needs = f"{_needed(failed)} GiB on {self._runtime.device}"
             raise DreamtuneError(f"This run needs at least {needs}, and memory ran out. {self._advice}")
         plans = [plan for plan in plans if plan.previews] or plans
         if clearly_leaner := [plan for plan in plans if plan.training_peak <= STEP_DOWN * failed.training_peak]:
@@ -149,3 +149,8 @@ class Planner:
         if plan.offload:
             time += 4 if self._full else 0.5
         return plan.bf16_weights, plan.eight_bit, not plan.previews, time
+
+
+def _needed(plan: MemoryPlan) -> float:
+    """Its GiB, rounded up so that this much is enough."""
+    return math.ceil(10 * plan.peak / GIB) / 10
