@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 def test_the_benchmark_reports_the_ratio_of_its_own_medians(tmp_path):
     words = ["sdxl-lora", "--tiny", "--steps", "3", "--rounds", "1", "--device", "cpu", "--models", tmp_path]
     printed = subprocess.check_output(

@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -30,6 +31,7 @@ def test_only_what_the_schedule_uses_is_encoded(train, listener):
     assert encoded(listener)["images"] == 2
 
 
+@pytest.mark.slow
 def test_whatever_changes_an_entry_changes_its_key(train, listener, photos, tmp_path):
     model = shutil.copytree(SHORT_NAMES["miniature"], tmp_path / "model")
 
@@ -78,6 +80,7 @@ def test_eviction_spares_what_a_live_run_holds():
     assert len(kept(live)) == 1
 
 
+@pytest.mark.slow
 def test_class_images_are_generated_once_and_topped_up(train, listener):
     train(class_prompt="a creature", class_images=2)
     assert listener.totals["Making class images"] == 2

@@ -128,6 +128,7 @@ def test_the_step_reads_nothing_back_to_the_host(trainer, tiny, kind, options):
         {"method": "lokr", "optimizer": "lion", "shuffle_tags": True, "prompt": "a, b, " * 30},
     ],
 )
+@pytest.mark.slow
 def test_a_captured_run_equals_an_eager_one(train, recorder, listener, options):
     eager = train(output="eager", steps=12, eager=True, **options)
     assert not recorder.replays

@@ -106,6 +106,7 @@ def test_a_mistake_gets_one_plain_message_before_any_weights_load(
 
 
 @pytest.mark.windows
+@pytest.mark.slow
 def test_a_new_user_trains_and_samples_under_a_legacy_console(photos, tmp_path):
     (photos / "猫.cr2").touch()
 

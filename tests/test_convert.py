@@ -249,6 +249,7 @@ def difference(first, second):
 
 
 @pytest.mark.parametrize("kind", ["sd15", "sdxl"])
+@pytest.mark.slow
 def test_kohya_and_diffusers_layouts_round_trip_and_merge_as_diffusers_does(lora, tiny, kind):
     file = lora(kind, layers="transformer", alpha=3)
     theirs = convert(file, "folder") / "pytorch_lora_weights.safetensors"

@@ -22,6 +22,7 @@ def on_simulated(card, program):
     return subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_simulated_card_trains_resumes_and_draws_as_the_cpu_does(train, photos, tmp_path):
     options = {"prompt": PROMPT, "model": "miniature", "lr": 1e-3, "precision": "fp32", "ema": True, "steps": 4}
     options |= {"train_text_encoder": True, "class_prompt": "a dog", "class_images": 1, "class_dir": "dogs"}
@@ -48,6 +49,26 @@ with pytest.raises(RuntimeError, match="mixes"):
         assert distance(Image.open(drawn), Image.open(expected / "samples/step-000004-1.png")) < 1
 
 
+@pytest.mark.slow
+def test_an_adapter_whose_optimizer_is_offloaded_trains_as_on_the_cpu(train, photos, tmp_path):
+    options = {"prompt": PROMPT, "model": "miniature", "preset": "object", "lr": 1e-3, "precision": "fp32", "steps": 4}
+    options |= {"method": "dora", "ema": True, "dropout": 0.1, "max_weight_norm": 0.01, "validate_every": 2}
+    program = f"""
+import dataclasses, dreamtune
+from dreamtune.training.planner import Planner
+choose = Planner.choose
+Planner.choose = lambda *arguments: dataclasses.replace(choose(*arguments), offload=True)
+dreamtune.train("photos", output="npu", **{options!r})
+"""
+    done = on_simulated("910B", program)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "GiB of system memory" in done.stdout
+    expected = train(**options)
+    assert relative_error(losses(tmp_path / "npu"), losses(expected)) < 1e-4
+    assert relative_error(result(tmp_path / "npu").values(), result(expected).values()) < 1e-3
+
+
+@pytest.mark.slow
 def test_a_card_that_saturates_still_skips_the_steps_that_overflow(photos, tmp_path):
     program = """
 import dreamtune

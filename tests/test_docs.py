@@ -58,6 +58,7 @@ def reader(photos, train, monkeypatch):
 
 
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_documented_commands_work(page, reader, capsys):
     for command in commands(page):
         words = shlex.split(re.sub(r"--checkpoint \d+", "--checkpoint 2", command))[1:]
@@ -68,6 +69,7 @@ def test_the_documented_commands_work(page, reader, capsys):
             assert re.search(r"Done: |Wrote |Contact sheet|No problems|[Rr]ecommend", capsys.readouterr().out), command
 
 
+@pytest.mark.slow
 def test_the_documented_python_and_toml_work(reader):
     names = {}
     for code in blocks(ROOT / "docs/python.md", "python"):

@@ -56,6 +56,7 @@ def changes(tuned, base):
 
 
 @pytest.mark.windows
+@pytest.mark.slow
 def test_sd21_base_dreambooth_with_prior_text_encoder_and_fp16(old, tiny, listener):
     out = old(
         f"train_dreambooth.py --pretrained_model_name_or_path={{sd21_base}} {SUBJECT} {PRIOR} --train_text_encoder "
@@ -72,6 +73,7 @@ def test_sd21_base_dreambooth_with_prior_text_encoder_and_fp16(old, tiny, listen
 
 
 @pytest.mark.windows
+@pytest.mark.slow
 def test_sd21_v_dreambooth_with_revision_8_bit_adam_and_checkpoints(old, tiny, listener):
     command = (
         f"--num_cpu_threads_per_process 2 examples\\\\train_dreambooth.py --pretrained_model_name_or_path={{sd21_v}} "
@@ -140,6 +142,7 @@ def test_cloneofsimos_lora(old, tiny):
 
 @pytest.mark.parametrize("tool", ["diffusers", "mindone"])
 @pytest.mark.windows
+@pytest.mark.slow
 def test_text_to_image_lora_on_a_local_dataset(old, tiny, listener, captioned, tool):
     out = old(
         "--mixed_precision=fp16 train_text_to_image_lora.py --pretrained_model_name_or_path={sd15} "
@@ -272,6 +275,7 @@ def test_kohya_with_folders_and_a_config_file(old, photos, tiny, listener, kind)
 
 
 @pytest.mark.windows
+@pytest.mark.slow
 def test_pinkneys_yaml(old, listener, captioned):
     import datasets
 

@@ -122,6 +122,7 @@ def test_scores_are_those_of_stock_models(train, evaluate, judges, tmp_path):
     assert abs(expected["dino"] - expected["likeness"]) > 2e-3
 
 
+@pytest.mark.slow
 def test_only_new_pictures_are_drawn_and_all_move_aside_with_their_run(train, evaluate, listener):
     first = evaluate(run := train(steps=2, checkpoint_every=1))
     before, listener.totals = fingerprint(run / "evaluation"), {}
@@ -226,6 +227,7 @@ def test_the_rule(columns, step):
 
 
 @pytest.mark.parametrize("kind", choice.RUNS)
+@pytest.mark.slow
 def test_real_dino_passes_over_the_wrong_end_of_a_run(kind, real_dino, tmp_path):
     """benchmarks.choice does this for more seeds."""
     run = choice.RUNS[kind]
@@ -246,6 +248,7 @@ def test_real_dino_tells_subjects_apart(real_dino, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("method", [{"method": "lokr", "token": "<rex>"}, {"method": "full"}], ids=str)
+@pytest.mark.slow
 def test_keep_best_changes_the_result_and_nothing_else(train, prefer_step_2, method, tmp_path):
     options = method | {"checkpoint_every": 1, "keep_checkpoints": 9}
     short, long = (result(train(steps=steps, output=tmp_path / str(steps), **options)) for steps in (2, 4))
@@ -276,6 +279,7 @@ def test_an_evaluation_that_fails_or_is_stopped_leaves_the_last_step(train, pref
     assert "so the result is the last step's: division by zero" in listener.said
 
 
+@pytest.mark.slow
 def test_the_papers_protocol_reads_its_prompts_from_the_dataset(photos, judges, tmp_path, capsys):
     for name in ("cat2", "mug"):
         shutil.copytree(photos, tmp_path / "dataset" / name)

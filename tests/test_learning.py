@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import dreamtune
@@ -49,6 +50,7 @@ def test_the_miniature_is_small_and_follows_its_captions():
     assert [(nearest_colours(picture)[32, 32], background(picture)) for picture in pictures] == pairs
 
 
+@pytest.mark.slow
 def test_with_the_defaults_the_demo_teaches_a_character_that_appears_on_new_backgrounds():
     sheet = dreamtune.demo("demo", reporter=QUIET)
     assert not set(NEW_BACKGROUNDS) & set(POSES)
@@ -71,6 +73,7 @@ def test_the_benchmarks_judge_knows_the_character_from_the_others_and_from_near_
     assert matches([portrait(other, COLOURS["blue"], POSES["blue"]) for other in wrong], creature) == 0
 
 
+@pytest.mark.slow
 def test_prior_preservation_keeps_the_class_from_drifting(tmp_path):
     folder = write_pictures(tmp_path / "pictures")[0].parent
     base, drift = draw("miniature", "a creature", 16), {}

@@ -124,12 +124,14 @@ def test_sample_holds_one_network_at_a_time_and_gives_the_same_images(
     assert loads[2:] == [("unet", set()), ("vae", set())] * 2
 
 
+@pytest.mark.slow
 def test_keeping_the_best_never_holds_two_unets(train, loads):
     train(steps=2, checkpoint_every=1, keep="best", train_text_encoder=True, ema=True, sample_prompt="a dog")
     assert [beside for part, beside in loads if part == "unet"] == [set()] * 4
 
 
 @pytest.mark.parametrize("options", [{"method": "dora", "layers": "all"}, {"method": "full", "ema": True}], ids=str)
+@pytest.mark.slow
 def test_weights_in_one_block_train_the_same_and_are_joined_without_a_copy(train, trainer, tiny, monkeypatch, options):
     options = {"model": tiny("sdxl"), "train_text_encoder": True, "lr": 1e-4} | options
     apart = train(output="apart", **options)
@@ -147,6 +149,7 @@ def test_previews_give_way_before_a_run_is_refused():
     assert [planner.choose(gib * GIB, counts.PLENTY).previews for gib in (80, 3)] == [True, False]
 
 
+@pytest.mark.slow
 def test_8_bit_moments_and_bf16_weights_converge_like_fp32(train, force):
     options = {"method": "full", "lr": 5e-5, "steps": 60, "batch_size": 5, "crop": "center"}
     untrained, exact = (losses(train(output=str(lr), **options | {"lr": lr}))[30:].mean() for lr in (1e-8, 5e-5))

@@ -40,6 +40,7 @@ def fail_once(monkeypatch, owner, name, call, error):
     return passed
 
 
+@pytest.mark.slow
 def test_running_out_anywhere_loses_no_step(train, listener, monkeypatch):
     unbroken = train(output="unbroken", **RUN)
     places = {
@@ -134,6 +135,7 @@ Step.accumulate = failing
 """
 
 
+@pytest.mark.slow
 def test_the_leader_saves_when_another_process_runs_out(train, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(FAILING_FOLLOWER)
     monkeypatch.syspath_prepend(tmp_path)  # the other processes are started with this path

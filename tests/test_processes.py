@@ -45,6 +45,7 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one_at_twice_the_batch_and_resume_from_it(train, tmp_path, listener):
     """Five images in steps of four: the short step leaves the second process with nothing."""
     options = SENSITIVE | {"train_text_encoder": True, "sample_prompt": "a dog", "schedule": "constant"}
@@ -57,6 +58,7 @@ def test_two_processes_equal_one_at_twice_the_batch_and_resume_from_it(train, tm
 
 
 @pytest.mark.parametrize("shard", [False, True], ids=["replicated", "sharded"])
+@pytest.mark.slow
 def test_a_full_fine_tune_on_three_processes_equals_one_and_moves_between_counts(train, tiny, tmp_path, shard):
     options = SENSITIVE | {"model": tiny("sdxl"), "method": "full", "train_text_encoder": True, "ema": True}
     options |= {"accumulate": 1, "schedule": "constant", "gradient_checkpointing": shard}
@@ -126,6 +128,7 @@ def torchrun_nodes(tmp_path, *commands):
     return [(node.communicate(timeout=400)[0], node.returncode) for node in nodes]
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_share_out_their_work_with_no_common_disk(photos, tmp_path):
     def command(batch):
         script = ["train_dreambooth_lora.py", "--pretrained_model_name_or_path=miniature", "--resolution=64"]
@@ -147,6 +150,7 @@ def test_two_torchrun_nodes_share_out_their_work_with_no_common_disk(photos, tmp
     assert_same_run(tmp_path / "node-0/out/.dreamtune", alone / ".dreamtune")
 
 
+@pytest.mark.slow
 def test_one_node_fails_and_both_stop_with_its_message(photos, tmp_path):
     broken = shutil.copytree(photos, tmp_path / "copy")
     (broken / "0.png").write_text("half a download")
@@ -156,6 +160,7 @@ def test_one_node_fails_and_both_stop_with_its_message(photos, tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["leader", "follower"])
+@pytest.mark.slow
 def test_a_killed_process_leaves_no_hang_and_a_resumable_run(train, photos, tmp_path, victim):
     words = ["train", photos, *NATIVE, "--output=run", "--processes=2", "--checkpoint-every=2", "--steps=5000"]
     leader = psutil.Popen([sys.executable, "-m", "dreamtune", *words], stderr=subprocess.PIPE, text=True)
@@ -171,6 +176,7 @@ def test_a_killed_process_leaves_no_hang_and_a_resumable_run(train, photos, tmp_
     assert relative_error(losses(resumed), losses(alone)) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_stop_reaches_every_process_at_the_same_step(photos, tmp_path):
     class Stopper(dreamtune.Reporter):
         def progress(self, task, done, total, detail=""):

@@ -238,6 +238,7 @@ def test_updates_are_the_librarys_with_lora_plus_and_a_text_encoder_that_stops(t
     ],
     ids=lambda options: options["optimizer"],
 )
+@pytest.mark.slow
 def test_each_recipe_resumes_bit_for_bit(train, options):
     unbroken = train(output="unbroken", steps=6, **options)
     train(steps=3, **options)

@@ -34,6 +34,7 @@ def interrupt_at(listener, monkeypatch, step):
     ],
 )
 @pytest.mark.windows
+@pytest.mark.slow
 def test_an_interrupted_run_ends_as_an_unbroken_one(train, listener, options):
     options |= {"steps": 8, "checkpoint_every": 2}
     unbroken = train(output="unbroken", **options)
@@ -137,6 +138,7 @@ def test_how_a_step_is_split_does_not_matter(train, monkeypatch):
         assert relative_error(result(run).values(), result(whole).values()) < 1e-4
 
 
+@pytest.mark.slow
 def test_the_settings_file_repeats_the_run(train, listener, monkeypatch, photos):
     first = train("photos", epochs=2, steps=None, batch_size=2, rank=2, seed=3, sample_prompt='"quoted" \\ é')
     stored = tomllib.loads((first / "settings.toml").read_text("utf-8"))

@@ -72,6 +72,7 @@ def test_a_stop_file_also_ends_the_work_before_training(train, listener):
         (15, {"method": "full", "train_text_encoder": True}),
     ],
 )
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_nothing(photos, tmp_path, kills, options):
     usual = {
         "data": "photos",
@@ -98,6 +99,7 @@ def test_kills_at_random_moments_lose_nothing(photos, tmp_path, kills, options):
 
 
 @pytest.mark.windows
+@pytest.mark.slow
 def test_a_killed_process_frees_its_folder_and_is_continued(train, photos):
     words = ["--prompt", PROMPT, "--model", "miniature", "--precision", "fp32", "--device", "cpu", "--lr", "1e-3"]
     words += ["--output", "run", "--steps", "9999", "--checkpoint-every", "2", "--preset", "plain"]
@@ -114,6 +116,7 @@ def test_a_killed_process_frees_its_folder_and_is_continued(train, photos):
     assert not Path("run/previous-1").exists()
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_loses_nothing(train, monkeypatch):
     options, sync = {"steps": 4, "checkpoint_every": 2, "keep_checkpoints": 1}, os.fsync
     unbroken = train(output="unbroken", **options)
@@ -189,6 +192,7 @@ def test_a_result_that_another_program_has_mapped_is_never_left_stale(train, lis
 
 
 @pytest.mark.windows
+@pytest.mark.slow
 def test_two_runs_share_the_cache_at_once(photos, train):
     options = {"prompt": PROMPT, "model": "miniature", "steps": 6, "device": "cpu", "cache_gb": 0}
     words = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
@@ -297,6 +301,7 @@ def test_blank_class_images_are_replaced(train, listener, monkeypatch):
 
 
 @pytest.mark.windows
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_trains_from_a_thread_and_starts_no_process(photos):
     Path("mine.py").write_text(
         "import multiprocessing.process, dreamtune\n"

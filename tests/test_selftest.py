@@ -83,6 +83,7 @@ def failures(verdicts):
 
 
 @pytest.mark.windows
+@pytest.mark.slow
 def test_on_a_cpu_it_runs_what_applies_and_leaves_nothing(listener, tmp_path, monkeypatch):
     monkeypatch.setattr(device, "_fastest_safe", lambda _: "fp32")
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
@@ -97,6 +98,7 @@ def test_on_a_cpu_it_runs_what_applies_and_leaves_nothing(listener, tmp_path, mo
 
 
 @pytest.mark.usefixtures("recorder")
+@pytest.mark.slow
 def test_a_sound_card_passes_every_check(machine, listener, tmp_path):
     machine.train = lambda *data, **options: dreamtune.train(*data, memory_gb=6, **options)
     verdicts = run_checks(machine, tmp_path / "work", listener)

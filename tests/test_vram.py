@@ -72,6 +72,7 @@ def test_a_repeated_pass_takes_what_the_traced_one_took():
     assert peaks == [20 + 2 + 3 * 32] * 2
 
 
+@pytest.mark.slow
 def test_the_replay_passes_a_sound_plan_and_fails_one_that_is_too_hopeful(monkeypatch):
     case = Case("sd15", {"preset": "plain"}, photos=1)
     refused, sound = outcomes([1.5, 2.9], case)

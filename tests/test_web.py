@@ -188,6 +188,7 @@ def test_a_job_can_be_stopped_before_it_trains_and_is_missed_if_it_dies(library,
     assert run.status().state == "failed"
 
 
+@pytest.mark.slow
 def test_resuming_on_changed_photos_is_refused_and_loses_nothing(library, train, photos):
     train(output=library.root / "dog")
     (photos / "0.txt").write_text("another caption")

@@ -75,6 +75,7 @@ def download(page):
     return path
 
 
+@pytest.mark.slow
 def test_from_photos_to_a_file_that_diffusers_loads(page, photos, tmp_path):
     run = tmp_path / "runs" / "dog"
     (photos / "broken.jpg").write_text("no picture")
@@ -132,6 +133,7 @@ def test_from_photos_to_a_file_that_diffusers_loads(page, photos, tmp_path):
     assert any(weight.any() for name, weight in pipeline.unet.named_parameters() if "lora_B" in name)
 
 
+@pytest.mark.slow
 def test_the_form_shows_each_mistake_at_its_cause(page, photos, tmp_path):
     for number in range(5, 25):
         photo(seed=number).save(photos / f"more-{number:02d}.png")
@@ -172,6 +174,7 @@ def test_the_form_shows_each_mistake_at_its_cause(page, photos, tmp_path):
     assert not any((tmp_path / "runs").iterdir())
 
 
+@pytest.mark.slow
 def test_a_full_run_from_the_command_line_is_scored_and_becomes_a_single_file(page, train, tmp_path, monkeypatch):
     from diffusers import UNet2DConditionModel
 

@@ -100,7 +100,7 @@ class Runtime:
     def take_workspaces(self) -> None:
         """cuBLAS keeps one for good, for each stream and thread. Taken later, it could pin a large freed block."""
         if self.device.type != "cpu":
-            with torch.enable_grad():
+            with torch.inference_mode(False), torch.enable_grad():
                 square = torch.ones(8, 8, dtype=self.dtype, device=self.device, requires_grad=True)
                 torch.addmm(square[0], square, square).sum().backward()
 

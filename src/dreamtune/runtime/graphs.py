@@ -49,7 +49,7 @@ class CudaRecorder:
                 began = True
                 work()
         except RuntimeError:
-            if began and torch.__version__ < "2.14" and not _ended(graph):
+            if began and torch.__version__ < "2.14.dev0" and not _ended(graph):
                 self._abandon_capture()
             raise
         return graph.replay
