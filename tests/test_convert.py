@@ -183,6 +183,21 @@ def test_a_file_without_a_vae_takes_the_one_that_is_given(foreign, tiny):
         assert exactly(weights(convert("bare.safetensors", f"whole-{number}", vae=vae)), weights(tiny()))
 
 
+def test_a_kohya_command_takes_a_file_without_a_vae_too(foreign, tiny, photos, listener):
+    tensors = load_file(foreign("sd15"))
+    save_file({name: t for name, t in tensors.items() if "first_stage" not in name}, "bare.safetensors")
+    shutil.copytree(photos, "img/1_sks dog")
+    common = "train_network.py --train_data_dir=img --network_module=networks.lora --max_train_steps=2 --resolution=64"
+    for output, model in {
+        "whole": ["model.safetensors"],
+        "bare": ["bare.safetensors", "--vae", tiny() / "vae"],
+    }.items():
+        words = [*common.split(), "--output_dir", output, "--pretrained_model_name_or_path", *model]
+        dreamtune.run_script(words, reporter=listener)
+    whole, bare = (load_file(f"{output}/last.safetensors") for output in ("whole", "bare"))
+    assert relative_error(bare.values(), whole.values()) < 1e-5
+
+
 def test_both_spellings_of_sdxls_text_projection_give_what_open_clip_computes(foreign):
     tensors = load_file(foreign("sdxl"))
     name = "conditioner.embedders.1.model.text_projection"

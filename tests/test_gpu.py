@@ -102,10 +102,11 @@ def test_the_card_draws_what_the_cpu_draws():
     assert distance(cpu, card) < 1
 
 
-def test_offloading_the_optimizer_trains_the_same(train, monkeypatch):
-    options = {"device": "cuda", "method": "full", "precision": "bf16", "steps": 8, "lr": 1e-4, "ema": True}
+@pytest.mark.parametrize("method", ["full", "dora"])
+def test_offloading_the_optimizer_trains_the_same(train, monkeypatch, method):
+    options = {"device": "cuda", "method": method, "precision": "bf16", "steps": 8, "lr": 1e-4, "ema": True}
     on_card, choose = train(output="on-card", **options), Planner.choose
-    monkeypatch.setattr(Planner, "choose", lambda *a, **k: replace(choose(*a, **k), offload=True, graphs=False))
+    monkeypatch.setattr(Planner, "choose", lambda *a, **k: replace(choose(*a, **k), offload=True, graphs=0))
     assert losses(train(sample_prompt="a star", **options)) == pytest.approx(losses(on_card), rel=2e-2)
 
 

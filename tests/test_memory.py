@@ -149,6 +149,17 @@ def test_previews_give_way_before_a_run_is_refused():
     assert [planner.choose(gib * GIB, counts.PLENTY).previews for gib in (80, 3)] == [True, False]
 
 
+def test_previews_that_nobody_asked_for_are_not_worth_an_offload():
+    unasked, asked = (
+        counts.planned("sd15", {"method": "full"} | more, 80)[2]
+        for more in ({"prompt": "a dog"}, {"sample_prompt": "a dog", "sample_count": 1})
+    )
+    for planner in (unasked, asked):
+        planner._estimate._previews[0]._vae += 2 * GIB
+    plans = [planner.choose(16.5 * GIB, counts.PLENTY) for planner in (unasked, asked)]
+    assert [(plan.previews, plan.offload) for plan in plans] == [(False, False), (True, True)]
+
+
 @pytest.mark.slow
 def test_8_bit_moments_and_bf16_weights_converge_like_fp32(train, force):
     options = {"method": "full", "lr": 5e-5, "steps": 60, "batch_size": 5, "crop": "center"}

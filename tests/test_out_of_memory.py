@@ -1,6 +1,7 @@
 """Wherever memory runs out, and whatever PyTorch calls it, the run saves, steps down and loses nothing."""
 
 import os
+import re
 from unittest.mock import Mock
 
 import pytest
@@ -50,7 +51,7 @@ def test_running_out_anywhere_loses_no_step(train, listener, monkeypatch):
         "before the update": (Step, "gradient_norms", 3, ALLOCATOR, 2),
         "validation": (Feed, "validation_batches", 1, ALLOCATOR, 3),
         "last validation": (Feed, "validation_batches", 2, DRIVER, 6),
-        "preview": (StableDiffusion, "latent_shape", 2, ALLOCATOR, 4),
+        "preview": (StableDiffusion, "latent_shape", 2, ALLOCATOR, None),
         "saving": (Snapshot, "write", 1, DRIVER, 6),
     }
     for place, (owner, name, call, error, saved) in places.items():
@@ -60,7 +61,9 @@ def test_running_out_anywhere_loses_no_step(train, listener, monkeypatch):
             fail_once(patch, owner, name, call, error)
             listener.said = ""
             run = train(output=place, **RUN)
-        assert listener.said.count("ran out of memory") == 1, place
+        assert listener.said.count("ran out of memory") == (0 if place == "preview" else 1), place
+        if place in ("class image", "preview"):  # they must not slow the training
+            assert listener.said.count("Memory: ") == 1, place
         assert len(updates) == 6, place
         assert RunFolder(run).checkpoint_steps() == sorted({saved or 6, 6}), place
         for key in ("loss", "validation_loss"):
@@ -109,11 +112,18 @@ def test_running_out_steps_down_until_it_fits(train, listener, monkeypatch):
         train(output="never", **options)
 
 
-def test_previews_that_never_fit_are_given_up(train, listener, monkeypatch):
+def test_previews_that_never_fit_do_not_cost_the_run(train, listener, monkeypatch):
     monkeypatch.setattr(StableDiffusion, "decode", Mock(side_effect=torch.OutOfMemoryError))
     run = train(steps=4, previews=[{"prompt": "a dog", "steps": 1}], sample_every=2)
-    assert "no room for previews" in listener.said
+    assert listener.said.count("No preview at step") == 2
     assert [row["step"] for row in metrics(run)] == [1, 2, 3, 4]
+
+
+def test_when_another_program_has_taken_the_memory_the_budget_falls(train, listener, monkeypatch):
+    fail_once(monkeypatch, Step, "accumulate", 2, DRIVER)
+    monkeypatch.setattr("dreamtune.api.execution.free_bytes", lambda _: 2**30)
+    train(batch_size=2, memory_gb=3)
+    assert re.findall(r"of (\S+) GiB", listener.said) == ["3.0", "1.0"]
 
 
 def test_other_faults_of_the_card_are_not_taken_for_it(train, listener, monkeypatch):

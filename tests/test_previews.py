@@ -3,15 +3,13 @@
 from itertools import count
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 from dreamtune.runs import RunFolder
-from dreamtune.sampling import Sampler
 from dreamtune.training.previews import affordable
-from dreamtune.training.records import Records, RunRecords
+from dreamtune.training.records import RunRecords
 from tests.helpers import PROMPT
 
 
@@ -53,13 +51,3 @@ def test_slow_previews_are_thinned_out(train, monkeypatch):
     monkeypatch.setattr("dreamtune.training.previews.perf_counter", count().__next__)
     monkeypatch.setattr(RunRecords, "seconds_a_step", lambda self: 3)
     assert list(RunFolder(train(steps=10, checkpoint_every=2)).previews()) == [2, 4, 10]
-
-
-def test_running_out_of_memory_is_not_swallowed(trainer, monkeypatch):
-    def run_out(*_):
-        raise torch.OutOfMemoryError
-
-    previews = trainer(sample_every=1)._previews
-    monkeypatch.setattr(Sampler, "draw", run_out)
-    with pytest.raises(torch.OutOfMemoryError):
-        previews.draw(1, Records())

@@ -46,10 +46,11 @@ def test_a_run_with_the_defaults_of_an_earlier_release_ends_as_it_would_have(com
     assert not [*run.glob("previous-*"), *run.glob("samples/*")]
 
 
-@pytest.mark.parametrize("change", [{"preset": "object"}, {"seed": 1}])
-def test_another_run_in_an_old_runs_folder_gets_todays_defaults(command, listener, change):
+@pytest.mark.parametrize("change", [{"preset": "object"}, {"seed": 1}, {"steps": 495}], ids=str)
+def test_another_run_in_an_old_runs_folder_gets_todays_defaults(command, listener, monkeypatch, change):
+    monkeypatch.setattr("dreamtune.training.trainer.Trainer.train", lambda _: [])
     run = shutil.copytree(STORED / "format-2-defaults", Path("run"))
-    command(data="three", prompt=PROMPT, steps=1, **change)
+    command(data="three", prompt=PROMPT, **change)
     assert "rank 32" in listener.rows["Training"]
     assert len(metrics(run / "previous-1")) == 496
 

@@ -54,6 +54,8 @@ def _read(run: RunFolder) -> Stored | None:
 
 
 def _differs(run: RunFolder, plan: Plan) -> bool:
+    if plan.settings.steps < max(run.checkpoint_steps()):  # a shorter run is another run
+        return True
     # Class images are not there yet. `claim` compares them.
     return bool(run.differences(plan.identity(), ["class_dir", *plan.may_differ]))
 

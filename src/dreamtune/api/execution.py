@@ -6,6 +6,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from dreamtune.api.claim import claim
 from dreamtune.api.plan import Plan
 from dreamtune.data.cache import Cache
@@ -18,7 +20,16 @@ from dreamtune.families.registry import open_model
 from dreamtune.files import digest
 from dreamtune.runs import RunFolder
 from dreamtune.runtime.device import tf32_products
-from dreamtune.runtime.memory import GIB, MemoryPlan, budget_bytes, capped, free_host_bytes, out_of_memory
+from dreamtune.runtime.memory import (
+    GIB,
+    MemoryPlan,
+    budget_bytes,
+    capped,
+    free_bytes,
+    free_host_bytes,
+    memory_advice,
+    out_of_memory,
+)
 from dreamtune.stopping import Watch
 from dreamtune.training.checkpoints import newest_good, numerics
 from dreamtune.training.planner import STEP_DOWN, Numerics, Planner
@@ -48,7 +59,8 @@ def carry_out(plan: Plan, watch: Watch) -> list[Path]:
                 if runtime.team.size > 1:  # the others may be anywhere, and cannot be called back
                     advice = f"Go on with --memory-gb {attempt.memory.peak * STEP_DOWN / GIB:.1f}, for a leaner plan."
                     raise DreamtuneError(f"{runtime.device} ran out of memory. {advice}") from error
-            attempt.step_down()  # outside the handler, whose traceback still holds the tensors
+                within_cap = not isinstance(error, torch.OutOfMemoryError)
+            attempt.step_down(within_cap=within_cap)  # outside the handler, whose traceback still holds the tensors
             watch.say("The device ran out of memory. Going on with a leaner plan.")
 
 
@@ -59,7 +71,6 @@ class _Attempt:
         self._team = plan.runtime.team
         self._planner = _planner(plan)
         self._budget = budget_bytes(plan.runtime, plan.settings.memory_gb)
-        self._class_budget = self._budget
         self._host = min(self._team.gather(free_host_bytes(plan.runtime)))
         self._failed: MemoryPlan | None = None
         self._claimed = False
@@ -106,10 +117,12 @@ class _Attempt:
         start = newest_good(run, self._watch)
         return start, numerics(run, start) if start else None
 
-    def step_down(self) -> None:
+    def step_down(self, *, within_cap: bool) -> None:
+        """`within_cap`: it was the card that was full, so there is less free than there was at first."""
         self._plan.runtime.reclaim()
+        if within_cap:
+            self._budget = min(self._budget, free_bytes(self._plan.runtime))
         self._watch.deferring = False
-        self._class_budget *= STEP_DOWN
         self._failed = self.memory
         self.memory = self._choose(None)
 
@@ -119,10 +132,20 @@ class _Attempt:
         return self._planner.choose(self._budget, self._host, fixed, 1 if self._plan.settings.memory_gb else LEEWAY)
 
     def _class_images(self) -> list[list[Example]]:
+        """Returns each concept's. If memory runs out, the rest are made the leanest way."""
+        with memory_advice("Close other programs. The class images so far are kept."):
+            try:
+                return self._class_images_within(self._budget)
+            except RuntimeError as error:
+                if not out_of_memory(error) or self._team.size > 1:
+                    raise
+            self._watch.say("The device ran out of memory. Going on with the class images, one at a time.")
+            return self._class_images_within(0)
+
+    def _class_images_within(self, budget: float) -> list[list[Example]]:
         source = self._plan.source
         runtime = self._plan.runtime
-        memory = Generation(source, runtime, source.size(None)).choose(self._class_budget)
-        base = open_model(source, runtime, memory)
+        base = open_model(source, runtime, Generation(source, runtime, source.size(None)).choose(budget))
         with capped(runtime, self._budget):
             classes = [class_examples(base, group.concept, self._watch) for group in self._plan.groups]
         base.release(*source.networks)

@@ -4,18 +4,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from dreamtune.api.loading import generating_with
-from dreamtune.api.sample import sample
-from dreamtune.api.selection import Selected
+from dreamtune.api.sample import write_samples
+from dreamtune.api.selection import Selected, select
 from dreamtune.data.views import View
 from dreamtune.events import Reporter
 from dreamtune.families.source import Source
 from dreamtune.files import digest, file_digest, replacing, scratch
 from dreamtune.runs import EVALUATION, STATE_FILE, RunFolder
 from dreamtune.sampling import Sampler
-from dreamtune.settings import MemorySettings, ModelChoice
+from dreamtune.settings import MemorySettings, SampleSettings
+from dreamtune.settings.commands import Selection
 from dreamtune.settings.evaluate import EvaluateSettings
 from dreamtune.settings.shared import Drawing
 
@@ -35,10 +35,15 @@ class Gallery:
         seeds = range(settings.seed, settings.seed + settings.count)
         paths = {text: [folder / f"{digest(weights, manner, text)[:12]}-{x}.png" for x in seeds] for text in prompts}
         if absent := [text for text, files in paths.items() if not all(map(Path.exists, files))]:
-            options = vars(settings.part(Drawing)) | vars(settings.part(MemorySettings)) | self._selection(step)
+            wanted = SampleSettings(
+                source=str(self.run.path),
+                prompt=tuple(absent),
+                **vars(settings.part(Drawing)),
+                **vars(settings.part(MemorySettings)),
+            )
             relay = _Relay(self.reporter, f"Drawing with {f'step {step:,}' if step else 'the base model'}")
             with scratch(self.run.path) as drafts:
-                drawn = sample(prompt=absent, output=drafts, reporter=relay, **options)
+                drawn = list(write_samples(self._selected(step), wanted, drafts, relay))
                 folder.mkdir(parents=True, exist_ok=True)
                 for draft, path in zip(drawn, (path for text in absent for path in paths[text]), strict=True):
                     draft.replace(path)
@@ -58,17 +63,15 @@ class Gallery:
                     Sampler(model, self.settings).reconstruct(view.render()).save(draft)
         return paths
 
-    def _selection(self, step: int) -> dict[str, Any]:
+    def _selected(self, step: int) -> Selected:
         if step:
-            return {"source": self.run.path, "checkpoint": step}
-        trained, settings = self.run.settings(), self.settings
-        size = {"resolution": trained.resolution, "height": settings.height or trained.height}
-        return {"source": trained.model} | vars(trained.part(ModelChoice)) | ({} if settings.resolution else size)
+            return select(Selection(source=str(self.run.path), checkpoint=step))
+        return Selected(self.base, run=self.run)
 
 
 @dataclass(frozen=True)
 class _Relay(Reporter):
-    """Passes on progress under another name, and none of what `sample` would say again for every checkpoint."""
+    """Passes on progress under another name, and none of what would be said again for every checkpoint."""
 
     reporter: Reporter
     task: str

@@ -22,20 +22,21 @@ def sample(source: str | Path = "", *, reporter: Reporter | None = None, **optio
         selected = select(settings)
         for note in selected.source.notes:
             reporter.say(note)
-        if selected.run and not settings.resolution:
-            trained = selected.run.settings()
-            settings = replace(settings, resolution=trained.resolution, height=settings.height or trained.height)
         folder = settings.output or (selected.run.visible_folder if selected.run else Path()) / SAMPLES
-        paths = list(_draw(selected, settings, folder, reporter))
+        paths = list(write_samples(selected, settings, folder, reporter))
         reporter.say(f"Wrote {paths[0]}" if len(paths) == 1 else f"Wrote {counted(len(paths), 'picture')} to {folder}")
         return paths
 
 
-def _draw(selected: Selected, settings: SampleSettings, folder: Path, reporter: Reporter) -> Iterator[Path]:
+def write_samples(selected: Selected, settings: SampleSettings, folder: Path, reporter: Reporter) -> Iterator[Path]:
+    """Yields each PNG file as it is written, prompt by prompt."""
     from dreamtune.api.loading import generating_with
     from dreamtune.runtime.memory import memory_advice
     from dreamtune.sampling import Prompt, Sampler
 
+    if selected.run and not settings.resolution:
+        trained = selected.run.settings()
+        settings = replace(settings, resolution=trained.resolution, height=settings.height or trained.height)
     check_writable(folder)
     size = selected.source.size(settings.resolution, settings.height)
     with (

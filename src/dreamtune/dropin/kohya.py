@@ -10,9 +10,8 @@ from dreamtune.dropin.kohya_flags import FLAGS, METADATA, SDXL_FLAGS
 from dreamtune.dropin.kohya_network import network, optimizer
 from dreamtune.dropin.shared import PRECISIONS, Job, Tool
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.locate import locate
 from dreamtune.families.prediction import with_prediction
-from dreamtune.families.single_file import UnclearPredictionError
+from dreamtune.families.single_file import UnclearPredictionError, identify
 from dreamtune.files import read_toml, user_path
 from dreamtune.layout import Layout, Series
 from dreamtune.runs import NESTED
@@ -101,7 +100,7 @@ def _prediction(job: Job) -> None:
     """Leaving out --v_parameterization says epsilon, but is too easily forgotten to overrule a model that says v."""
     if job.given["v_parameterization"]:
         job.options["prediction_type"] = "v_prediction"
-    elif user_path(job.options["model"]).is_file() and (source := locate(job.options["model"])).family == "sd2":
+    elif (file := user_path(job.options["model"])).is_file() and (source := identify(file, None)).family == "sd2":
         try:
             with_prediction(source)
         except UnclearPredictionError:

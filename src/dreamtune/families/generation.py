@@ -30,7 +30,7 @@ class Generation:
         """Returns the fastest plan that fits, or else the leanest."""
         plans = [replace(plan, peak=self._peak(plan, adapter_bytes)) for plan in _plans()]
         fitting = [plan for plan in plans if plan.peak <= budget]
-        return fitting[0] if fitting else min(plans, key=lambda plan: plan.peak)
+        return fitting[0] if fitting else min(plans, key=lambda plan: (plan.peak, plan.drawing_rows))
 
     def _peak(self, plan: MemoryPlan, adapter_bytes: int) -> float:
         denoiser = self._unet + adapter_bytes

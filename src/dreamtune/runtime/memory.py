@@ -10,7 +10,7 @@ import torch
 
 from dreamtune.errors import DreamtuneError, counted
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.team import ALONE, Team
+from dreamtune.runtime.team import Team
 
 GIB = 2**30
 # What PyTorch's allocator does not see. These are allowances, and no card has confirmed them.
@@ -103,19 +103,25 @@ def out_of_memory(error: BaseException) -> bool:
     return said or isinstance(error, torch.OutOfMemoryError)
 
 
+class SharedOutOfMemoryError(torch.OutOfMemoryError):
+    """Every process has raised this, at the same point."""
+
+
 @contextmanager
 def running_out_together(team: Team, plan: MemoryPlan) -> Iterator[None]:
     """If one process runs out of memory within this, all raise, so that the leader can save and does not wait."""
-    if plan.sharded:  # the others wait inside a pass, where no word can reach them
-        team = ALONE
+    if team.size == 1 or plan.sharded:  # other shards wait inside a pass, where no word can reach them
+        yield
+        return
+    ran_out = False
     try:
         yield
     except RuntimeError as error:
-        if out_of_memory(error):
-            team.any(True)
-        raise
-    if team.any(False) == [True]:
-        raise torch.OutOfMemoryError("Another process ran out of memory.")
+        if not out_of_memory(error):
+            raise
+        ran_out = True
+    if team.any(ran_out) == [True]:
+        raise SharedOutOfMemoryError("A process ran out of memory.")
 
 
 @contextmanager

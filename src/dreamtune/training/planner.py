@@ -19,6 +19,7 @@ Numerics = tuple[bool, bool]  # 8-bit moments, bf16 weights
 
 SQUARE = 512 * 512
 MOST_GRAPHS = 16
+WORTH_OF_PREVIEWS = 1.25  # those that nobody asked for may cost the graphs, but not an offload
 STEP_DOWN = 0.85  # of a plan that ran out, what the next should take
 
 
@@ -50,16 +51,12 @@ class Planner:
         raise DreamtuneError(f"This run needs at least {needs}, and it has {max(budget, 0) / GIB:.1f}. {self._advice}")
 
     def leaner(self, failed: MemoryPlan, host: float, fixed: Numerics | None) -> MemoryPlan:
-        """Returns the plan to try after one that ran out. The last tries are the leanest, however little they save."""
-        plans = [
-            plan
-            for plan in map(self._estimate.of, self._plans(fixed))
-            if plan.host <= host and (plan.training_peak, plan.previews) < (failed.training_peak, failed.previews)
-        ]
+        """Returns the plan to try after one that ran out. The last try is the leanest, however little it saves."""
+        every = map(self._estimate.of, self._plans(fixed))
+        plans = [plan for plan in every if plan.host <= host and plan.training_peak < failed.training_peak]
         if not plans:
             needs = f"{_needed(failed)} GiB on {self._runtime.device}"
             raise DreamtuneError(f"This run needs at least {needs}, and memory ran out. {self._advice}")
-        plans = [plan for plan in plans if plan.previews] or plans
         if clearly_leaner := [plan for plan in plans if plan.training_peak <= STEP_DOWN * failed.training_peak]:
             return min(clearly_leaner, key=self._cost)
         return min(plans, key=lambda plan: (plan.training_peak, self._cost(plan)))
@@ -148,7 +145,10 @@ class Planner:
             time += 0.5
         if plan.offload:
             time += 4 if self._full else 0.5
-        return plan.bf16_weights, plan.eight_bit, not plan.previews, time
+        if not plan.previews:
+            time *= WORTH_OF_PREVIEWS
+        lacks_what_was_asked = self._settings.asks_for_previews and not plan.previews
+        return plan.bf16_weights, plan.eight_bit, lacks_what_was_asked, time
 
 
 def _needed(plan: MemoryPlan) -> float:

@@ -1,5 +1,6 @@
 """Images during training, always from the same noise so that they can be compared."""
 
+from dataclasses import replace
 from statistics import fmean
 from time import perf_counter
 
@@ -39,10 +40,7 @@ class Previews:
         return bool(self._wanted) and (regular if step else settings.sample_first)
 
     def draw(self, step: int, records: Records) -> None:
-        """A preview that fails is not worth a run, unless other processes wait for this one's slices.
-
-        Running out of memory is left to the caller, who can take a leaner plan.
-        """
+        """A preview that fails is not worth a run, unless other processes wait for this one's slices."""
         team = self._model.runtime.team
         sharded = self._model.plan.sharded
         wanted = team.leads and self._fits(step, records)
@@ -50,17 +48,32 @@ class Previews:
             return
         began = perf_counter()
         try:
-            pictures: list[Picture] = []
-            for preview, prompt in zip(self._wanted, self._frozen or self._encode(), strict=True):
-                pictures += Sampler(self._model, preview).draw(prompt)
-            records.previews(step, pictures)
+            records.previews(step, self._generate_within_memory())
         except (DreamtuneError, OSError, RuntimeError) as error:
-            if out_of_memory(error) or (sharded and isinstance(error, RuntimeError)):
+            if sharded and isinstance(error, RuntimeError):
                 raise
             self._reporter.say(f"No preview at step {step:,}: {first_line(error)}")
         finally:
             self._model.release("vae")
         self._seconds.append(perf_counter() - began)
+
+    def _generate_within_memory(self) -> list[Picture]:
+        """If memory runs out, this preview and the later ones take the leanest way. Training keeps its plan."""
+        model = self._model
+        try:
+            return self._generate()
+        except RuntimeError as error:
+            if not out_of_memory(error) or model.plan.sharded:
+                raise
+        model.plan = replace(model.plan, drawing_rows=1, decode_in_strips=True)
+        model.runtime.reclaim()
+        return self._generate()
+
+    def _generate(self) -> list[Picture]:
+        pictures: list[Picture] = []
+        for preview, prompt in zip(self._wanted, self._frozen or self._encode(), strict=True):
+            pictures += Sampler(self._model, preview).draw(prompt)
+        return pictures
 
     def _fits(self, step: int, records: Records) -> bool:
         """Goes by the clock, as on a card a step replays from a graph and a preview does not."""

@@ -17,7 +17,7 @@ from dreamtune.families.loading import stored_average
 from dreamtune.families.registry import Model
 from dreamtune.runs import RunFolder
 from dreamtune.runtime.graphs import CudaRecorder
-from dreamtune.runtime.memory import out_of_memory, running_out_together
+from dreamtune.runtime.memory import SharedOutOfMemoryError, out_of_memory, running_out_together
 from dreamtune.settings import Resolved
 from dreamtune.stopping import Watch
 from dreamtune.training.checkpoints import read_state
@@ -94,6 +94,8 @@ class Trainer:
             if out_of_memory(error) and not self.model.plan.sharded:
                 traceback.clear_frames(error.__traceback__)  # they hold the tensors that filled the device
                 self._rescue()
+            if isinstance(error, SharedOutOfMemoryError):
+                self._team.wait()  # a launcher would kill the leader, still saving, once another process has ended
             raise
 
     def _rescue(self) -> None:
