@@ -41,7 +41,7 @@ class Gallery:
                 **vars(settings.part(Drawing)),
                 **vars(settings.part(MemorySettings)),
             )
-            relay = _Relay(self.reporter, f"Drawing with {f'step {step:,}' if step else 'the base model'}")
+            relay = _Relay(self.reporter, f"step {step:,}" if step else "the base model")
             with scratch(self.run.path) as drafts:
                 drawn = list(write_samples(self._selected(step), wanted, drafts, relay))
                 folder.mkdir(parents=True, exist_ok=True)
@@ -71,10 +71,10 @@ class Gallery:
 
 @dataclass(frozen=True)
 class _Relay(Reporter):
-    """Passes on progress under another name, and none of what would be said again for every checkpoint."""
+    """Passes on progress with the weights' name, and none of what would be said again for every checkpoint."""
 
     reporter: Reporter
-    task: str
+    weights: str
 
     def progress(self, task: str, done: int, total: int, detail: str = "") -> None:
-        self.reporter.progress(self.task, done, total, detail)
+        self.reporter.progress(f"{task} with {self.weights}", done, total, detail)
