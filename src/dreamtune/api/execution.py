@@ -37,7 +37,7 @@ from dreamtune.training.prior import class_examples
 from dreamtune.training.records import Records, keeping_records
 from dreamtune.training.trainer import Trainer
 
-# An estimate may be too high, so against the free memory the leanest plan is tried even a little over it.
+# Free system memory is no hard limit, so against it the leanest plan is tried even a little over.
 LEEWAY = 1.25
 CAPTIONS_TO_TOKENIZE = 20  # the one with the most tokens is among those with the most bytes
 
@@ -129,7 +129,8 @@ class _Attempt:
     def _choose(self, fixed: Numerics | None) -> MemoryPlan:
         if self._failed:
             return self._planner.leaner(self._failed, self._host, fixed)
-        return self._planner.choose(self._budget, self._host, fixed, 1 if self._plan.settings.memory_gb else LEEWAY)
+        hard_limit = self._plan.settings.memory_gb or self._plan.runtime.can.own_memory
+        return self._planner.choose(self._budget, self._host, fixed, 1 if hard_limit else LEEWAY)
 
     def _class_images(self) -> list[list[Example]]:
         """Returns each concept's. If memory runs out, the rest are made the leanest way."""
