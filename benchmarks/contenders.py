@@ -48,9 +48,8 @@ def ours(job: Job, reporter: dreamtune.Reporter | None = None, **options: object
             output=Path(scratch, "run"),
             checkpoint_every=job.steps,
             preset="plain",
-            no_previews=True,
             reporter=reporter or dreamtune.Reporter(),
-            **vars(job) | options,
+            **{"no_previews": True} | vars(job) | options,
         )
         return [json.loads(line)["seconds"] for line in (run / "metrics.jsonl").read_text().splitlines()]
 

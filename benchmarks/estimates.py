@@ -14,7 +14,7 @@ from benchmarks import contenders, standins
 from benchmarks.compare import MODELS
 from benchmarks.processes import in_fresh_process
 
-PREVIEW = {"previews": [{"prompt": "a dog", "steps": 2}]}
+PREVIEW = {"no_previews": False, "previews": [{"prompt": "a dog", "steps": 2}]}
 CASES: dict[str, dict[str, Any]] = {
     "SD 1.5 LoRA": PREVIEW,
     "SD 1.5 LoRA in 2.5 GiB": PREVIEW | {"memory_gb": 2.5},
