@@ -1,6 +1,7 @@
 """Changes how a network lies in memory and which code runs it, but not what it computes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
@@ -18,7 +19,20 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
 
 @cache
 def _with_forward(kind: type, forward: Callable[..., Any]) -> type:
-    return type(kind.__name__, (kind,), {"forward": forward})
+    return type(kind.__name__, (kind,), {"forward": forward, "replaces": kind})
+
+
+@contextmanager
+def own_forwards(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Within this, `replace_forward` is undone for these modules."""
+    replaced = {module: type(module) for module in modules if "replaces" in vars(type(module))}
+    for module, kind in replaced.items():
+        module.__class__ = vars(kind)["replaces"]
+    try:
+        yield
+    finally:
+        for module, kind in replaced.items():
+            module.__class__ = kind
 
 
 def move_as_one_block(network: nn.Module, device: torch.device, layout: torch.memory_format) -> None:

@@ -1,7 +1,7 @@
 """Takes whole steps in MindSpore, where the weights and the optimizer's state stay between them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
@@ -10,6 +10,7 @@ from dreamtune.errors import DreamtuneError, counted
 from dreamtune.events import Reporter
 from dreamtune.families.registry import Model
 from dreamtune.runtime.graphs import shapes
+from dreamtune.runtime.modules import own_forwards
 from dreamtune.runtime.tensors import Tensors
 from dreamtune.settings import Resolved
 from dreamtune.training.mindspore import update
@@ -95,13 +96,6 @@ class Engine:
         self._step.metrics.copy_(fetch(metrics))
 
 
-@contextmanager
-def _stock_layers(network: nn.Module) -> Iterator[None]:
+def _stock_layers(network: nn.Module) -> AbstractContextManager[None]:
     """Sets aside the detours of `runtime.cpu_layers`, which pay only with PyTorch's own kernels."""
-    layers = [vars(layer) for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
-    detours = [(layer, layer.pop("forward")) for layer in layers if "forward" in layer]
-    try:
-        yield
-    finally:
-        for layer, forward in detours:
-            layer["forward"] = forward
+    return own_forwards(layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
