@@ -168,6 +168,15 @@ def test_with_more_shapes_than_graphs_the_plan_has_room_for_an_eager_pass(traine
     assert plan.peak - plan.outside_allocator > every.peak - every.outside_allocator
 
 
+def test_a_batch_finds_its_graph_whatever_the_order_of_its_tensors(trainer, recorder, listener):
+    ours = trainer(steps=12, crop="center")
+    (batch,) = ours.feed.batches(0)
+    recorder.replays.clear()
+    ours.runner([dict(reversed(batch.items()))], 1.0)
+    assert len(recorder.replays) == 2  # the pass and the update
+    assert "without a CUDA graph" not in listener.said
+
+
 def test_an_unforeseen_shape_ends_the_graphs_and_changes_nothing(train, recorder, listener, monkeypatch):
     eager = train(output="eager", steps=6, eager=True)
     monkeypatch.setattr(feed, "LOOK_AHEAD", 1)

@@ -95,4 +95,5 @@ class Recorded:
 
 
 def shapes(tensors: Tensors) -> tuple[tuple[str, torch.Size], ...]:
-    return tuple((name, tensor.shape) for name, tensor in tensors.items())
+    """By name, as the cache gives an entry's tensors in no fixed order."""
+    return tuple((name, tensors[name].shape) for name in sorted(tensors))
