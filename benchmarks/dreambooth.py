@@ -16,7 +16,8 @@ from typing import Any
 import dreamtune
 from dreamtune.evaluation.rule import TITLES
 from dreamtune.files import digest
-from dreamtune.runs import CHECKPOINTS, MODEL_FOLDER, RunFolder
+from dreamtune.formats.names import MODEL_FOLDER
+from dreamtune.run.folder import CHECKPOINTS, RunFolder
 from dreamtune.settings.evaluate import EvaluateSettings
 from dreamtune.settings.file import read_settings, without_rivals
 

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import dreamtune
-from dreamtune.runs import RunFolder
+from dreamtune.run.folder import RunFolder
 
 options, kills = json.loads(sys.argv[1]), int(sys.argv[2])
 rng, runs = random.Random(0), 0

@@ -13,9 +13,9 @@ import pytest
 from PIL import Image, ImageCms, ImageOps
 
 from dreamtune import DreamtuneError, Settings
-from dreamtune.api.planning import _review
 from dreamtune.data.dataset import read_dataset
 from dreamtune.data.views import Framing
+from dreamtune.run.preflight import _review
 from dreamtune.settings import Concept
 from tests.helpers import Listener, distance, fingerprint, identical, photo, result
 

@@ -11,8 +11,8 @@ from PIL import Image
 
 import dreamtune
 from dreamtune import cli
-from dreamtune.api import planning
 from dreamtune.families import locate
+from dreamtune.run import preflight
 from dreamtune.sampling import Sampler
 from dreamtune.settings import recipes
 from scripts.write_reference import PAGE, reference
@@ -48,7 +48,7 @@ def reader(photos, train, monkeypatch):
     monkeypatch.setattr(recipes, "CLASS_IMAGES", 1)
     monkeypatch.setattr("dreamtune.evaluation.prompts.SCENES", ("",))
     brief = {"steps": 3, "epochs": None, "checkpoint_every": 1}
-    monkeypatch.setattr(planning, "resolve", lambda settings, **facts: resolve(replace(settings, **brief), **facts))
+    monkeypatch.setattr(preflight, "resolve", lambda settings, **facts: resolve(replace(settings, **brief), **facts))
     monkeypatch.setattr(
         Sampler, "_denoise", lambda self, *rest: denoise(replace(self, wanted=replace(self.wanted, steps=2)), *rest)
     )

@@ -22,7 +22,7 @@ from dreamtune.cli import main
 from dreamtune.evaluation.rule import recommend
 from dreamtune.families.locate import SHORT_NAMES
 from dreamtune.families.published import TOKENIZER
-from dreamtune.runs import RunFolder
+from dreamtune.run.folder import RunFolder
 from dreamtune.settings.evaluate import EvaluateSettings
 from tests.helpers import PROMPT, distance, fingerprint, identical, metrics, photo, result, stock_pipeline
 

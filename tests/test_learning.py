@@ -12,7 +12,7 @@ from benchmarks.learning import CHARACTERS, matches, portrait
 from dreamtune.api.demo import CAPTION, NEW_BACKGROUNDS, POSES, write_pictures
 from dreamtune.families.locate import SHORT_NAMES
 from dreamtune.miniature.drawing import CHARACTER, COLOURS
-from dreamtune.runs import RunFolder
+from dreamtune.run.folder import RunFolder
 from tests.helpers import distance
 
 QUIET = dreamtune.Reporter()

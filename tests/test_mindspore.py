@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from benchmarks import standins
 from dreamtune import DreamtuneError
-from dreamtune.runs import RunFolder
+from dreamtune.run.folder import RunFolder
 from dreamtune.runtime import cpu_layers
 from dreamtune.runtime.tensors import under
 from dreamtune.settings import Settings

@@ -10,7 +10,7 @@ from PIL import Image
 
 from dreamtune import DreamtuneError
 from dreamtune.families.sd import StableDiffusion
-from dreamtune.runs import RunFolder
+from dreamtune.run.folder import RunFolder
 from dreamtune.training import estimate
 from dreamtune.training.exports import Snapshot
 from dreamtune.training.feed import Feed
@@ -121,7 +121,7 @@ def test_previews_that_never_fit_do_not_cost_the_run(train, listener, monkeypatc
 
 def test_when_another_program_has_taken_the_memory_the_budget_falls(train, listener, monkeypatch):
     fail_once(monkeypatch, Step, "accumulate", 2, DRIVER)
-    monkeypatch.setattr("dreamtune.api.execution.free_bytes", lambda _: 2**30)
+    monkeypatch.setattr("dreamtune.run.execution.free_bytes", lambda _: 2**30)
     train(batch_size=2, memory_gb=3)
     assert re.findall(r"of (\S+) GiB", listener.said) == ["3.0", "1.0"]
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from dreamtune.runs import RunFolder
+from dreamtune.run.folder import RunFolder
 from dreamtune.training.previews import affordable
 from dreamtune.training.records import RunRecords
 from tests.helpers import PROMPT

@@ -19,10 +19,10 @@ from safetensors.torch import load_file
 
 import dreamtune
 from dreamtune.cli import main
-from dreamtune.history import History
 from dreamtune.report.charts import chart
 from dreamtune.report.usage import usage
-from dreamtune.runs import RunFolder
+from dreamtune.run.folder import RunFolder
+from dreamtune.run.history import History
 from dreamtune.sampling import Picture
 from tests.helpers import distance, losses, photo, result
 
@@ -145,7 +145,7 @@ def test_a_long_run_has_a_small_report_that_needs_no_torch(train):
         for index in range(1, 13):
             os.link(picture, run / f"samples/step-{step:06d}-{index}.png")
     (run / "samples/step-000001-1.png").write_text("damaged")
-    code = "import sys, pathlib, dreamtune, dreamtune.report as r, dreamtune.runs as f\n"
+    code = "import sys, pathlib, dreamtune, dreamtune.report as r, dreamtune.run.folder as f\n"
     code += (
         "assert r.write_report(f.RunFolder(pathlib.Path('run')), dreamtune.Reporter()) and 'torch' not in sys.modules"
     )

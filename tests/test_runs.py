@@ -10,7 +10,7 @@ import dreamtune
 from dreamtune import DreamtuneError
 from dreamtune.families.locate import SHORT_NAMES
 from dreamtune.families.sd import StableDiffusion
-from dreamtune.runs import RunFolder
+from dreamtune.run.folder import RunFolder
 from dreamtune.settings.file import gather_settings
 from dreamtune.training.objective import Objective
 from tests.helpers import fingerprint, identical, losses, metrics, relative_error, result

@@ -18,10 +18,10 @@ from PIL import Image
 
 import dreamtune
 from dreamtune import DreamtuneError, Stopped
-from dreamtune.api import destination
 from dreamtune.families.sd import StableDiffusion
 from dreamtune.files import writing
-from dreamtune.runs import RunFolder
+from dreamtune.run import destination
+from dreamtune.run.folder import RunFolder
 from dreamtune.runtime import tensors
 from dreamtune.sampling import Sampler
 from dreamtune.training.step import Step

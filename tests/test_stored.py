@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import dreamtune
-from dreamtune.api import planning
+from dreamtune.run import preflight
 from dreamtune.settings import presets, recipes
 from tests.helpers import PROMPT, identical, losses, metrics, photo, result
 
@@ -76,9 +76,9 @@ def test_a_later_change_of_the_defaults_needs_no_migration(command, listener, mo
 
     monkeypatch.setattr(presets, "MOST_STEPS", 6)
     monkeypatch.setattr(presets, "ALPHA_SHARE", 1)
-    monkeypatch.setattr(planning, "held_out", lambda concept, images: 1 if concept.hold_out is None else 0)
+    monkeypatch.setattr(preflight, "held_out", lambda concept, images: 1 if concept.hold_out is None else 0)
     monkeypatch.setitem(presets.SD, "object", presets.Preset(2, "all", 1e-2, False, 3, (900, 900)))
-    monkeypatch.setattr(planning, "resolve", lambda x, **facts: recipes.resolve(replace(x, min_snr=5), **facts))
+    monkeypatch.setattr(preflight, "resolve", lambda x, **facts: recipes.resolve(replace(x, min_snr=5), **facts))
     command(**data)
     assert "Continuing from step 2." in listener.said
     assert torch.equal(losses(run), losses(unbroken))

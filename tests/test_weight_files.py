@@ -16,7 +16,7 @@ import dreamtune
 from dreamtune import DreamtuneError
 from dreamtune.families.loading import load_network
 from dreamtune.families.locate import SHORT_NAMES, locate
-from dreamtune.runs import RunFolder
+from dreamtune.run.folder import RunFolder
 from dreamtune.runtime import weight_files
 from dreamtune.runtime.unmapped import Extent
 from dreamtune.runtime.weight_files import DamagedError, WeightFile

@@ -63,7 +63,7 @@ def live(case: Case, model: Path, judges: dict[str, str], free_gib: float, trace
         TemporaryDirectory() as folder,
         patch.dict(os.environ, DREAMTUNE_CACHE=str(Path(folder, "cache"))),
         patch.object(Planner, "choose", noting),
-        patch("dreamtune.api.execution.free_host_bytes", lambda _: 24 * GIB),
+        patch("dreamtune.run.execution.free_host_bytes", lambda _: 24 * GIB),
         card.installed(),
         weightless(card, traces),
     ):

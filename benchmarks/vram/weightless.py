@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 import dreamtune.api.evaluate
-import dreamtune.api.execution
-import dreamtune.api.loading
+import dreamtune.run.execution
+import dreamtune.run.loading
 from benchmarks import standins
 from benchmarks.vram.card import Card, Trace
 from dreamtune.families import loading, pretrained

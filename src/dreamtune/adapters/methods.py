@@ -19,7 +19,7 @@ from dreamtune.families.source import Source
 from dreamtune.formats.embedding import read_embedding
 from dreamtune.formats.lora import Lora, read_lora_file
 from dreamtune.formats.lora.layers import tensors_of, with_tensors
-from dreamtune.runs import embedding_beside
+from dreamtune.formats.names import embedding_beside
 from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.runtime.tensors import Tensors
 from dreamtune.settings import Resolved, Settings

@@ -9,8 +9,6 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from dreamtune.api.destination import refuse_inside
-from dreamtune.api.plan import Group
 from dreamtune.console import reporting
 from dreamtune.data.dataset import read_dataset, refuse_broken
 from dreamtune.data.examples import Skipped, in_threads
@@ -18,6 +16,8 @@ from dreamtune.data.views import Framing, View, on_grid
 from dreamtune.errors import DreamtuneError, counted, listed
 from dreamtune.events import Reporter
 from dreamtune.files import cache_root, check_writable, digest, replacing, user_path
+from dreamtune.run.destination import refuse_inside
+from dreamtune.run.plan import Group
 from dreamtune.settings import CheckSettings, Concept
 from dreamtune.settings.file import gather_settings
 from dreamtune.sheets import sheet, spaced

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dreamtune.api.check import contact_sheet, typical_views
-from dreamtune.api.plan import Plan
 from dreamtune.errors import first_line
 from dreamtune.files import replacing
 from dreamtune.report import write_report
-from dreamtune.runs import SHEET_FILE, RunFolder
+from dreamtune.run.folder import SHEET_FILE, RunFolder
+from dreamtune.run.plan import Plan
 from dreamtune.settings import MemorySettings
 from dreamtune.settings.evaluate import EvaluateSettings
 from dreamtune.stopping import Stopped, Watch

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from dreamtune.adapters.lora import merged
-from dreamtune.api.selection import Selected, select
 from dreamtune.console import reporting
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
@@ -17,6 +16,7 @@ from dreamtune.formats import lora as lora_files
 from dreamtune.formats.metadata import family_metadata, model_metadata
 from dreamtune.formats.pipeline import write_pipeline
 from dreamtune.formats.single_file import write_single_file
+from dreamtune.run.selection import Selected, select
 from dreamtune.runtime.device import DTYPES
 from dreamtune.runtime.tensors import Tensors
 from dreamtune.runtime.weight_files import PICKLE_SUFFIXES, WeightFile

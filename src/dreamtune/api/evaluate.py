@@ -9,7 +9,6 @@ from typing import Any
 from dreamtune.api.check import read_group, typical_views
 from dreamtune.api.gallery import Gallery
 from dreamtune.api.keeping import check_replaceable, keep
-from dreamtune.api.selection import select
 from dreamtune.console import reporting
 from dreamtune.data.views import View
 from dreamtune.errors import DreamtuneError
@@ -19,9 +18,10 @@ from dreamtune.evaluation.scores import Judge
 from dreamtune.evaluation.table import absences, table
 from dreamtune.events import Reporter
 from dreamtune.files import user_path
-from dreamtune.history import History
 from dreamtune.report import write_report
-from dreamtune.runs import METRICS_FILE, REPORT_FILE, RunFolder
+from dreamtune.run.folder import METRICS_FILE, REPORT_FILE, RunFolder
+from dreamtune.run.history import History
+from dreamtune.run.selection import select
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import budget_bytes, capped, memory_advice
 from dreamtune.settings import Concept, Resolved

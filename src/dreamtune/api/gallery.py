@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dreamtune.api.loading import generating_with
 from dreamtune.api.sample import write_samples
-from dreamtune.api.selection import Selected, select
 from dreamtune.data.views import View
 from dreamtune.events import Reporter
 from dreamtune.families.source import Source
 from dreamtune.files import digest, file_digest, replacing, scratch
-from dreamtune.runs import EVALUATION, STATE_FILE, RunFolder
+from dreamtune.formats.names import STATE_FILE
+from dreamtune.run.folder import EVALUATION, RunFolder
+from dreamtune.run.loading import generating_with
+from dreamtune.run.selection import Selected, select
 from dreamtune.sampling import Sampler
 from dreamtune.settings import MemorySettings, SampleSettings
 from dreamtune.settings.commands import Selection

@@ -6,7 +6,8 @@ from dreamtune.api.convert import convert
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.files import replacing
-from dreamtune.runs import MODEL_FOLDER, RunFolder, result_files
+from dreamtune.formats.names import MODEL_FOLDER
+from dreamtune.run.folder import RunFolder, result_files
 from dreamtune.training.checkpoints import newest_good
 
 

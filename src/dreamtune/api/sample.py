@@ -6,12 +6,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from dreamtune.api.selection import Selected, select
 from dreamtune.console import reporting
 from dreamtune.errors import counted
 from dreamtune.events import Reporter
 from dreamtune.files import check_writable
-from dreamtune.runs import SAMPLES
+from dreamtune.run.folder import SAMPLES
+from dreamtune.run.selection import Selected, select
 from dreamtune.settings import SampleSettings
 
 
@@ -30,7 +30,7 @@ def sample(source: str | Path = "", *, reporter: Reporter | None = None, **optio
 
 def write_samples(selected: Selected, settings: SampleSettings, folder: Path, reporter: Reporter) -> Iterator[Path]:
     """Yields each PNG file as it is written, prompt by prompt."""
-    from dreamtune.api.loading import generating_with
+    from dreamtune.run.loading import generating_with
     from dreamtune.runtime.memory import memory_advice
     from dreamtune.sampling import Prompt, Sampler
 

@@ -8,15 +8,15 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from dreamtune.api.conclusion import concluding
-from dreamtune.api.destination import check_disk_space
-from dreamtune.api.plan import Plan
-from dreamtune.api.planning import make_plan
 from dreamtune.console import reporting
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
-from dreamtune.layout import Layout
 from dreamtune.ranks import Place
-from dreamtune.runs import RunFolder
+from dreamtune.run.destination import check_disk_space
+from dreamtune.run.folder import RunFolder
+from dreamtune.run.layout import Layout
+from dreamtune.run.plan import Plan
+from dreamtune.run.preflight import make_plan
 from dreamtune.settings import Settings
 from dreamtune.settings.file import SETTINGS_FILE, gather_settings, write_settings
 from dreamtune.stopping import Watch
@@ -80,12 +80,12 @@ def _lead(plan: Plan, reporter: Reporter) -> None:
     run = RunFolder(settings.output)
     with run.locked(), run.noting_failure(), watch.listening():
         if settings.push_to_hub:
-            from dreamtune.api.upload import Upload
+            from dreamtune.run.upload import Upload
 
             upload = Upload(plan, settings.push_to_hub, plan.layout.hub_token)
         plan.source.download()
         check_disk_space(settings, plan.source, plan.layout)
-        from dreamtune.api.execution import carry_out
+        from dreamtune.run.execution import carry_out
 
         with concluding(plan, watch):
             results = carry_out(plan, watch)
@@ -95,7 +95,7 @@ def _lead(plan: Plan, reporter: Reporter) -> None:
 
 
 def _follow(plan: Plan, reporter: Reporter) -> None:
-    from dreamtune.api.execution import carry_out
+    from dreamtune.run.execution import carry_out
 
     watch = Watch([], reporter)
     with watch.listening():

@@ -9,9 +9,9 @@ from dreamtune.dropin.flags import Flags
 from dreamtune.dropin.shared import PRECISIONS, Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
-from dreamtune.layout import Files, Layout, Series
 from dreamtune.ranks import Place
-from dreamtune.runs import NESTED, RunFolder
+from dreamtune.run.folder import NESTED, RunFolder
+from dreamtune.run.layout import Files, Layout, Series
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
 FILTERS = {name: name for name in ("lanczos", "bicubic", "bilinear", "hamming", "box", "nearest")}

@@ -24,7 +24,8 @@ from dreamtune.dropin.flags import (
 from dreamtune.dropin.shared import Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import read_json, user_path
-from dreamtune.layout import Files, Format, Layout, Series
+from dreamtune.formats.names import Format
+from dreamtune.run.layout import Files, Layout, Series
 
 LATER_ADDITIONS = (
     "variant",

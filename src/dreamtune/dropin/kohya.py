@@ -13,8 +13,8 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.families.prediction import with_prediction
 from dreamtune.families.single_file import UnclearPredictionError, identify
 from dreamtune.files import read_toml, user_path
-from dreamtune.layout import Layout, Series
-from dreamtune.runs import NESTED
+from dreamtune.run.folder import NESTED
+from dreamtune.run.layout import Layout, Series
 from dreamtune.settings.recipes import folder_name
 
 # Zero switches these off there, and kohya's GUI writes it.

@@ -13,8 +13,8 @@ from dreamtune.dropin.pinkney_data import data_options
 from dreamtune.dropin.shared import Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
-from dreamtune.layout import Layout, Series
-from dreamtune.runs import NESTED, RunFolder
+from dreamtune.run.folder import NESTED, RunFolder
+from dreamtune.run.layout import Layout, Series
 from dreamtune.settings.recipes import folder_name
 
 MODEL, TRAINER, LOGGER = "model.params", "lightning.trainer", "lightning.callbacks.image_logger"

@@ -14,7 +14,7 @@ from dreamtune.dropin.hardware import asked_processes, fit_to_devices
 from dreamtune.dropin.shared import Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
-from dreamtune.layout import Layout
+from dreamtune.run.layout import Layout
 from dreamtune.settings import Settings
 from dreamtune.settings.command_line import native_command
 from dreamtune.settings.options import flag

@@ -11,9 +11,9 @@ from dreamtune.data.dataset import find
 from dreamtune.data.schedule import epoch_length
 from dreamtune.dropin.flags import Flags, Given, refuse
 from dreamtune.errors import DreamtuneError
-from dreamtune.layout import Layout
 from dreamtune.ranks import Place
-from dreamtune.runs import RunFolder
+from dreamtune.run.folder import RunFolder
+from dreamtune.run.layout import Layout
 from dreamtune.settings import Concept
 
 Options = dict[str, Any]

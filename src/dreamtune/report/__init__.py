@@ -10,11 +10,11 @@ from dreamtune.evaluation.rule import LOSS
 from dreamtune.evaluation.table import absences, step_name, table
 from dreamtune.events import Reporter
 from dreamtune.files import replacing
-from dreamtune.history import History
 from dreamtune.report.charts import chart
 from dreamtune.report.pictures import embedded, evaluation_grid, preview_grid
 from dreamtune.report.usage import usage
-from dreamtune.runs import METRICS_FILE, REPORT_FILE, SHEET_FILE, RunFolder
+from dreamtune.run.folder import METRICS_FILE, REPORT_FILE, SHEET_FILE, RunFolder
+from dreamtune.run.history import History
 from dreamtune.settings import Resolved
 
 CURVES = {"loss": "Training loss", LOSS: "Validation loss", "lr": "Learning rate"}

@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from dreamtune.data.examples import in_threads
-from dreamtune.runs import RunFolder
+from dreamtune.run.folder import RunFolder
 from dreamtune.sheets import spaced
 
 MOST_STEPS, MOST_ROWS, SIDE = 8, 8, 256

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dreamtune.families.locate import SHORT_NAMES
-from dreamtune.runs import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, RunFolder
+from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER
+from dreamtune.run.folder import RunFolder
 from dreamtune.runtime.weight_files import WeightFile
 from dreamtune.settings import Resolved
 from dreamtune.settings.recipes import folder_name

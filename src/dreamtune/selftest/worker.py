@@ -11,7 +11,7 @@ import torch
 from dreamtune.errors import first_line
 from dreamtune.families.published import CONFIGS
 from dreamtune.miniature.drawing import CHARACTER, COLOURS, Canvas
-from dreamtune.runs import METRICS_FILE
+from dreamtune.run.folder import METRICS_FILE
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import GIB
 from dreamtune.selftest.probes import Listener, VramProbe

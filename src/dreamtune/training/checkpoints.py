@@ -8,7 +8,8 @@ import torch
 
 from dreamtune.events import Reporter
 from dreamtune.files import check_format, remove_files, replacing
-from dreamtune.runs import EMBEDDING_FILE, LORA_FILE, STATE_FILE, RunFolder
+from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, STATE_FILE
+from dreamtune.run.folder import RunFolder
 from dreamtune.runtime.tensors import CHECKSUM, Tensors, checksum, save_tensors, under
 from dreamtune.runtime.weight_files import DamagedError, WeightFile
 

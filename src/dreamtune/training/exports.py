@@ -13,9 +13,9 @@ from dreamtune.families.source import Source
 from dreamtune.formats import lora as lora_files
 from dreamtune.formats.embedding import write_embedding
 from dreamtune.formats.metadata import lora_metadata, model_metadata
+from dreamtune.formats.names import Format
 from dreamtune.formats.pipeline import write_network, write_pipeline
 from dreamtune.formats.single_file import Average, write_single_file
-from dreamtune.layout import Format
 from dreamtune.runtime.device import DTYPES
 from dreamtune.runtime.tensors import Tensors, under
 from dreamtune.settings import Resolved

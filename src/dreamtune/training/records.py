@@ -8,16 +8,16 @@ from torch import Tensor
 
 from dreamtune.errors import counted
 from dreamtune.events import Reporter
-from dreamtune.layout import Layout
-from dreamtune.runs import METRICS_FILE, SAMPLES, RunFolder, result_files
+from dreamtune.run.folder import METRICS_FILE, SAMPLES, RunFolder, result_files
+from dreamtune.run.layout import Layout
+from dreamtune.run.metrics import MetricsLog, add_validation, lacks_validation
+from dreamtune.run.publisher import Publisher
+from dreamtune.run.trackers import Tracker, tracking
 from dreamtune.sampling import Picture
 from dreamtune.settings import Resolved
 from dreamtune.stopping import Stopped
 from dreamtune.training.checkpoints import save_checkpoint
 from dreamtune.training.exports import Snapshot
-from dreamtune.training.metrics import MetricsLog, add_validation, lacks_validation
-from dreamtune.training.publisher import Publisher
-from dreamtune.training.trackers import Tracker, tracking
 
 
 class Records:

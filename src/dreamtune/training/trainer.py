@@ -15,7 +15,7 @@ from dreamtune.data.cache import Cache
 from dreamtune.data.schedule import Schedule
 from dreamtune.families.loading import stored_average
 from dreamtune.families.registry import Model
-from dreamtune.runs import RunFolder
+from dreamtune.run.folder import RunFolder
 from dreamtune.runtime.graphs import CudaRecorder
 from dreamtune.runtime.memory import SharedOutOfMemoryError, out_of_memory, running_out_together
 from dreamtune.settings import Resolved

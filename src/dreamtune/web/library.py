@@ -8,9 +8,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from dreamtune.api.destination import check_inputs_are_safe
 from dreamtune.errors import DreamtuneError
-from dreamtune.runs import FAILURE_FILE, RunFolder
+from dreamtune.run.destination import check_inputs_are_safe
+from dreamtune.run.folder import FAILURE_FILE, RunFolder
 from dreamtune.settings import Settings
 from dreamtune.settings.recipes import folder_name
 from dreamtune.web.jobs import write_note

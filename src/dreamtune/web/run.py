@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.history import History
-from dreamtune.runs import FAILURE_FILE, METRICS_FILE, MODEL_FOLDER, SAMPLES, STATE_FILE, RunFolder
+from dreamtune.formats.names import MODEL_FOLDER, STATE_FILE
+from dreamtune.run.folder import FAILURE_FILE, METRICS_FILE, SAMPLES, RunFolder
+from dreamtune.run.history import History
 from dreamtune.settings.file import SETTINGS_FILE, read_settings
 from dreamtune.stopping import NAMES
 from dreamtune.web.jobs import Job, modified, read_note

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from dreamtune.formats.names import EMBEDDING_FILE
 from dreamtune.report.usage import embedding_name
-from dreamtune.runs import EMBEDDING_FILE
 from dreamtune.web.files import file_url
 from dreamtune.web.jobs import JobState
 from dreamtune.web.pages.parts import Problem, Region, busy, button, link_button

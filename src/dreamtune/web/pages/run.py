@@ -9,7 +9,7 @@ from nicegui import run as threads
 from nicegui import ui
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.runs import REPORT_FILE
+from dreamtune.run.folder import REPORT_FILE
 from dreamtune.settings import Settings
 from dreamtune.settings.command_line import native_command
 from dreamtune.web.files import file_url

@@ -7,10 +7,10 @@ from typing import TypeVar
 import yaml
 from huggingface_hub import CommitOperationAdd, HfApi
 
-from dreamtune.api.plan import METHODS, Plan
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.source import INDEX
-from dreamtune.runs import EMBEDDING_FILE
+from dreamtune.formats.names import EMBEDDING_FILE
+from dreamtune.run.plan import METHODS, Plan
 from dreamtune.runtime import hub
 
 T = TypeVar("T")

@@ -4,11 +4,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from dreamtune.api.base_model import plan_with_base
-from dreamtune.api.continuation import plan_in
-from dreamtune.api.destination import check_inputs_are_safe
-from dreamtune.api.plan import Group, Plan
-from dreamtune.api.starting import read_start, review_start, settings_from_start
 from dreamtune.data.dataset import Dataset, read_dataset, refuse_broken
 from dreamtune.data.schedule import epoch_length
 from dreamtune.data.views import Framing
@@ -18,8 +13,13 @@ from dreamtune.events import Reporter
 from dreamtune.families.locate import locate
 from dreamtune.families.source import Source
 from dreamtune.files import cache_root, check_writable, user_path
-from dreamtune.layout import Layout
-from dreamtune.runs import RunFolder
+from dreamtune.run.base_model import plan_with_base
+from dreamtune.run.continuation import plan_in
+from dreamtune.run.destination import check_inputs_are_safe
+from dreamtune.run.folder import RunFolder
+from dreamtune.run.layout import Layout
+from dreamtune.run.plan import Group, Plan
+from dreamtune.run.starting import read_start, review_start, settings_from_start
 from dreamtune.settings import Resolved, Settings
 from dreamtune.settings.presets import PLAIN
 from dreamtune.settings.recipes import held_out, output_folder, resolve

@@ -3,22 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.formats.names import Format
 
-Format = Literal[
-    "kohya",
-    "diffusers",
-    "diffusers-folder",
-    "cloneofsimo",
-    "cloneofsimo-unet",
-    "cloneofsimo-text",
-    "embedding",
-    "pipeline",
-    "networks",
-    "single-file",
-]
 # Paths within the layout's root, in which {step}, {epoch} (counted from 0), {epochs} (completed) and {name} are
 # filled in. "." spreads a folder's content over the root.
 Files = Mapping[str, Format]

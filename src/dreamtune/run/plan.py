@@ -15,8 +15,8 @@ from dreamtune.data.wording import completed
 from dreamtune.errors import counted
 from dreamtune.families.source import Source
 from dreamtune.files import digest, file_digest
-from dreamtune.layout import Layout
-from dreamtune.runs import shaping_values
+from dreamtune.run.folder import shaping_values
+from dreamtune.run.layout import Layout
 from dreamtune.settings import Concept, Resolved
 from dreamtune.settings.presets import PLAIN
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.families.source import Source
-from dreamtune.runs import embedding_beside
+from dreamtune.formats.names import embedding_beside
 from dreamtune.settings import Layers, Resolved, Settings
 from dreamtune.settings.presets import PLAIN
 

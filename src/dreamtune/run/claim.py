@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dreamtune import runs
-from dreamtune.api.plan import Plan
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.files.aside import fresh_aside, move_into
-from dreamtune.runs import RunFolder
+from dreamtune.run import folder as runs
+from dreamtune.run.folder import RunFolder
+from dreamtune.run.plan import Plan
 from dreamtune.settings import Resolved
 
 RESULTS = (runs.LORA_FILE, runs.EMBEDDING_FILE, runs.MODEL_FOLDER, runs.PUBLISHED_FILE)

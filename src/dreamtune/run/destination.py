@@ -10,8 +10,8 @@ from string import Formatter
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.source import Source
 from dreamtune.files import cache_root, user_path
-from dreamtune.layout import Layout
-from dreamtune.runs import CONTENTS, RunFolder
+from dreamtune.run.folder import CONTENTS, RunFolder
+from dreamtune.run.layout import Layout
 from dreamtune.settings import Resolved, Settings
 from dreamtune.settings.optimization import MOMENT_BYTES
 from dreamtune.settings.recipes import output_folder

@@ -12,14 +12,13 @@ from filelock import FileLock, Timeout
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import check_format, check_writable, read_json, remove_drafts
 from dreamtune.files.records import read_record, write_record
-from dreamtune.layout import Files, Format
+from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, STATE_FILE, Format
+from dreamtune.run.layout import Files
 from dreamtune.settings import Resolved
 from dreamtune.settings.file import EARLIER_DEFAULTS, SETTINGS_FILE, read_settings, write_settings
 
 FORMAT = 3
 SCORES_FORMAT = 1
-EMBEDDING_FILE = "embedding.safetensors"
-LORA_FILE, MODEL_FOLDER, STATE_FILE = "lora.safetensors", "model", "state.safetensors"
 IDENTITY_FILE, METRICS_FILE, FAILURE_FILE, LOCK_FILE = "run.json", "metrics.jsonl", "dreamtune-failure.txt", ".lock"
 CHECKPOINTS, SAMPLES, LOGS, PUBLISHED_FILE = "checkpoints", "samples", "logs", "published.json"
 EVALUATION, SCORES_FILE, REPORT_FILE, SHEET_FILE = "evaluation", "scores.json", "report.html", "dataset.jpg"
@@ -44,11 +43,6 @@ def shaping_values(settings: Resolved) -> dict[str, Any]:
     if settings.concepts:
         values["concepts"] = [concept.shaping() for concept in settings.each_concept()]
     return values
-
-
-def embedding_beside(lora: Path) -> Path | None:
-    """The token that a run learnt together with this adapter."""
-    return file if lora.name == LORA_FILE and (file := lora.with_name(EMBEDDING_FILE)).is_file() else None
 
 
 @dataclass(frozen=True)

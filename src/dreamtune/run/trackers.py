@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from dreamtune.errors import DreamtuneError, first_line
-from dreamtune.layout import Layout
-from dreamtune.runs import LOGS
+from dreamtune.run.folder import LOGS
+from dreamtune.run.layout import Layout
 from dreamtune.settings import Resolved
 
 

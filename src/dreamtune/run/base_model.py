@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from dreamtune.api.plan import Plan
 from dreamtune.events import Reporter
 from dreamtune.families.matching import matching
 from dreamtune.families.prediction import with_prediction
 from dreamtune.families.source import Source
-from dreamtune.runs import RunFolder
+from dreamtune.run.folder import RunFolder
+from dreamtune.run.plan import Plan
 
 if TYPE_CHECKING:
     from dreamtune.runtime.team import Team

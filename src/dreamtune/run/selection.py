@@ -12,15 +12,8 @@ from dreamtune.families.prediction import with_prediction
 from dreamtune.families.single_file import predicting
 from dreamtune.families.source import INDEX, Source
 from dreamtune.files import user_path
-from dreamtune.runs import (
-    CHECKPOINTS,
-    EMBEDDING_FILE,
-    LORA_FILE,
-    MODEL_FOLDER,
-    RunFolder,
-    embedding_beside,
-    result_files,
-)
+from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, embedding_beside
+from dreamtune.run.folder import CHECKPOINTS, RunFolder, result_files
 from dreamtune.settings import ModelChoice, Resolved
 from dreamtune.settings.commands import Selection
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dreamtune.adapters.lora import apply_lora
-from dreamtune.api.selection import Selected
 from dreamtune.data.images import Size
 from dreamtune.events import Reporter
 from dreamtune.families.generation import Generation
@@ -12,6 +11,7 @@ from dreamtune.families.registry import Model, open_model
 from dreamtune.formats.embedding import read_embedding
 from dreamtune.formats.lora import read_lora
 from dreamtune.formats.lora.layers import tensors_of
+from dreamtune.run.selection import Selected
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import budget_bytes, capped
 from dreamtune.runtime.tensors import overwrite

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dreamtune.api.plan import Plan
 from dreamtune.errors import DreamtuneError
-from dreamtune.runs import RunFolder
+from dreamtune.run.folder import RunFolder
+from dreamtune.run.plan import Plan
 from dreamtune.settings import Resolved, Settings
 from dreamtune.settings.file import without_rivals
 from dreamtune.settings.presets import PLAIN

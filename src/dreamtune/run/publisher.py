@@ -8,8 +8,8 @@ from pathlib import Path
 from dreamtune.events import Reporter
 from dreamtune.files import InUseError, remove_files, replacing, scratch
 from dreamtune.files.aside import fresh_aside, move_into
-from dreamtune.layout import Files, Layout, Series
-from dreamtune.runs import PUBLISHED_FILE, RunFolder, result_files
+from dreamtune.run.folder import PUBLISHED_FILE, RunFolder, result_files
+from dreamtune.run.layout import Files, Layout, Series
 from dreamtune.sampling import Picture
 from dreamtune.settings import Resolved
 from dreamtune.training.exports import Snapshot

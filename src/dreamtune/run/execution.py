@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from dreamtune.api.claim import claim
-from dreamtune.api.plan import Plan
 from dreamtune.data.cache import Cache
 from dreamtune.data.examples import Example
 from dreamtune.data.schedule import Schedule
@@ -18,7 +16,9 @@ from dreamtune.families.generation import Generation
 from dreamtune.families.prediction import check_prediction
 from dreamtune.families.registry import open_model
 from dreamtune.files import digest
-from dreamtune.runs import RunFolder
+from dreamtune.run.claim import claim
+from dreamtune.run.folder import RunFolder
+from dreamtune.run.plan import Plan
 from dreamtune.runtime.device import tf32_products
 from dreamtune.runtime.memory import (
     GIB,
