@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from dreamtune.run.folder import RunFolder
+from dreamtune.run.recorder import RunRecords
 from dreamtune.training.previews import affordable
-from dreamtune.training.records import RunRecords
 from tests.helpers import PROMPT
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dreamtune.api.doctor import doctor
     from dreamtune.api.evaluate import evaluate
     from dreamtune.api.sample import sample
+    from dreamtune.api.status import status
     from dreamtune.api.train import train
     from dreamtune.dropin.run import run_script
     from dreamtune.web.server import ui
@@ -36,6 +37,7 @@ __all__ = [
     "evaluate",
     "run_script",
     "sample",
+    "status",
     "train",
     "ui",
 ]

@@ -99,6 +99,12 @@ def evaluate(*run: str, **given: Any) -> None:
 
 
 @app.command
+def status(run: Annotated[Path, Parameter(help="A run folder, or a file that a run wrote.")], /) -> None:
+    """Say how a run stands, and which step its result is of."""
+    dreamtune.status(run)
+
+
+@app.command
 @with_flags(CaptionSettings, "data")
 def caption(*data: str, **given: Any) -> None:
     """Write a caption beside each image that has none."""

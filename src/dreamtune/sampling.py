@@ -51,6 +51,11 @@ class Picture:
     image: Image.Image
     parameters: str
 
+    def made_with(self, step: int, weights: str = "") -> "Picture":
+        """The picture, with its weights' step and digest among its parameters, where they are known."""
+        facts = {"Training step": step, "Weights": weights}
+        return Picture(self.image, self.parameters + "".join(f", {key}: {x}" for key, x in facts.items() if x))
+
     def save(self, path: Path) -> None:
         with replacing(path) as draft:
             self.write(draft)

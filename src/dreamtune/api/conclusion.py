@@ -5,10 +5,13 @@ from contextlib import contextmanager
 
 from dreamtune.api.check import contact_sheet, typical_views
 from dreamtune.errors import first_line
-from dreamtune.files import replacing
 from dreamtune.report import write_report
-from dreamtune.run.folder import SHEET_FILE, RunFolder
+from dreamtune.run.folder import SHEET_FILE
+from dreamtune.run.images import data_digest
+from dreamtune.run.ledger import Ledger, read_ledger
 from dreamtune.run.plan import Plan
+from dreamtune.run.scores import note_kept
+from dreamtune.run.state import note_activity
 from dreamtune.settings import MemorySettings
 from dreamtune.settings.evaluate import EvaluateSettings
 from dreamtune.stopping import Stopped, Watch
@@ -17,46 +20,50 @@ MOST_ON_SHEET = 48
 
 
 @contextmanager
-def concluding(plan: Plan, watch: Watch) -> Iterator[None]:
-    run, finished = RunFolder(plan.settings.output), False
+def reported(plan: Plan, watch: Watch) -> Iterator[None]:
+    """However training ends, the report tells of it."""
     try:
         yield
-        finished = True
-        with _only_warning("The checkpoints were not compared, so the result is the last step's", watch):
-            if (scores := run.scores()) and scores.get("kept"):  # training has just written its own result over it
-                run.write_scores(scores | {"kept": None})
-            if plan.settings.keep == "best":
-                _keep_best(run, plan, watch)
     finally:
-        # Until training begins, the folder may still be another run's.
-        if finished or watch.deferring:
+        if plan.run.record():
             with _only_warning("The report will not show the dataset", watch):
-                _write_sheet(run, plan)
-            write_report(run, watch)
+                _write_sheet(plan, watch)
+            write_report(plan.run, watch)
 
 
-def _keep_best(run: RunFolder, plan: Plan, watch: Watch) -> None:
+def choose_result(plan: Plan, watch: Watch) -> None:
+    with _only_warning("The checkpoints were not compared", watch):
+        note_kept(Ledger(plan.run, watch))
+        if plan.settings.keep == "best":
+            _keep_best(plan, watch)
+
+
+def _keep_best(plan: Plan, watch: Watch) -> None:
     from dreamtune.api.evaluate import evaluate_locked
 
     runtime = plan.runtime
     hardware = plan.settings.part(MemorySettings, device=str(runtime.device))
-    settings = EvaluateSettings(run=str(run.path), keep="best", **vars(hardware))
+    settings = EvaluateSettings(run=str(plan.run.path), keep="best", **vars(hardware))
     runtime.reclaim()
+    note_activity(plan.run, "scoring")
     watch.deferring = False  # all is saved, so a request to stop need not wait
     try:
-        evaluate_locked(run, settings, watch)
+        evaluate_locked(plan.run, settings, watch)
     except Stopped:
         raise Stopped("Stopped while comparing checkpoints. Training is done, and the same command goes on.") from None
     finally:
         watch.deferring = True
 
 
-def _write_sheet(run: RunFolder, plan: Plan) -> None:
-    """Kept in the folder, so that a later report need not read the data. A run's data never changes."""
-    if not (path := run.path / SHEET_FILE).exists():
+def _write_sheet(plan: Plan, watch: Watch) -> None:
+    """Kept in the folder, so that a later report need not read the data."""
+    path = plan.run.path / SHEET_FILE
+    data = data_digest(plan.datasets)
+    # Until the claim, the folder may still be another run's.
+    if plan.run.identity().get("data") == data and not read_ledger(plan.run).holds(path, None, data):
         views = [view for group in plan.groups for view in typical_views(group)]
-        with replacing(path) as draft:
-            contact_sheet(views, MOST_ON_SHEET).save(draft, quality=80)
+        sheet = contact_sheet(views, MOST_ON_SHEET)
+        Ledger(plan.run, watch).write(path, lambda draft: sheet.save(draft, quality=80), form=data)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from dreamtune.families.loading import stored_weights, updated
 from dreamtune.families.locate import locate
 from dreamtune.families.single_file import with_average
 from dreamtune.families.source import Source
-from dreamtune.files import check_writable, replacing, user_path
+from dreamtune.files import check_writable, file_digest, replacing, user_path
 from dreamtune.formats import lora as lora_files
 from dreamtune.formats.metadata import family_metadata, model_metadata
 from dreamtune.formats.pipeline import write_pipeline
@@ -51,9 +51,8 @@ def convert(
         if (path / lora_files.peft.FILE).is_file() and not (settings.merge or settings.checkpoint):
             path /= lora_files.peft.FILE
         if path.is_file() and WeightFile(path).is_lora:
-            written = _convert_lora(
-                path, locate(settings.model) if settings.model else None, target, settings, reporter
-            )
+            base = locate(settings.model) if settings.model else None
+            written = _convert_lora(path, base, target, settings, reporter, {"dreamtune.weights": file_digest(path)})
         else:
             written = _convert_selected(select(settings), target, settings, reporter)
         reporter.say(f"Wrote {' and '.join(map(str, written))}")
@@ -69,6 +68,8 @@ def _check_target(target: Path) -> None:
 
 
 def _convert_selected(selected: Selected, target: Path, settings: ConvertSettings, reporter: Reporter) -> list[Path]:
+    if selected.weights and selected.weights.note:
+        reporter.say(selected.weights.note)
     if selected.embedding and not selected.lora:
         raise DreamtuneError(f"A learnt token has one format, which other programs read as it is: {selected.embedding}")
     if selected.embedding:
@@ -76,12 +77,19 @@ def _convert_selected(selected: Selected, target: Path, settings: ConvertSetting
     if (skip := selected.source.clip_skip) > 1:
         reporter.say(f"It was trained with clip skip {skip}, which no file holds. Set that where you use it.")
     if selected.lora and not (settings.lora or settings.merge):
-        return _convert_lora(selected.lora, selected.source, target, settings, reporter)
+        return _convert_lora(selected.lora, selected.source, target, settings, reporter, _origin(selected))
     return _convert_model(selected, target, settings, reporter)
 
 
+def _origin(selected: Selected) -> dict[str, str]:
+    """Header entries that say which trained weights a file was made from."""
+    weights = selected.weights
+    facts = {"dreamtune.step": weights.step, "dreamtune.weights": weights.digest} if weights else {}
+    return {key: str(value) for key, value in facts.items() if value}
+
+
 def _convert_lora(
-    path: Path, base: Source | None, target: Path, settings: ConvertSettings, reporter: Reporter
+    path: Path, base: Source | None, target: Path, settings: ConvertSettings, reporter: Reporter, origin: dict[str, str]
 ) -> list[Path]:
     advice = "on a LoRA. To merge one, run: dreamtune convert BASE TARGET --lora FILE"
     settings.refuse(["lora", "merge", "ema", *vars(ModelChoice())], advice)
@@ -106,7 +114,7 @@ def _convert_lora(
         _check_target(file)
     for file, layers in files.items():
         with replacing(file) as draft:
-            lora_files.write_lora(draft, layers, layout, family, metadata)
+            lora_files.write_lora(draft, layers, layout, family, metadata | origin)
     return list(files)
 
 
@@ -130,7 +138,7 @@ def _convert_model(selected: Selected, target: Path, settings: ConvertSettings, 
 
     with replacing(target) as draft:
         if target.suffix.casefold() in FILE_SUFFIXES:
-            metadata = model_metadata(source, target.stem)
+            metadata = model_metadata(source, target.stem) | _origin(selected)
             write_single_file(draft, source, weights, metadata)
         else:
             write_pipeline(draft, source, weights)

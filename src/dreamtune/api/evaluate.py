@@ -10,8 +10,8 @@ from dreamtune.api.check import read_group, typical_views
 from dreamtune.api.gallery import Gallery
 from dreamtune.api.keeping import check_replaceable, keep
 from dreamtune.console import reporting
-from dreamtune.data.views import View
-from dreamtune.errors import DreamtuneError
+from dreamtune.data.dataset import read_dataset
+from dreamtune.errors import DreamtuneError, listed
 from dreamtune.evaluation.prompts import Subject, Trial, trials_for
 from dreamtune.evaluation.rule import LOSS, recommend
 from dreamtune.evaluation.scores import Judge
@@ -19,12 +19,19 @@ from dreamtune.evaluation.table import absences, table
 from dreamtune.events import Reporter
 from dreamtune.files import user_path
 from dreamtune.report import write_report
-from dreamtune.run.folder import METRICS_FILE, REPORT_FILE, RunFolder
+from dreamtune.run.finding import moved_out, named_run, unlinked
+from dreamtune.run.folder import MARK, METRICS_FILE, REPORT_FILE, RunFolder
 from dreamtune.run.history import History
+from dreamtune.run.images import MOST_NAMED, data_digest, recorded_images, unknown_images
+from dreamtune.run.ledger import Ledger
+from dreamtune.run.plan import Group
+from dreamtune.run.scores import read_scores, recommendation, write_scores
 from dreamtune.run.selection import select
+from dreamtune.run.state import holding, read_status, scoring
+from dreamtune.run.weights import checkpoint_weights
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import budget_bytes, capped, memory_advice
-from dreamtune.settings import Concept, Resolved
+from dreamtune.settings import Concept
 from dreamtune.settings.commands import Selection
 from dreamtune.settings.evaluate import EvaluateSettings
 
@@ -37,23 +44,31 @@ def evaluate(run: str | Path = "", *, reporter: Reporter | None = None, **option
     """Scores a run's checkpoints, and returns what scores.json holds. `options` are `EvaluateSettings`' fields."""
     with reporting(reporter) as reporter:
         settings = EvaluateSettings.from_mapping(options | {"run": run})
-        if not (folder := RunFolder.within(user_path(settings.run))):
-            raise DreamtuneError(f"{settings.run} is not a run folder. Give the output folder of dreamtune train.")
-        with folder.locked("Wait for it to end, or stop it."):
-            scores = evaluate_locked(folder, settings, reporter)
+        folder = named_run(user_path(settings.run))
+        if folder.path.name == MARK:
+            folder = moved_out(unlinked(folder.output), reporter)
+        with holding(folder, "Wait for it to end, or stop it."):
+            if settings.keep == "last":
+                check_replaceable(folder)
+                keep(Ledger(folder, reporter), folder.planned_steps(), "last")
+            else:
+                with scoring(folder):
+                    evaluate_locked(folder, settings, reporter)
             if write_report(folder, reporter):
                 reporter.say(f"See the pictures in {folder.path / REPORT_FILE}")
-        return scores
+            return read_scores(folder) or {}
 
 
-def evaluate_locked(run: RunFolder, settings: EvaluateSettings, reporter: Reporter) -> dict[str, Any]:
-    steps, kept = sorted({*settings.checkpoint} or run.checkpoint_steps()), (run.scores() or {}).get("kept")
+def evaluate_locked(run: RunFolder, settings: EvaluateSettings, reporter: Reporter) -> None:
+    steps = sorted({*settings.checkpoint} or run.checkpoint_steps())
     if not steps or steps[0] < 1:
         raise DreamtuneError(f"{run.path} has no checkpoint {f'of step {steps[0]}' if steps else 'yet'}.")
-    base, *_ = [select(Selection(source=str(run.path), checkpoint=step)).source for step in steps]
+    weights = {step: checkpoint_weights(run, step).digest for step in steps}
+    base = select(Selection(source=str(run.path), checkpoint=steps[-1])).source
     if settings.keep:
         check_replaceable(run)
-    trials, gallery = _trials(run.settings(), settings, reporter), Gallery(run, base, settings, reporter)
+    trials = _trials(run, settings, reporter)
+    gallery = Gallery(run, base, settings, reporter)
     for note in base.notes:
         reporter.say(note)
     drawn = dict(_draw(gallery, steps, trials))
@@ -65,46 +80,64 @@ def evaluate_locked(run: RunFolder, settings: EvaluateSettings, reporter: Report
         judge = Judge(settings, runtime.device, gallery.reconstructions)
         before, *rows = reporter.track("Scoring", _rows(run, judge, drawn), len(drawn))
     step, rule = recommend(before, rows)
+    status = read_status(run)
     scores = {
         "recommended": step,
         "rule": rule,
-        "kept": kept,
+        "reached": status.step,
         "missing": judge.missing,
         "models": {"dino": settings.dino_model, "clip": settings.clip_model},
         "prompts": [trial.prompt for trial in trials],
         "base": before,
-        "checkpoints": rows,
+        "checkpoints": [row | {"weights": weights[row["step"]]} for row in rows],
     }
-    run.write_scores(scores)
+    ledger = Ledger(run, reporter)
+    write_scores(ledger, scores)
     _tell(scores, reporter)
+    reporter.say(recommendation(scores, status))
     if settings.keep:
-        keep(run, step)
-        run.write_scores(scores | {"kept": step})
-        reporter.say(f"The run's result is now that of step {step:,}.")
-    return run.scores() or {}
+        keep(ledger, step, "best")
 
 
-def _trials(trained: Resolved, settings: EvaluateSettings, reporter: Reporter) -> list[Trial]:
+def _trials(run: RunFolder, settings: EvaluateSettings, reporter: Reporter) -> list[Trial]:
+    trained = run.settings()
+    groups = [_references(concept, trained.seed, reporter) for concept in trained.each_concept()]
+    if not settings.current_images:
+        _refuse_other_images(run, groups, reporter)
     subjects = [
         Subject(
-            _references(concept, trained.seed, reporter),
-            [word.strip() for word in (trained.token, concept.trigger) if word],
-            concept.prompt,
+            tuple(typical_views(group)),
+            [word.strip() for word in (trained.token, group.concept.trigger) if word],
+            group.concept.prompt,
         )
-        for concept in trained.each_concept()
+        for group in groups
     ]
     return trials_for(subjects, settings.prompt, settings.identifier)
 
 
-def _references(concept: Concept, seed: int, reporter: Reporter) -> tuple[View, ...]:
+def _references(concept: Concept, seed: int, reporter: Reporter) -> Group:
     some = replace(concept, max_images=min(concept.max_images or MOST_REFERENCES, MOST_REFERENCES))
     try:
-        if views := typical_views(read_group(some, seed, reporter)):
-            return tuple(views)
+        group = read_group(some, seed, reporter)
+        if group.dataset.examples:
+            return group
         raise DreamtuneError(f"No image in {concept.data} can be read.")
     except DreamtuneError as error:
         advice = "Scoring needs the training images. If they have moved, mend the path in the run's settings.toml."
         raise DreamtuneError(f"{error}\n{advice}") from error
+
+
+def _refuse_other_images(run: RunFolder, references: Sequence[Group], reporter: Reporter) -> None:
+    """Likeness to an image that the run never saw says nothing of what it learnt."""
+    way_on = "Put back the images that it trained on, or add --current-images to compare with those that are there."
+    if (before := recorded_images(run)) is not None:
+        if unknown := unknown_images(before, [group.dataset for group in references]):
+            raise DreamtuneError(f"The run never trained on these images:{listed(unknown, MOST_NAMED)}\n{way_on}")
+        return
+    trained = run.settings()
+    datasets = [read_dataset(concept, trained.seed, reporter) for concept in trained.each_concept()]
+    if data_digest(datasets) != run.identity().get("data"):
+        raise DreamtuneError(f"The run's images or captions have changed since it trained. {way_on}")
 
 
 def _draw(gallery: Gallery, steps: Sequence[int], trials: Sequence[Trial]) -> Iterator[tuple[int, Drawn]]:
@@ -134,4 +167,3 @@ def _tell(scores: dict[str, Any], reporter: Reporter) -> None:
         reporter.say("  ".join(cell.rjust(max(7, len(title))) for cell, title in zip(cells, headings, strict=True)))
     for sentence in absences(scores):
         reporter.say(sentence)
-    reporter.say(f"Recommended: step {scores['recommended']:,}. {scores['rule']}")

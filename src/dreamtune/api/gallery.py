@@ -43,7 +43,7 @@ class Gallery:
                 **vars(settings.part(MemorySettings)),
             )
             relay = _Relay(self.reporter, f"step {step:,}" if step else "the base model")
-            with scratch(self.run.path) as drafts:
+            with scratch(folder.parent) as drafts:
                 drawn = list(write_samples(self._selected(step), wanted, drafts, relay))
                 folder.mkdir(parents=True, exist_ok=True)
                 for draft, path in zip(drawn, (path for text in absent for path in paths[text]), strict=True):
@@ -60,7 +60,7 @@ class Gallery:
         largest = max((view.size for view, _ in absent), key=math.prod)
         with generating_with(Selected(self.base), self.settings, largest, self.reporter) as model:
             for view, path in self.reporter.track("Encoding training images", absent, len(absent)):
-                with replacing(path, self.run.path) as draft:
+                with replacing(path, folder.parent) as draft:
                     Sampler(model, self.settings).reconstruct(view.render()).save(draft)
         return paths
 

@@ -20,9 +20,9 @@ def sample(source: str | Path = "", *, reporter: Reporter | None = None, **optio
     with reporting(reporter) as reporter:
         settings = SampleSettings.from_mapping(options | {"source": source})
         selected = select(settings)
-        for note in selected.source.notes:
+        for note in selected.notes:
             reporter.say(note)
-        folder = settings.output or (selected.run.visible_folder if selected.run else Path()) / SAMPLES
+        folder = settings.output or (selected.run.workplace if selected.run else Path()) / SAMPLES
         paths = list(write_samples(selected, settings, folder, reporter))
         reporter.say(f"Wrote {paths[0]}" if len(paths) == 1 else f"Wrote {counted(len(paths), 'picture')} to {folder}")
         return paths
@@ -49,5 +49,6 @@ def write_samples(selected: Selected, settings: SampleSettings, folder: Path, re
         unused = (path for number in count(1) if not (path := folder / f"{number:04d}.png").exists())
         total = len(prompts) * settings.count
         for picture, path in zip(reporter.track("Drawing", pictures, total), unused, strict=False):
-            picture.save(path)
+            weights = selected.weights
+            (picture.made_with(weights.step, weights.short_digest) if weights else picture).save(path)
             yield path

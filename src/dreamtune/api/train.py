@@ -7,16 +7,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from dreamtune.api.conclusion import concluding
+from dreamtune.api.conclusion import choose_result, reported
 from dreamtune.console import reporting
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.ranks import Place
+from dreamtune.report import refresh_report
+from dreamtune.run.claim import check_claim
 from dreamtune.run.destination import check_disk_space
-from dreamtune.run.folder import RunFolder
 from dreamtune.run.layout import Layout
 from dreamtune.run.plan import Plan
 from dreamtune.run.preflight import make_plan
+from dreamtune.run.state import attempt, holding, read_status
 from dreamtune.settings import Settings
 from dreamtune.settings.file import SETTINGS_FILE, gather_settings, write_settings
 from dreamtune.stopping import Watch
@@ -75,23 +77,28 @@ def _team(given: Settings) -> Iterator["Team | None"]:
 
 
 def _lead(plan: Plan, reporter: Reporter) -> None:
-    settings, upload = plan.settings, None
-    watch = Watch([settings.output, plan.layout.root], reporter)
-    run = RunFolder(settings.output)
-    with run.locked(), run.noting_failure(), watch.listening():
+    settings = plan.settings
+    run = plan.run
+    upload = None
+    watch = Watch([run.path, plan.layout.root], reporter)
+    with holding(run), reported(plan, watch), attempt(run, settings.name), watch.listening():
+        check_claim(plan)
+        refresh_report(run, watch)
         if settings.push_to_hub:
             from dreamtune.run.upload import Upload
 
             upload = Upload(plan, settings.push_to_hub, plan.layout.hub_token)
         plan.source.download()
-        check_disk_space(settings, plan.source, plan.layout)
+        check_disk_space(plan)
         from dreamtune.run.execution import carry_out
 
-        with concluding(plan, watch):
-            results = carry_out(plan, watch)
-    watch.say(f"Done: {', '.join(map(str, results))}")
-    if upload:
-        watch.say(f"Uploaded to {upload.send(results)} on the Hub.")
+        carry_out(plan, watch)
+        choose_result(plan, watch)
+    if result := read_status(run).result:
+        watch.say(f"The result is {result.describe()}.")
+        watch.say(f"Done: {', '.join(map(str, result.paths))}")
+        if upload:
+            watch.say(f"Uploaded to {upload.send(result.paths)} on the Hub.")
 
 
 def _follow(plan: Plan, reporter: Reporter) -> None:

@@ -1,7 +1,9 @@
 """diffusers' example scripts. The tools that were forked from them build on this translation."""
 
+import re
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from dreamtune.data.captions import TABLES
 from dreamtune.dropin import diffusers_flags as flags
@@ -9,8 +11,6 @@ from dreamtune.dropin.flags import Flags
 from dreamtune.dropin.shared import PRECISIONS, Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
-from dreamtune.ranks import Place
-from dreamtune.run.folder import NESTED, RunFolder
 from dreamtune.run.layout import Files, Layout, Series
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
@@ -20,9 +20,11 @@ FILTERS |= {"nearest_exact": "nearest"}
 
 def translate_training(job: Job, log_name: str) -> Layout:
     """Everything but which files are written."""
-    given, options, root = job.given, job.options, user_path(job.given["output_dir"]).absolute()
+    given = job.given
+    options = job.options
+    root = job.set_output(given["output_dir"])
     (_subject_data if "instance_prompt" in given.flags else _captioned_data)(job)
-    options |= {"output": root / NESTED, "name": root.name, "crop": "center" if given["center_crop"] else "random"}
+    options["crop"] = "center" if given["center_crop"] else "random"
     options["interpolation"] = job.one_of("image_interpolation_mode", FILTERS | {None: "bilinear"})
     options["precision"] = job.one_of("mixed_precision", PRECISIONS | {None: "auto"})
     _optimizer(job)
@@ -47,15 +49,20 @@ def translate_training(job: Job, log_name: str) -> Layout:
     if pushed := given["push_to_hub"]:
         options |= {"push_to_hub": given["hub_model_id"] or root.name, "public": True}
     if wanted := given["resume_from_checkpoint"]:
-        job.set_resume(
-            "resume_from_checkpoint", foreign=wanted != "latest" or any(root.glob("checkpoint-*/optimizer.bin"))
-        )
-        newest = f"checkpoint-{max(RunFolder(options['output']).checkpoint_steps(), default=0)}"
-        if user_path(wanted).name not in ("latest", newest) and Place.launched().leads:
-            raise DreamtuneError(f"--resume_from_checkpoint must be latest or {newest}: a run goes on from its newest.")
+        _resume(job, root, user_path(wanted).name)
     loss = "loss" if "instance_prompt" in given.flags else "train_loss"
     token = given["hub_token"] if pushed else None
     return Layout(root, steps_per_epoch=epoch, loss_name=loss, project=log_name, hub_token=token)
+
+
+def _resume(job: Job, root: Path, name: str) -> None:
+    """There too, only the last part of the path counts."""
+    if name == "latest":
+        job.set_resume("resume_from_checkpoint", None, foreign=any(root.glob("checkpoint-*/optimizer.bin")))
+    elif match := re.fullmatch(r"checkpoint-0*([1-9]\d*)", name):
+        job.set_resume("resume_from_checkpoint", int(match[1]), foreign=(root / name / "optimizer.bin").exists())
+    else:
+        raise DreamtuneError(f"--resume_from_checkpoint must be latest, or a name such as checkpoint-500, not {name}.")
 
 
 def translate(job: Job, log_name: str) -> Layout:
@@ -69,7 +76,9 @@ def translate(job: Job, log_name: str) -> Layout:
     files: Files = {
         "checkpoint-{step}": "diffusers-folder" if lora else "pipeline" if given["save_steps"] else "networks"
     }
-    job.options |= {"checkpoint_every": every, "keep_checkpoints": 2}
+    # Each checkpoint-N can be resumed from. Those of --save_steps never could.
+    kept = 2 if given["save_steps"] else max(2, given["checkpoints_total_limit"] or job.options["steps"])
+    job.options |= {"checkpoint_every": every, "keep_checkpoints": kept}
     return replace(layout, result=result, series=(Series(every, files, keep=given["checkpoints_total_limit"]),))
 
 

@@ -23,7 +23,7 @@ from dreamtune.dropin.flags import (
 )
 from dreamtune.dropin.shared import Job, Tool
 from dreamtune.errors import DreamtuneError
-from dreamtune.files import read_json, user_path
+from dreamtune.files import may_be_hub_id, read_json, user_path
 from dreamtune.formats.names import Format
 from dreamtune.run.layout import Files, Layout, Series
 
@@ -80,6 +80,7 @@ MINDONE = {
     "distributed": Flag(),
     **needless("the step reads from a cache already", None, "enable_mindspore_data_sink"),
 }
+PATH_ENDINGS = ("_dir", "_path", "_name", "_list", "_checkpoint")
 NOT_IN_MINDONE = ("rank", "image_interpolation_mode", "tracker_project_name", "local_rank")
 
 
@@ -159,7 +160,12 @@ def _mindone(job: Job, original: Tool) -> Layout:
 
 
 def _arguments(given: Given) -> dict[str, Any]:
-    return {name: given.typed.get(name, flag.default) for name, flag in given.flags.items() if name != "hub_token"}
+    """The flags' values. They are written among files that people share, so a path is cut to its last name."""
+    values = {name: given.typed.get(name, flag.default) for name, flag in given.flags.items() if name != "hub_token"}
+    for name, value in values.items():
+        if isinstance(value, str) and name.endswith(PATH_ENDINGS) and not may_be_hub_id(value):
+            values[name] = user_path(value).name
+    return values
 
 
 def _mindone_tool(original: Tool) -> Tool:

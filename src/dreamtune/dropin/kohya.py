@@ -1,6 +1,8 @@
 """kohya's train_network.py and sdxl_train_network.py."""
 
 import math
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,10 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.families.prediction import with_prediction
 from dreamtune.families.single_file import UnclearPredictionError, identify
 from dreamtune.files import read_toml, user_path
-from dreamtune.run.folder import NESTED
+from dreamtune.run.finding import named_folder, plain_path
+from dreamtune.run.folder import MARK, RunFolder
 from dreamtune.run.layout import Layout, Series
-from dreamtune.settings.recipes import folder_name
+from dreamtune.run.ledger import read_ledger
 
 # Zero switches these off there, and kohya's GUI writes it.
 OFF_AT_ZERO = ("max_weight_norm", "text_encoder_steps", "clip_skip", "max_tokens", "max_timestep", "huber_c")
@@ -51,10 +54,12 @@ def _converted(path: Path, key: str, flag: Flag, value: Any) -> Any:
 
 
 def _translate(job: Job) -> Layout:
-    given, options, root = job.given, job.options, user_path(job.given["output_dir"]).absolute()
+    given = job.given
+    options = job.options
+    root = plain_path(user_path(given["output_dir"]))
     if set(options["name"]) & set('/\\:*?"<>|'):
         raise DreamtuneError(f"--output_name must be a plain file name, not {options['name']!r}.")
-    options |= {"output": root / NESTED / folder_name(options["name"]), "concepts": kohya_data.concepts(job)}
+    options |= {"output": named_folder(root / MARK, options["name"]), "concepts": kohya_data.concepts(job)}
     options["resolution"] = options["concepts"][0].get("resolution")
     options["precision"] = job.one_of("mixed_precision", PRECISIONS)
     options["min_snr"] = given["min_snr_gamma"] or None
@@ -76,7 +81,7 @@ def _translate(job: Job) -> Layout:
     if "push_to_hub" in options:
         options["public"] = given["huggingface_repo_visibility"] == "public"
     if given["resume"]:
-        job.set_resume("resume", foreign=True)
+        _resume(job, epoch)
     suffix = job.one_of("save_model_as", {name: name for name in ("safetensors", "ckpt", "pt")})
     described = {f"modelspec.{name}": given[f"metadata_{name}"] for name in METADATA}
     return Layout(
@@ -94,6 +99,23 @@ def _translate(job: Job) -> Layout:
         hub_token=given["huggingface_token"],
         wandb_key=given["wandb_api_key"],
     )
+
+
+def _resume(job: Job, epoch: int) -> None:
+    """kohya names a state after its file: NAME-000002-state by epoch, NAME-step00000500-state, or NAME-state."""
+    path = user_path(job.given["resume"])
+    match = re.search(r"-(?:step(?P<step>\d{8})|(?P<epoch>\d{6}))-state$", path.name)
+    step = None
+    if match and match["step"]:
+        step = int(match["step"])
+    elif match and match["epoch"]:
+        # An epoch had another length then, if the images or the batch have changed.
+        entries = read_ledger(RunFolder(job.options["output"])).entries
+        saved = (entry.step for file, entry in entries.items() if f"{file.stem}-state" == path.name and entry.step)
+        step = next(saved, int(match["epoch"]) * epoch)
+    else:
+        job.given.notes.append(f"{path.name} names no epoch or step, so --resume goes on from the newest checkpoint.")
+    job.set_resume("resume", step, foreign=not step or (path / "optimizer.bin").exists())
 
 
 def _prediction(job: Job) -> None:
@@ -117,7 +139,17 @@ def _series(job: Job, epoch: int, suffix: str) -> tuple[Series, ...]:
         keep = given["save_last_n_steps"] and given["save_last_n_steps"] // every + 1
         name = ("{name}" if named else "at") + "-step{step:08d}." + suffix
         series.append(Series(every, {name: "kohya"}, keep=keep))
-    return tuple(series)
+    return _with_states(job, series) if series and given["save_state"] else tuple(series)
+
+
+def _with_states(job: Job, series: list[Series]) -> tuple[Series, ...]:
+    """Each file gets a checkpoint, for --resume to go back to."""
+    only, *others = series
+    steps = job.given["save_last_n_steps_state"]
+    kept = job.given["save_last_n_epochs_state"] or (steps and steps // only.every + 1) or only.keep
+    job.options["checkpoint_every"] = min(each.every for each in series)
+    job.options["keep_checkpoints"] = kept + 1 if kept and not others else None  # one more, for the last step
+    return tuple(replace(each, with_state=True) for each in series)
 
 
 def _previews(job: Job, epoch: int) -> str | None:

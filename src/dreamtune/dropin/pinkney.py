@@ -13,8 +13,10 @@ from dreamtune.dropin.pinkney_data import data_options
 from dreamtune.dropin.shared import Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
-from dreamtune.run.folder import NESTED, RunFolder
+from dreamtune.run.finding import find_run, plain_path, writer_of
 from dreamtune.run.layout import Layout, Series
+from dreamtune.run.ledger import read_ledger
+from dreamtune.run.state import read_status
 from dreamtune.settings.recipes import folder_name
 
 MODEL, TRAINER, LOGGER = "model.params", "lightning.trainer", "lightning.callbacks.image_logger"
@@ -105,8 +107,8 @@ def _translate(job: Job) -> Layout:
             config.set(key, given[name])
     for key, allowed in FIXED.items():
         config.expect(key, *allowed)
-    root = resumed or _run_folder(job, files, config)
-    options |= data_options(config) | {"output": root / NESTED, "name": root.name}
+    root = job.set_output(resumed or _run_folder(job, files, config))
+    options |= data_options(config)
     _model(job, config)
     _hardware(job, config)
     epoch = job.steps_per_epoch()
@@ -114,7 +116,8 @@ def _translate(job: Job) -> Layout:
     _previews(job, config)
     job.set_trackers("tensorboard", root / "testtube")
     if given["resume"]:
-        job.set_resume("resume", foreign=(root / "checkpoints").exists())
+        step = _step_of(user_path(given["resume"]))
+        job.set_resume("resume", step, foreign=not step and (root / "checkpoints").exists())
     saving = "lightning.modelcheckpoint.params"
     every, keep = config.get(f"{saving}.every_n_train_steps", epoch, int), config.get(f"{saving}.save_top_k", 0, int)
     options["checkpoint_every"] = every
@@ -142,8 +145,8 @@ def _run_folder(job: Job, files: list[Path], config: Config) -> Path:
     name = folder_name((job.given["name"] or "".join(file.stem for file in files[:1])) + job.given["postfix"])
     logs = user_path(job.given["logdir"]).absolute()
     for last in sorted(logs.glob(f"????-??-??T??-??-??_{glob.escape(name)}"))[-1:]:
-        run = RunFolder.within(last)
-        if run and not run.finished() and Config(_saved_files(last), []).tree == config.tree:
+        run = find_run(last)
+        if run and read_status(run).state != "finished" and Config(_saved_files(last), []).tree == config.tree:
             return last
     return logs / f"{datetime.now():%Y-%m-%dT%H-%M-%S}_{name}"
 
@@ -152,6 +155,19 @@ def _resumed_folder(typed: str) -> Path:
     if not (path := user_path(typed).absolute()).exists():
         raise DreamtuneError(f"There is no run to resume at {path}.")
     return path.parents[1] if path.is_file() else path
+
+
+def _step_of(resumed: Path) -> int | None:
+    """The step of the epoch's file that --resume names. None for the folder and last.ckpt, which mean the newest."""
+    if not resumed.is_file() or resumed.name == "last.ckpt":
+        return None
+    resumed = plain_path(resumed)
+    run = writer_of(resumed)
+    if not (step := run and read_ledger(run).entries[resumed].step):
+        raise DreamtuneError(
+            f"dreamtune has no checkpoint that goes with {resumed}. Give the run's folder to --resume."
+        )
+    return step
 
 
 def _saved_files(run: Path | None) -> list[Path]:

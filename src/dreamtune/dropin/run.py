@@ -14,6 +14,8 @@ from dreamtune.dropin.hardware import asked_processes, fit_to_devices
 from dreamtune.dropin.shared import Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
+from dreamtune.ranks import Place
+from dreamtune.run.finding import beside, moved_out
 from dreamtune.run.layout import Layout
 from dreamtune.settings import Settings
 from dreamtune.settings.command_line import native_command
@@ -29,6 +31,7 @@ LAUNCH = {
     "device": Flag(str, to="device"),
     "memory_gb": Flag(float, to="memory_gb"),
     "engine": Flag(str, to="engine"),
+    "from_checkpoint": Flag(int, to="from_checkpoint"),
     "mixed_precision": Flag(str),
     "num_processes": Flag(int, aliases=("--nproc_per_node", "--processes")),
     "gpu_ids": Flag(str),
@@ -52,6 +55,7 @@ OWN = Parser(
         "device": Flag(str),
         "memory-gb": Flag(float),
         "engine": Flag(str),
+        "from-checkpoint": Flag(int),
         "num_processes": Flag(int, aliases=("--processes",)),
     },
     add_help=False,
@@ -73,6 +77,8 @@ def run_script(words: Sequence[str | Path], *, reporter: Reporter | None = None)
         translation = translate([str(word) for word in words])
         for note in translation.notes:
             reporter.say(note)
+        if Place.launched().leads and translation.settings.output == beside(translation.layout.root):
+            moved_out(translation.layout.root, reporter)
         reporter.say(f"The same training as a native command:\n  {native_command(translation.settings)}")
         return run_training(translation.settings, translation.layout, reporter)
 

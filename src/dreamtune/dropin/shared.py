@@ -11,8 +11,10 @@ from dreamtune.data.dataset import find
 from dreamtune.data.schedule import epoch_length
 from dreamtune.dropin.flags import Flags, Given, refuse
 from dreamtune.errors import DreamtuneError
+from dreamtune.files import user_path
 from dreamtune.ranks import Place
-from dreamtune.run.folder import RunFolder
+from dreamtune.run.finding import beside, unlinked
+from dreamtune.run.folder import MARK, RunFolder
 from dreamtune.run.layout import Layout
 from dreamtune.settings import Concept
 
@@ -79,14 +81,23 @@ class Job:
         if wanted != ["none"]:
             self.options |= {"report_to": wanted, "log_dir": folder}
 
-    def set_resume(self, flag: str, *, foreign: bool) -> None:
-        """`foreign`: the flag points at something that the old tool saved."""
-        if foreign and Place.launched().leads and not RunFolder(self.options["output"]).checkpoint_steps():
+    def set_output(self, typed: str | Path) -> Path:
+        """Returns the old command's output folder, and puts the run folder beside it."""
+        root = unlinked(user_path(typed))
+        self.options |= {"output": beside(root), "name": root.name or "run"}
+        return root
+
+    def set_resume(self, flag: str, step: int | None, *, foreign: bool) -> None:
+        """`step`: of the state that the flag names, or None for the newest. `foreign`: the old tool saved it."""
+        run = RunFolder(self.options["output"])
+        ours = run.checkpoint_steps() or RunFolder(run.output / MARK).checkpoint_steps()
+        if Place.launched().leads and (foreign or step) and (not ours or (foreign and step)):
             raise DreamtuneError(
                 f"--{flag} has no dreamtune checkpoint to continue from, and the old tool's optimizer state cannot be "
                 "read. Leave it out to start again; what the old tool saved is kept."
             )
         self.options["resume"] = True
+        self.options.setdefault("from_checkpoint", step)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dreamtune.families.locate import SHORT_NAMES
-from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER
+from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE
 from dreamtune.run.folder import RunFolder
+from dreamtune.run.written import Result
 from dreamtune.runtime.weight_files import WeightFile
 from dreamtune.settings import Resolved
 from dreamtune.settings.recipes import folder_name
@@ -19,9 +20,15 @@ class Instruction:
     code: str = ""
 
 
-def usage(run: RunFolder, settings: Resolved) -> dict[str, list[Instruction]]:
+def usage(run: RunFolder, settings: Resolved, result: Result) -> dict[str, list[Instruction]]:
     """By program."""
-    name, folder = folder_name(settings.name).replace(" ", "_"), run.path.absolute()
+    name = folder_name(settings.name).replace(" ", "_")
+    folder = run.path.absolute()
+    files = {path.name: path for path in (*result.paths, *result.copies)}
+    # kohya's own file loads everywhere. The other old commands' do not, so the run folder's copy is the one to use.
+    lora = files.get(f"{settings.name}.safetensors") or files.get(LORA_FILE, folder / LORA_FILE)
+    embedding = files.get(EMBEDDING_FILE, folder / EMBEDDING_FILE)
+    pipeline = next((path for path in result.paths if path.is_dir()), None)
     comfy: list[Instruction] = []
     a1111: list[Instruction] = []
     if settings.method == "full":
@@ -30,24 +37,29 @@ def usage(run: RunFolder, settings: Resolved) -> dict[str, list[Instruction]]:
         a1111 += [convert, Instruction("Put it in models/Stable-diffusion, and choose it as the checkpoint.")]
     if settings.has_adapter:
         comfy += [
-            Instruction(f"Copy {LORA_FILE} to", f"models/loras/{name}.safetensors"),
+            Instruction(f"Copy {_shown(lora, folder)} to", f"models/loras/{name}.safetensors"),
             Instruction("Choose it in a Load LoRA node after Load Checkpoint, with both MODEL and CLIP through it."),
         ]
         a1111 += [
-            Instruction(f"Copy {LORA_FILE} to", f"models/Lora/{name}.safetensors"),
+            Instruction(f"Copy {_shown(lora, folder)} to", f"models/Lora/{name}.safetensors"),
             Instruction("Add to the prompt:", f"<lora:{name}:1>"),
         ]
     if token := settings.token:
         word = embedding_name(token)
         comfy += [
-            Instruction(f"Copy {EMBEDDING_FILE} to", f"models/embeddings/{word}.safetensors"),
+            Instruction(f"Copy {_shown(embedding, folder)} to", f"models/embeddings/{word}.safetensors"),
             Instruction(f"Where the prompt has {token}, write", f"embedding:{word}"),
         ]
         a1111 += [
-            Instruction(f"Copy {EMBEDDING_FILE} to", f"embeddings/{word}.safetensors"),
+            Instruction(f"Copy {_shown(embedding, folder)} to", f"embeddings/{word}.safetensors"),
             Instruction("Its name in a prompt calls it up:", word),
         ]
-    return {"ComfyUI": comfy, "A1111": a1111, "diffusers": _diffusers(folder, settings, f"{name}-merged")}
+    diffusers = _diffusers(folder, settings, f"{name}-merged", pipeline or lora, embedding)
+    return {"ComfyUI": comfy, "A1111": a1111, "diffusers": diffusers}
+
+
+def _shown(file: Path, folder: Path) -> str:
+    return file.name if file.parent == folder else str(file)
 
 
 def embedding_name(token: str) -> str:
@@ -55,19 +67,19 @@ def embedding_name(token: str) -> str:
     return folder_name(token.strip("<>")).replace(" ", "_")
 
 
-def _diffusers(folder: Path, settings: Resolved, merged: str) -> list[Instruction]:
+def _diffusers(folder: Path, settings: Resolved, merged: str, weights: Path, embedding: Path) -> list[Instruction]:
     model, before, loads = SHORT_NAMES.get(settings.model, settings.model), [], []
-    if settings.method == "full" and (folder / MODEL_FOLDER).exists():
-        model = str(folder / MODEL_FOLDER)
+    if settings.method == "full" and weights.is_dir():
+        model = str(weights)
     elif settings.method == "full":  # an old script's command put the result elsewhere, in a format of its own
         model, before = merged, [Instruction("Make a pipeline folder:", f'dreamtune convert "{folder}" {merged}')]
     elif reason := UNREAD_BY_DIFFUSERS.get(settings.method):
         model, command = merged, f'dreamtune convert "{folder}" {merged} --merge'
         before = [Instruction(f"{reason}, so merge it into the base model first:", command)]
     elif settings.has_adapter:
-        loads.append(f"pipeline.load_lora_weights({str(folder)!r}, weight_name={LORA_FILE!r})")
-    if settings.token:
-        loads += _embedding_code(folder / EMBEDDING_FILE, settings.token)
+        loads.append(f"pipeline.load_lora_weights({str(weights.parent)!r}, weight_name={weights.name!r})")
+    if settings.token and embedding.is_file():
+        loads += _embedding_code(embedding, settings.token)
     if Path(model).is_file():
         opening = f"StableDiffusionPipeline.from_single_file({model!r})  # SDXL: StableDiffusionXLPipeline"
     else:

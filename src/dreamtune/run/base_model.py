@@ -25,7 +25,7 @@ def plan_with_base(
     begun = matching(source, team.gather(stored)[0])
     if all(team.gather(begun is not None)) and begun:
         plan = plan_for(begun)
-        same = team.leads and not run.differences(plan.identity(), ["class_dir", *plan.may_differ])
+        same = team.leads and bool(plan.settings.from_checkpoint or not plan.changes())
         if team.any(same)[0]:
             return plan
     probed = with_prediction(source)

@@ -1,35 +1,105 @@
-"""Makes a folder a run's. What an earlier try at the same run left stays; anything else moves aside."""
+"""Makes a folder a run's. What an earlier try at the same run left stays; any other run's files move aside."""
 
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
-from dreamtune.files.aside import fresh_aside, move_into
-from dreamtune.run import folder as runs
-from dreamtune.run.folder import RunFolder
+from dreamtune.files.records import write_record
+from dreamtune.run.branching import Branch, branches, can_branch, new_branch
+from dreamtune.run.folder import FORMAT, IDENTITY_FILE, RunFolder, shaping_values
+from dreamtune.run.images import describe_changes, record_images
+from dreamtune.run.ledger import Ledger, read_ledger
 from dreamtune.run.plan import Plan
+from dreamtune.run.retiring import retire
 from dreamtune.settings import Resolved
-
-RESULTS = (runs.LORA_FILE, runs.EMBEDDING_FILE, runs.MODEL_FOLDER, runs.PUBLISHED_FILE)
-# In a folder that never was a run, the user's own folders of these names are in nobody's way.
-SPARED = (runs.CHECKPOINTS, runs.SAMPLES, runs.LOGS, runs.EVALUATION)
+from dreamtune.settings.file import SETTINGS_FILE, write_settings
+from dreamtune.training.checkpoints import read_state
 
 
-def claim(run: RunFolder, plan: Plan, identity: Mapping[str, Any], reporter: Reporter) -> None:
-    settings, root = plan.settings, plan.layout.root
-    steps, before = run.checkpoint_steps(), run.planned_steps()
-    if reason := _why_not_continued(run, plan, identity):
-        if settings.resume and steps:
-            raise DreamtuneError(f"The run in {run.path} cannot be resumed: {reason}.")
-        if aside := _move_aside(run, root):
-            reporter.say(f"The output folder holds earlier work, and {reason}. It moves to {aside}.")
-    elif steps and settings.schedule != "constant" and before != settings.steps:
-        reporter.say(_rescheduled(settings, before))
+def check_claim(plan: Plan) -> None:
+    """Refuses what `claim` would, as far as that can be told before any class image is made."""
+    changed = plan.changes()
+    if not new_branch(plan.run, plan.settings, plan.identity(), changed) and (
+        reason := _why_not_continued(plan, changed)
+    ):
+        _refuse_restart(plan, reason, changed)
+
+
+def claim(plan: Plan, identity: Mapping[str, Any], reporter: Reporter) -> None:
+    run = plan.run
+    settings = plan.settings
+    steps = run.checkpoint_steps()
+    length = run.planned_steps()
+    course = branches(run)
+    changed = run.differences(identity, plan.may_differ)
+    if branch := new_branch(run, settings, identity, changed):
+        _go_back(run, branch, reporter)
+        course = [*(earlier for earlier in course if earlier.step < branch.step), branch]
+    elif reason := _why_not_continued(plan, changed):
+        _start_afresh(plan, reason, changed, reporter)
+        course = []
+    elif steps and settings.schedule != "constant" and length != settings.steps:
+        reporter.say(_rescheduled(settings, length))
     if settings.resume and not steps:
-        reporter.say(f"There is nothing to resume in {root}, so training starts from the beginning.")
-    run.describe(settings, identity, plan.defaults)
+        reporter.say(f"There is nothing to resume in {plan.layout.root}, so training starts from the beginning.")
+    _describe(plan, identity, course, Ledger(run, reporter))
+
+
+def _why_not_continued(plan: Plan, changed: list[str]) -> str:
+    """Why the command cannot go on with what the folder holds. Empty if it can."""
+    run = plan.run
+    result = read_ledger(run).result
+    reached = max(run.checkpoint_steps(), default=0)
+    if changed:
+        return f"it differs in {', '.join(changed)}" if run.record() else "it is no dreamtune run"
+    if result and not reached:
+        return "it has no checkpoint to go on from"
+    if max(reached, result.length if result else 0) > plan.settings.steps:
+        return f"it went past step {plan.settings.steps:,}"
+    return ""
+
+
+def _refuse_restart(plan: Plan, reason: str, changed: list[str]) -> None:
+    """With --resume, a run that has checkpoints is never started afresh."""
+    if plan.settings.resume and plan.run.checkpoint_steps():
+        step = _step_to_branch_at(plan, changed)
+        way_on = f"Undo that, or add --from-checkpoint {step} to go on with it." if step else "Undo that to go on."
+        raise DreamtuneError(
+            f"The run in {plan.run.output} cannot be resumed: {reason}.{_changed_images(plan, changed)}\n{way_on}"
+        )
+
+
+def _start_afresh(plan: Plan, reason: str, changed: list[str], reporter: Reporter) -> None:
+    _refuse_restart(plan, reason, changed)
+    images = _changed_images(plan, changed)
+    step = _step_to_branch_at(plan, changed)
+    if aside := retire(plan.run):
+        reporter.say(f"The output folder holds earlier work, and {reason}. It moves to {aside}.{images}")
+    if aside and step:
+        reporter.say(
+            f"Training starts from the beginning. To go on from step {step:,} with this command instead, "
+            f"give {aside} as its output and add --from-checkpoint {step}."
+        )
+
+
+def _step_to_branch_at(plan: Plan, changed: list[str]) -> int | None:
+    """The latest checkpoint from which the command could go on."""
+    usable = [step for step in plan.run.checkpoint_steps() if step + bool(changed) <= plan.settings.steps]
+    return max(usable) if usable and plan.run.record() and can_branch(changed) else None
+
+
+def _changed_images(plan: Plan, changed: list[str]) -> str:
+    return describe_changes(plan.run, plan.datasets) if "data" in changed else ""
+
+
+def _go_back(run: RunFolder, branch: Branch, reporter: Reporter) -> None:
+    read_state(run.checkpoint(branch.step), verify=True)  # before anything moves
+    if aside := retire(run, after=branch.step):
+        reporter.say(f"The work after step {branch.step:,} moves to {aside}.")
+    if branch.changes:
+        reporter.say(f"The run goes on {branch.describe()}.")
 
 
 def _rescheduled(settings: Resolved, before: int) -> str:
@@ -38,26 +108,17 @@ def _rescheduled(settings: Resolved, before: int) -> str:
     return f"From here on, the learning rate follows a schedule of {settings.steps:,} steps, not {before:,}."
 
 
-def _why_not_continued(run: RunFolder, plan: Plan, identity: Mapping[str, Any]) -> str:
-    reached, last = max(run.checkpoint_steps(), default=0), plan.settings.steps
-    if changed := run.differences(identity, plan.may_differ):
-        return f"it differs in {', '.join(changed)}" if run.identity() else "it is no dreamtune run"
-    has_result = any((run.path / name).exists() for name in RESULTS)
-    if has_result and not reached:
-        return "it has no checkpoint to go on from"
-    # A result may have outlived the checkpoint that went with it.
-    log = run.path / runs.METRICS_FILE
-    unsaved = has_result and log.exists() and log.read_bytes().count(b"\n") > last
-    return f"it went past step {last:,}" if reached > last or unsaved else ""
-
-
-def _move_aside(run: RunFolder, root: Path) -> Path | None:
-    spared = () if run.identity() or run.checkpoint_steps() else SPARED
-    own = [run.path / name for name in runs.CONTENTS if name not in spared]
-    present = [path for path in [*(root / name for name in run.published()), *own] if path.exists()]
-    if not present:
-        return None
-    aside = fresh_aside(root)
-    for path in filter(Path.exists, present):  # one may have gone along with its folder
-        move_into(aside, path, root)
-    return aside
+def _describe(plan: Plan, identity: Mapping[str, Any], course: list[Branch], ledger: Ledger) -> None:
+    settings = replace(plan.settings, from_checkpoint=None)  # the stored settings go on, and do not go back again
+    shaping = shaping_values(settings)
+    # First, so that there is a ledger before there is a run: a run without one is taken for an earlier release's.
+    record_images(ledger, plan.datasets)
+    ledger.write(plan.run.path / SETTINGS_FILE, lambda draft: write_settings(draft, settings))
+    record = {
+        "format": FORMAT,
+        "inputs": {name: value for name, value in identity.items() if name not in shaping},
+        "settings": settings.every_value(),
+        "defaults": plan.defaults,
+        "branches": [vars(branch) for branch in course],
+    }
+    write_record(plan.run.path / IDENTITY_FILE, record)

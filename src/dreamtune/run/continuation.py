@@ -1,4 +1,4 @@
-"""A run goes on with the defaults that it began with. Any other run in its folder gets today's."""
+"""A run goes on with the name and the defaults that it began with. Any other run in its folder gets today's."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,7 +8,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.plan import Plan
 from dreamtune.settings import Resolved, Settings
-from dreamtune.settings.file import without_rivals
+from dreamtune.settings.file import RATES, without_rivals
 from dreamtune.settings.presets import PLAIN
 
 if TYPE_CHECKING:
@@ -22,57 +22,63 @@ class Stored(NamedTuple):
     """What the leader reads of the run in the folder, for all processes."""
 
     defaults: dict[str, Any]
-    preset: str
-    restarts: list[int]
-    steps: int
-    finished: bool
+    values: dict[str, Any]  # its settings
+    reached: int  # the step of its newest checkpoint
 
 
 def plan_in(run: RunFolder, given: Settings, settle: Callable[[Settings], Plan], team: "Team") -> Plan:
     """The plan of the run that the folder holds, if the command is that run's, and otherwise a new run's."""
     plan = settle(given)
-    found = team.gather(_read(run) if team.leads else None)[0]
-    if found:
+    if found := team.gather(_read(run) if team.leads else None)[0]:
         stored = Stored(*found)
         for defaults in (stored.defaults, {}):
             candidate = _as_before(given, defaults, stored, settle)
-            same = team.leads and candidate is not None and not _differs(run, candidate)
+            same = team.leads and candidate is not None and _continues(candidate, stored)
             if team.any(same)[0] and candidate:
-                settings = _with_restarts(candidate.settings, stored)
-                return replace(candidate, settings=settings, defaults=_defaults(given, settings) | stored.defaults)
+                return _going_on(candidate, stored, _defaults(given, candidate.settings) | stored.defaults)
+        if given.from_checkpoint:
+            plan = _as_before(given, _still_fitting(given, stored), stored, settle) or plan
+            return _going_on(plan, stored, stored.defaults | _defaults(given, plan.settings))
     return replace(plan, defaults=_defaults(given, plan.settings))
 
 
 def _read(run: RunFolder) -> Stored | None:
     """None if there is nothing to go on from."""
-    if not run.checkpoint_steps():
-        return None
-    values = run.recorded_settings()
-    return Stored(
-        run.defaults(), values.get("preset", PLAIN), values.get("restart_at", []), run.planned_steps(), run.finished()
-    )
+    steps = run.checkpoint_steps()
+    return Stored(run.defaults(), run.recorded_settings(), max(steps)) if steps and run.record() else None
 
 
-def _differs(run: RunFolder, plan: Plan) -> bool:
-    if plan.settings.steps < max(run.checkpoint_steps()):  # a shorter run is another run
-        return True
-    # Class images are not there yet. `claim` compares them.
-    return bool(run.differences(plan.identity(), ["class_dir", *plan.may_differ]))
+def _continues(plan: Plan, stored: Stored) -> bool:
+    """A shorter run is another run."""
+    return plan.settings.steps >= (plan.settings.from_checkpoint or stored.reached) and not plan.changes()
+
+
+def _going_on(plan: Plan, stored: Stored, defaults: dict[str, Any]) -> Plan:
+    start = plan.settings.from_checkpoint or stored.reached
+    settings = replace(_with_restarts(plan.settings, stored, start), name=stored.values.get("name", plan.settings.name))
+    return replace(plan, settings=settings, defaults=defaults, start=start)
+
+
+def _still_fitting(given: Settings, stored: Stored) -> dict[str, Any]:
+    """The run's defaults, without the learning rates if they followed from something that the command changes."""
+    if given.lr in (None, stored.values.get("lr")) and given.optimizer == stored.values.get("optimizer"):
+        return stored.defaults
+    return {name: value for name, value in stored.defaults.items() if name not in RATES}
 
 
 def _as_before(
     given: Settings, defaults: dict[str, Any], stored: Stored, settle: Callable[[Settings], Plan]
 ) -> Plan | None:
     """The command's plan with these defaults in place of today's. None if they do not go with it."""
-    if defaults and (given.preset or defaults.get("preset")) != stored.preset:
+    if defaults and (given.preset or defaults.get("preset")) != stored.values.get("preset", PLAIN):
         return None
     inherited = _inherited(given, defaults)
     try:
         wanted = replace(given, **inherited)
         plan = settle(wanted)
         # A command without a length never makes a run shorter, which would make it another run.
-        if not (given.steps or given.epochs) and plan.settings.steps < stored.steps:
-            plan = settle(replace(wanted, steps=stored.steps))
+        if not (given.steps or given.epochs) and plan.settings.steps < (length := stored.values.get("steps", 0)):
+            plan = settle(replace(wanted, steps=length))
         # What the run did without stays off, even if a preset has since taken it up.
         unset: dict[str, Any] = {name: None for name, value in inherited.items() if value is None}
         return replace(plan, settings=replace(plan.settings, **unset))
@@ -105,11 +111,11 @@ def _defaults(given: Settings, settings: Resolved) -> dict[str, Any]:
     return defaults
 
 
-def _with_restarts(settings: Resolved, stored: Stored) -> Resolved:
+def _with_restarts(settings: Resolved, stored: Stored, start: int) -> Resolved:
     """A finished cosine has fallen to zero, and the tail of a longer one would teach added steps next to nothing."""
     if settings.schedule != "cosine":
         return settings
-    steps = {*settings.restart_at, *stored.restarts}
-    if stored.finished and stored.steps < settings.steps and settings.preset != PLAIN:
-        steps.add(stored.steps)
+    steps = {*settings.restart_at, *stored.values.get("restart_at", [])}
+    if start == stored.values.get("steps") and start < settings.steps and settings.preset != PLAIN:
+        steps.add(start)
     return replace(settings, restart_at=tuple(sorted(steps)))

@@ -1,55 +1,71 @@
 """Checks that a run can write all it must, and that none of that touches its inputs."""
 
 import math
+import os
 import re
 import shutil
+from collections import Counter
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from string import Formatter
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.source import Source
-from dreamtune.files import cache_root, user_path
-from dreamtune.run.folder import CONTENTS, RunFolder
+from dreamtune.files import cache_root, scratch, user_path
+from dreamtune.files.aside import nearest_folder
+from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, STATE_FILE
+from dreamtune.run.finding import folder_for
+from dreamtune.run.folder import CHECKPOINTS, EVALUATION, SAMPLES, RunFolder, result_files
 from dreamtune.run.layout import Layout
-from dreamtune.settings import Resolved, Settings
+from dreamtune.run.ledger import read_ledger
+from dreamtune.run.plan import Plan
+from dreamtune.settings import Settings
 from dreamtune.settings.optimization import MOMENT_BYTES
-from dreamtune.settings.recipes import output_folder
+
+OWN_NAMES = (LORA_FILE, EMBEDDING_FILE, MODEL_FOLDER, f"{CHECKPOINTS}/step-{{step}}")
 
 
 def check_inputs_are_safe(settings: Settings, layout: Layout | None) -> None:
-    output, concepts = output_folder(settings), settings.each_concept()
+    run = folder_for(settings)
+    concepts = settings.each_concept()
     data = [("the data", Path(concept.data)) for concept in concepts]
     data += [("the masks", concept.mask_dir) for concept in concepts if concept.mask_dir]
     models = [("the base model", user_path(name)) for name in (settings.model, settings.vae) if name]
     classes = [("the class folder", concept.class_dir) for concept in concepts if concept.class_dir]
     inputs = [(name, path) for name, path in data + models if path.exists()]
-    written = [("the output", layout.root if layout else output), ("the cache", cache_root())]
-    written += [("the logs", settings.log_dir)] if settings.log_dir else []
+    outputs = [layout.root] if layout else []
+    outputs += [run.path, *(run.path / name for name in (CHECKPOINTS, SAMPLES, EVALUATION))]
+    written = [*(("the output", folder) for folder in outputs), ("the cache", cache_root())]
+    if settings.log_dir:
+        written.append(("the logs", settings.log_dir))
     for (name, path), (role, folder) in [*product(inputs + classes, written), *product(inputs, classes)]:
         refuse_inside(folder, role, path, name)
     for (_, path), (_, folder) in product(data, classes):
         if _inside(path, folder):
             raise DreamtuneError(f"The data is inside {folder}. Give the class images a folder of their own.")
     for name, path in inputs + classes + [("the starting LoRA", path) for path in settings.start_from]:
-        if any(_inside(path, output / own) for own in CONTENTS) or (layout and _published(path, layout, settings)):
+        if _is_at_risk(path, run, layout, settings.name or ""):
             raise DreamtuneError(f"{path} is {name}, but this run would replace it. Give another output.")
 
 
-def _published(path: Path, layout: Layout, settings: Settings) -> bool:
-    """Whether the path lies where the layout may write at any step, or where an earlier run here did."""
-    templates = [*layout.result, *layout.on_checkpoint, *(name for series in layout.series for name in series.files)]
-    name = re.escape(settings.name or "")
-    patterns = [
-        "".join(
-            re.escape(text) + ("" if field is None else name if field == "name" else r"\d+")
-            for text, field, *_ in parts
-        )
-        for parts in map(Formatter().parse, templates)
-    ]
-    patterns += map(re.escape, RunFolder(output_folder(settings)).published())
-    inside = _inside(path, layout.root) and path.resolve().relative_to(layout.root.resolve()).as_posix()
-    return bool(inside and re.match(f"({'|'.join(patterns)})(/|$)", inside))
+def _is_at_risk(path: Path, run: RunFolder, layout: Layout | None, name: str) -> bool:
+    """Whether the path lies where the run may write at any step, or holds what an earlier run here wrote."""
+    if _matches(path, run.path, OWN_NAMES, name) or (layout and _matches(path, layout.root, layout.weights(), name)):
+        return True
+    real = path.resolve()
+    entries = read_ledger(run).entries.items()
+    return any(file.is_relative_to(real) for place, entry in entries for file in entry.own_files(place.resolve()))
+
+
+def _matches(path: Path, root: Path, templates: Sequence[str], name: str) -> bool:
+    def pattern(text: str, field: str | None) -> str:
+        if field is None:
+            return re.escape(text)
+        return re.escape(text + name) if field == "name" else re.escape(text) + r"\d+"
+
+    patterns = ["".join(pattern(text, field) for text, field, *_ in Formatter().parse(x)) for x in templates]
+    inside = _inside(path, root) and path.resolve().relative_to(root.resolve()).as_posix()
+    return bool(inside and patterns and re.match(f"({'|'.join(patterns)})(/|$)", inside))
 
 
 def refuse_inside(folder: Path, role: str, path: Path, name: str) -> None:
@@ -57,25 +73,63 @@ def refuse_inside(folder: Path, role: str, path: Path, name: str) -> None:
         raise DreamtuneError(f"{folder} is inside {name} ({path}), which is never written to. Put {role} elsewhere.")
 
 
-def check_disk_space(settings: Resolved, source: Source, layout: Layout) -> None:
+def check_names(plan: Plan) -> None:
+    """Tries out, under the names that they will have, the places where files are written only once steps are taken."""
+    settings = plan.settings
+    layout = plan.layout
+    templates = [*layout.weights(), *filter(None, [layout.preview])]
+    paths = [layout.path(template, settings.name, settings.steps) for template in templates]
+    paths += [plan.run.checkpoint(settings.steps) / STATE_FILE, *(plan.run.path / x for x in result_files(settings))]
+    if settings.each_preview():
+        paths.append(plan.run.path / SAMPLES / "step-000000-1.png")
+    for path in paths:
+        folder = nearest_folder(path)
+        below = path.relative_to(folder).parts
+        if below[1:] and os.path.lexists(folder / below[0]):
+            raise DreamtuneError(f"{folder / below[0]} must be a folder. Move it away, or mend it if it is a link.")
+        try:
+            with scratch(folder) as trial:
+                trial.joinpath(*below).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise DreamtuneError(f"{path} could not be written: {error.strerror}.") from error
+
+
+def check_disk_space(plan: Plan) -> None:
     """Only a full model is large enough to matter."""
-    if settings.method != "full":
+    if plan.settings.method != "full":
         return
+    needs = _needs(plan)
+    drives = {folder: nearest_folder(folder).stat().st_dev for folder in needs}
+    for folder, drive in drives.items():
+        needed = sum(size for other, size in needs.items() if drives[other] == drive)
+        if (free := shutil.disk_usage(nearest_folder(folder)).free) < needed:
+            raise DreamtuneError(
+                f"This run needs {needed / 1e9:.1f} GB on the drive of {folder}, and {free / 1e9:.1f} GB is free. "
+                "Make room, choose another output folder, or keep fewer checkpoints."
+            )
+
+
+def _needs(plan: Plan) -> Counter[Path]:
+    """The bytes that a full fine-tune will add, by folder. An earlier result and another run's files all stay."""
+    settings = plan.settings
+    source = plan.source
     trained = sum(map(source.parameter_count, source.trained_parts(settings)))
     checkpoint = trained * (4 + MOMENT_BYTES[settings.optimizer] + 4 * settings.ema)
-    saves = math.ceil(settings.steps / settings.checkpoint_every)
-    # The oldest goes only once a newer one is whole. Those that are here already take no more room.
-    at_once = min(saves, (settings.keep_checkpoints or saves) + 1)
-    present = len(RunFolder(settings.output).checkpoint_steps())
-    needed = checkpoint * max(1, at_once - present) + 4 * sum(map(source.parameter_count, source.networks))
-    for series in layout.series:
-        copies = 1 if present else settings.steps // series.every
-        needed += 4 * trained * min(copies, series.keep or copies)
-    if (free := shutil.disk_usage(settings.output).free) < needed:
-        raise DreamtuneError(
-            f"This run needs {needed / 1e9:.1f} GB in {settings.output}, and {free / 1e9:.1f} GB is free. "
-            "Make room, choose another output folder, or keep fewer checkpoints."
-        )
+    own = [step for step in plan.run.checkpoint_steps() if step <= plan.start]
+    saves = math.ceil(settings.steps / settings.checkpoint_every) - plan.start // settings.checkpoint_every
+    # The oldest goes only once a newer one is whole.
+    at_once = min(saves, max(1, (settings.keep_checkpoints or settings.steps) + 1 - len(own)))
+    models = 2 if settings.keep == "best" else 1
+    needs: Counter[Path] = Counter()
+    needs[plan.layout.root] += models * 4 * sum(map(source.parameter_count, source.networks))
+    needs[plan.run.path / CHECKPOINTS] += checkpoint * at_once
+    for series in plan.layout.series:
+        before = plan.start // series.every
+        copies = settings.steps // series.every - before
+        if series.keep:
+            copies = min(copies, max(1, series.keep + 1 - before))
+        needs[plan.layout.root] += 4 * trained * copies
+    return needs
 
 
 def _inside(path: Path, folder: Path) -> bool:

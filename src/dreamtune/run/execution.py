@@ -3,7 +3,6 @@
 import heapq
 from collections.abc import Sequence
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,9 +15,11 @@ from dreamtune.families.generation import Generation
 from dreamtune.families.prediction import check_prediction
 from dreamtune.families.registry import open_model
 from dreamtune.files import digest
+from dreamtune.run.branching import changed_since
+from dreamtune.run.checkpoints import newest_good
 from dreamtune.run.claim import claim
-from dreamtune.run.folder import RunFolder
 from dreamtune.run.plan import Plan
+from dreamtune.run.recorder import keeping_records
 from dreamtune.runtime.device import tf32_products
 from dreamtune.runtime.memory import (
     GIB,
@@ -31,10 +32,10 @@ from dreamtune.runtime.memory import (
     out_of_memory,
 )
 from dreamtune.stopping import Watch
-from dreamtune.training.checkpoints import newest_good, numerics
+from dreamtune.training.checkpoints import Resumption, numerics
 from dreamtune.training.planner import STEP_DOWN, Numerics, Planner
 from dreamtune.training.prior import class_examples
-from dreamtune.training.records import Records, keeping_records
+from dreamtune.training.records import Records
 from dreamtune.training.trainer import Trainer
 
 # Free system memory is no hard limit, so against it the leanest plan is tried even a little over.
@@ -42,7 +43,7 @@ LEEWAY = 1.25
 CAPTIONS_TO_TOKENIZE = 20  # the one with the most tokens is among those with the most bytes
 
 
-def carry_out(plan: Plan, watch: Watch) -> list[Path]:
+def carry_out(plan: Plan, watch: Watch) -> None:
     settings = plan.settings
     runtime = plan.runtime
     runtime.team.connect(runtime.device)
@@ -76,27 +77,28 @@ class _Attempt:
         self._claimed = False
         self.memory = self._choose(None)
 
-    def run(self, cache: Cache) -> list[Path]:
+    def run(self, cache: Cache) -> None:
         plan, settings, watch = self._plan, self._plan.settings, self._watch
         _check_agreed(plan, plan.identity())
         classes = self._class_images()
         _check_agreed(plan, {"class images": digest([[x.digest for x in images] for images in classes])})
-        start, fixed = self._team.gather(self._claim(classes) if self._team.leads else None)[0]
+        start, fixed, changed = self._team.gather(self._claim(classes) if self._team.leads else None)[0]
         if start:
             watch.say(f"Continuing from step {start:,}." if start < settings.steps else "This run has finished.")
-            self.memory = self._choose(tuple(fixed))
+            self.memory = self._choose(tuple(fixed) if fixed else None)
         memory = self.memory
         subjects = [group.subject(images, settings.seed) for group, images in zip(plan.groups, classes, strict=True)]
         schedule = Schedule(subjects, total_batch=settings.total_batch, seed=settings.seed, token=settings.token)
         model = open_model(plan.source, plan.runtime, memory)
-        keeping = keeping_records(settings, plan.layout, watch) if self._team.leads else nullcontext(Records())
+        resumption = Resumption(start, plan.run.checkpoint(start), frozenset(changed))
+        keeping = keeping_records(plan, start, watch) if self._team.leads else nullcontext(Records())
         with capped(plan.runtime, self._budget - memory.outside_allocator), keeping as records:
             self._announce()
-            trainer = Trainer(model, schedule, cache, settings, records, watch, start)
+            trainer = Trainer(model, schedule, cache, settings, records, watch, resumption)
             self._planner.apply_recomputation(model)
             trainer.warm_up()
             self._team.wait()  # on the host, where a process that has failed by now is missed
-            return trainer.train()
+            trainer.train()
 
     def _announce(self) -> None:
         settings = self._plan.settings
@@ -108,14 +110,18 @@ class _Attempt:
         if settings.encodes_text_live and not settings.learns_text:
             say("Captions whose tags vary cannot be cached, so the text encoder stays loaded.")
 
-    def _claim(self, classes: Sequence[Sequence[Example]]) -> tuple[int, Numerics | None]:
-        """Returns the step to go on from, and the numerics of its checkpoint."""
-        plan, run = self._plan, RunFolder(self._plan.settings.output)
+    def _claim(self, classes: Sequence[Sequence[Example]]) -> tuple[int, Numerics | None, list[str]]:
+        """Returns the step to go on from, the numerics that its checkpoint fixes, and the settings changed since."""
+        plan = self._plan
         if not self._claimed:
-            claim(run, plan, plan.identity(classes), self._watch)
+            claim(plan, plan.identity(classes), self._watch)
             self._claimed = True
-        start = newest_good(run, self._watch)
-        return start, numerics(run, start) if start else None
+        start = newest_good(plan.run, self._watch)
+        changed = sorted(changed_since(plan.run, start)) if start else []
+        if "optimizer" in changed:
+            self._watch.say("One optimizer's state means nothing to another, so the new one starts without any.")
+        fixed = numerics(plan.run.checkpoint(start)) if start and "optimizer" not in changed else None
+        return start, fixed, changed
 
     def step_down(self, *, within_cap: bool) -> None:
         """`within_cap`: it was the card that was full, so there is less free than there was at first."""

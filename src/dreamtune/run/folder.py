@@ -1,36 +1,46 @@
-"""A run folder: what is in it, whose it is, and who may write to it."""
+"""A run folder: where things lie in it, which run it holds, and who may write to it."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
+import platformdirs
 from filelock import FileLock, Timeout
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.files import check_format, check_writable, read_json, remove_drafts
-from dreamtune.files.records import read_record, write_record
+from dreamtune.files import check_writable, remove_drafts
+from dreamtune.files.records import read_versioned
 from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, STATE_FILE, Format
 from dreamtune.run.layout import Files
 from dreamtune.settings import Resolved
-from dreamtune.settings.file import EARLIER_DEFAULTS, SETTINGS_FILE, read_settings, write_settings
+from dreamtune.settings.file import EARLIER_DEFAULTS, SETTINGS_FILE, read_settings
 
-FORMAT = 3
-SCORES_FORMAT = 1
-IDENTITY_FILE, METRICS_FILE, FAILURE_FILE, LOCK_FILE = "run.json", "metrics.jsonl", "dreamtune-failure.txt", ".lock"
-CHECKPOINTS, SAMPLES, LOGS, PUBLISHED_FILE = "checkpoints", "samples", "logs", "published.json"
-EVALUATION, SCORES_FILE, REPORT_FILE, SHEET_FILE = "evaluation", "scores.json", "report.html", "dataset.jpg"
-NESTED = ".dreamtune"  # the run folder inside a replaced tool's output folder
-# The identity comes last, so that a move which was cut short is finished by the next attempt.
-CONTENTS = (
-    *(LORA_FILE, EMBEDDING_FILE, MODEL_FOLDER, CHECKPOINTS, SAMPLES, LOGS),
-    *(EVALUATION, SCORES_FILE, REPORT_FILE, SHEET_FILE, PUBLISHED_FILE, METRICS_FILE, SETTINGS_FILE, IDENTITY_FILE),
-)
+FORMAT = 4
+IDENTITY_FILE = "run.json"
+METRICS_FILE = "metrics.jsonl"
+SCORES_FILE = "scores.json"
+REPORT_FILE = "report.html"
+SHEET_FILE = "dataset.jpg"
+LOCK_FILE = ".lock"
+CHECKPOINTS = "checkpoints"
+SAMPLES = "samples"
+LOGS = "logs"
+EVALUATION = "evaluation"
+# An old command's run folder is OUTPUT.dreamtune or, where runs share an output folder, OUTPUT/.dreamtune/NAME.
+MARK = ".dreamtune"
+
+
+def spare_home() -> Path:
+    """The folder for old commands' run folders that cannot be made beside their output folders."""
+    return platformdirs.user_data_path("dreamtune", False) / "runs"
 
 
 def result_files(settings: Resolved) -> Files:
+    """The names and formats of the result in a run folder."""
     if settings.method == "full":
         return {MODEL_FOLDER: "pipeline"}
     files: dict[str, Format] = {LORA_FILE: "kohya"} if settings.has_adapter else {}
@@ -49,49 +59,76 @@ def shaping_values(settings: Resolved) -> dict[str, Any]:
 class RunFolder:
     path: Path
 
-    @classmethod
-    def within(cls, folder: Path) -> "RunFolder | None":
-        """The folder itself, or the one run that a replaced tool's output folder holds."""
-        for pattern in (IDENTITY_FILE, f"{NESTED}/{IDENTITY_FILE}", f"{NESTED}/*/{IDENTITY_FILE}"):
-            if len(found := list(folder.glob(pattern))) == 1:
-                return cls(found[0].parent)
-        return None
+    @property
+    def output(self) -> Path:
+        """The folder that the user named for the results. Only for an old command is it not the run folder."""
+        path = self.path
+        if path.parent.name == MARK:
+            return path.parents[1]
+        if path.name == MARK:  # where releases up to 0.3 put it
+            return path.parent
+        if path.parent == spare_home():
+            return Path(unquote(path.stem))
+        return path.with_suffix("") if path.suffix == MARK else path
 
     @property
-    def visible_folder(self) -> Path:
-        return next((folder.parent for folder in (self.path, self.path.parent) if folder.name == NESTED), self.path)
+    def native(self) -> bool:
+        """Whether it is no old command's."""
+        return self.output == self.path
+
+    @property
+    def workplace(self) -> Path:
+        """Where generated images and earlier work go. It is never inside a result that is made to be shared."""
+        return self.output if self.path.parent.name == MARK else self.path
+
+    def with_output(self, output: Path) -> "RunFolder":
+        """The run folder that a run of this kind has when its results lie in another output folder."""
+        if self.native:
+            return RunFolder(output)
+        if self.path.parent.name == MARK:
+            return RunFolder(output / MARK / self.path.name)
+        return RunFolder(output.with_name(output.name + MARK))
+
+    def record(self) -> dict[str, Any]:
+        """The content of run.json. Empty if no run has claimed the folder."""
+        return read_versioned(self.path / IDENTITY_FILE, FORMAT)
 
     def settings(self) -> Resolved:
-        return Resolved.from_mapping(read_settings(self.path / SETTINGS_FILE))
+        """As settings.toml has them, where the user may have mended a path."""
+        return replace(Resolved.from_mapping(read_settings(self.path / SETTINGS_FILE)), output=self.path)
+
+    def recorded_settings(self) -> dict[str, Any]:
+        """The values that the run last trained with. Empty if there is no run, or nothing says what they were."""
+        record = self.record()
+        try:
+            return dict(record and (record.get("settings") or read_settings(self.path / SETTINGS_FILE)))
+        except (DreamtuneError, OSError):
+            return {}
+
+    def planned_steps(self) -> int:
+        """The run's length, or 0 if there is no run."""
+        return int(self.recorded_settings().get("steps", 0))
 
     def identity(self) -> dict[str, Any]:
         """Digests of the data and the base model, and the settings that shape the maths."""
-        stored = self._stored_identity()
-        version = stored.pop("format", None)
-        if version == FORMAT:
-            return dict(stored.get("inputs", {})) | shaping_values(Resolved.from_mapping(stored.get("settings", {})))
-        # Earlier formats hold just this, without the options at their neutral values.
+        record = self.record()
+        version = record.pop("format", None)
+        if "inputs" in record:
+            return dict(record["inputs"]) | shaping_values(Resolved.from_mapping(record["settings"]))
+        # Formats 1 and 2 hold just this, without the options at their neutral values.
         if version == 1:
-            return {"max_tokens": EARLIER_DEFAULTS[1]["max_tokens"]} | stored
-        return stored
-
-    def defaults(self) -> dict[str, Any]:
-        """What the run took for the options that its first command left open."""
-        stored = self._stored_identity()
-        return dict(EARLIER_DEFAULTS.get(stored.get("format", FORMAT)) or stored.get("defaults", {}))
-
-    def recorded_settings(self) -> dict[str, Any]:
-        """Every resolved value, which unlike settings.toml nobody edits. Empty for the earlier formats."""
-        return dict(self._stored_identity().get("settings", {}))
+            return {"max_tokens": EARLIER_DEFAULTS[1]["max_tokens"]} | record
+        return record
 
     def differences(self, identity: Mapping[str, Any], may_differ: Collection[str]) -> list[str]:
+        """The names of the entries in which the identity is not this run's."""
         stored = self.identity()
         return [name for name in sorted({*stored, *identity} - {*may_differ}) if stored.get(name) != identity.get(name)]
 
-    def _stored_identity(self) -> dict[str, Any]:
-        stored = read_record(file := self.path / IDENTITY_FILE)
-        check_format(file, stored.get("format", FORMAT), FORMAT)
-        return stored
+    def defaults(self) -> dict[str, Any]:
+        """What the run took for the options that its first command left open."""
+        record = self.record()
+        return dict(EARLIER_DEFAULTS.get(record.get("format", FORMAT)) or record.get("defaults", {}))
 
     def checkpoint(self, step: int) -> Path:
         return self.path / CHECKPOINTS / f"step-{step:06d}"
@@ -100,22 +137,17 @@ class RunFolder:
         names = (state.parent.name for state in self.path.glob(f"{CHECKPOINTS}/step-*/{STATE_FILE}"))
         return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step-(\d{6,})", name)))
 
+    def describe_checkpoints(self) -> str:
+        """A sentence for a message about a checkpoint that is missing."""
+        return f"Its checkpoints are of these steps: {', '.join(map(str, self.checkpoint_steps())) or 'none'}."
+
     def previews(self) -> dict[int, list[Path]]:
-        """By step, each step's in the order in which they were drawn."""
+        """By step, each step's in the order in which they were generated."""
         matches = (re.fullmatch(r"step-(\d+)-(\d+)\.png", path.name) for path in self.path.glob(f"{SAMPLES}/step-*"))
         found: dict[int, list[Path]] = {}
         for step, _, name in sorted((int(match[1]), int(match[2]), match[0]) for match in matches if match):
             found.setdefault(step, []).append(self.path / SAMPLES / name)
         return found
-
-    def scores(self) -> dict[str, Any] | None:
-        """What `evaluate` last found, if it has run."""
-        stored = read_record(file := self.path / SCORES_FILE)
-        check_format(file, stored.get("format", SCORES_FORMAT), SCORES_FORMAT)
-        return stored or None
-
-    def write_scores(self, scores: Mapping[str, Any]) -> None:
-        write_record(self.path / SCORES_FILE, {"format": SCORES_FORMAT, **scores})
 
     @contextmanager
     def locked(self, advice: str = "Give this one its own --output.") -> Iterator[None]:
@@ -125,50 +157,17 @@ class RunFolder:
         except Timeout as error:
             raise DreamtuneError(f"Another run is writing to {self.path}. {advice}") from error
         with lock:
-            remove_drafts(self.path)
-            remove_drafts(self.path / SAMPLES)
+            for folder in {self.output, self.path, self.path / SAMPLES, self.path / CHECKPOINTS}:
+                remove_drafts(folder)
             yield
 
     def busy(self) -> bool:
         """Whether some process holds the folder now."""
         try:
             if (self.path / LOCK_FILE).exists():
-                with FileLock(self.path / LOCK_FILE, timeout=0):
+                # Long enough to outwait somebody else who only asks.
+                with FileLock(self.path / LOCK_FILE).acquire(timeout=0.03, poll_interval=0.01):
                     pass
         except OSError as error:  # a folder that may only be read is nobody's
             return isinstance(error, Timeout)
         return False
-
-    @contextmanager
-    def noting_failure(self) -> Iterator[None]:
-        """Leaves the reason in the folder, where it outlives the terminal, until the next attempt."""
-        note = self.path / FAILURE_FILE
-        note.unlink(missing_ok=True)
-        try:
-            yield
-        except Exception as error:
-            with suppress(OSError):  # the reason may be a full disk
-                note.write_text(str(error) or type(error).__name__, encoding="utf-8", errors="replace")
-            raise
-
-    def describe(self, settings: Resolved, identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-        shaping = shaping_values(settings)
-        inputs = {name: value for name, value in identity.items() if name not in shaping}
-        record = {"format": FORMAT, "inputs": inputs, "settings": settings.every_value(), "defaults": defaults}
-        write_record(self.path / IDENTITY_FILE, record)
-        write_settings(self.path / SETTINGS_FILE, settings)
-
-    def published(self) -> dict[str, list[str]]:
-        """Each path that the run wrote for a replaced tool, with the files that it wrote inside if it is a folder."""
-        record = self.path / PUBLISHED_FILE
-        return dict(read_json(record, 10**9)) if record.exists() else {}
-
-    def finished(self) -> bool:
-        return self.planned_steps() in self.checkpoint_steps()
-
-    def planned_steps(self) -> int:
-        """0 if the settings are not there to say."""
-        try:
-            return int(read_settings(self.path / SETTINGS_FILE).get("steps", 0))
-        except (DreamtuneError, OSError):
-            return 0

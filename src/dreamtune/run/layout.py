@@ -21,6 +21,7 @@ class Series:
     first: int = 0
     at_end: bool = True  # also when the interval falls on the last step
     keep: int | None = None
+    with_state: bool = False  # a checkpoint to resume from goes with them
 
     def __post_init__(self) -> None:
         if self.every < 1 or (self.keep or 0) < 0:
@@ -47,3 +48,13 @@ class Layout:
     # Kept here and not in the settings, which are printed and saved.
     hub_token: str | None = field(default=None, repr=False)
     wandb_key: str | None = field(default=None, repr=False)
+
+    def weights(self) -> list[str]:
+        """The names of all weights that may be written, as templates."""
+        return [*self.result, *self.on_checkpoint, *(name for series in self.series for name in series.files)]
+
+    def path(self, template: str, name: str, step: int, index: int = 0) -> Path:
+        """Where a template's file lies, for the run of this name at this step."""
+        epoch = max(0, step - 1) // self.steps_per_epoch
+        epochs = step // self.steps_per_epoch
+        return self.root / template.format(step=step, epoch=epoch, epochs=epochs, index=index, name=name)

@@ -15,7 +15,8 @@ from dreamtune.data.wording import completed
 from dreamtune.errors import counted
 from dreamtune.families.source import Source
 from dreamtune.files import digest, file_digest
-from dreamtune.run.folder import shaping_values
+from dreamtune.run.folder import RunFolder, shaping_values
+from dreamtune.run.images import data_digest
 from dreamtune.run.layout import Layout
 from dreamtune.settings import Concept, Resolved
 from dreamtune.settings.presets import PLAIN
@@ -73,6 +74,19 @@ class Plan:
     layout: Layout
     auto_precision: bool
     defaults: dict[str, Any] = field(default_factory=dict)  # what was taken for the options that were left open
+    start: int = 0  # the checkpoint that the run is expected to go on from
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.settings.output)
+
+    @property
+    def datasets(self) -> list[Dataset]:
+        return [group.dataset for group in self.groups]
+
+    def changes(self) -> list[str]:
+        """The names of what differs from the folder's run, but for the class images, which may not be there yet."""
+        return self.run.differences(self.identity(), ["class_dir", *self.may_differ])
 
     @property
     def may_differ(self) -> list[str]:
@@ -90,7 +104,7 @@ class Plan:
             "start_from": [file_digest(path) for path in settings.start_from],
         }
         return {
-            "data": digest([group.dataset.digest() for group in groups]),
+            "data": data_digest(self.datasets),
             "model": self.source.identity(),
             **shaping_values(settings),
             **{name: value for name, value in optional.items() if value},
@@ -109,7 +123,7 @@ class Plan:
             rows["Preset"] = str(settings.preset)
         images = sum(group.epoch for group in self.groups)
         epochs = round(settings.steps / math.ceil(images / settings.total_batch), 1)
-        return rows | {
+        rows |= {
             "Training": _describe_method(settings),
             "Steps": f"{settings.steps:,} ({epochs:g} epochs) of {counted(settings.total_batch, 'image')}, "
             f"learning rate {rates}",
@@ -118,6 +132,9 @@ class Plan:
             "Precision": settings.precision,
             "Output": str(self.layout.root),
         }
+        if self.run.path != self.layout.root:
+            rows["Run folder"] = str(self.run.path)
+        return rows
 
 
 def _describe_previews(settings: Resolved) -> str:

@@ -15,14 +15,15 @@ from dreamtune.families.source import Source
 from dreamtune.files import cache_root, check_writable, user_path
 from dreamtune.run.base_model import plan_with_base
 from dreamtune.run.continuation import plan_in
-from dreamtune.run.destination import check_inputs_are_safe
+from dreamtune.run.destination import check_inputs_are_safe, check_names
+from dreamtune.run.finding import folder_for
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.layout import Layout
 from dreamtune.run.plan import Group, Plan
 from dreamtune.run.starting import read_start, review_start, settings_from_start
 from dreamtune.settings import Resolved, Settings
 from dreamtune.settings.presets import PLAIN
-from dreamtune.settings.recipes import held_out, output_folder, resolve
+from dreamtune.settings.recipes import held_out, resolve
 from dreamtune.training.mindspore.limits import refuse_lacking
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ PATHS_OR_IDS = ("data", "vae", "tokenizer")
 
 def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, team: "Team | None" = None) -> Plan:
     given = replace(given, **_anchored(vars(given)), concepts=tuple(t | _anchored(t) for t in given.concepts))
+    run = folder_for(given)
+    given = replace(given, output=run.path)
     check_inputs_are_safe(given, layout)
     datasets = [read_dataset(concept, given.seed, reporter) for concept in given.each_concept()]
     _review(datasets, given, reporter)
@@ -44,7 +47,6 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, team: 
         reporter.say(note)
     runtime = _runtime(given, team)
     given = replace(given, model=source.name)
-    run = RunFolder(output_folder(given))
     start = read_start(source, given, reporter)
 
     def settle(base: Source, wanted: Settings) -> Plan:
@@ -63,6 +65,8 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, team: 
     review_start(start, source, given, plan.settings, reporter)
     if plan.settings.has_adapter and plan.settings.preset == PLAIN and not given.preset:
         reporter.say("This run began before there were presets, and keeps its settings. --preset starts a new one.")
+    if given.name not in (None, plan.settings.name):
+        reporter.say(f"This run began as {plan.settings.name}, and keeps that name.")
     _review_rates(plan.settings, reporter)
     return plan
 
@@ -71,6 +75,8 @@ def _check(plan: Plan, run: RunFolder) -> None:
     settings = plan.settings
     for folder in filter(None, (*(group.concept.class_dir for group in plan.groups), run.path, cache_root())):
         check_writable(folder)
+    check_writable(plan.layout.root)
+    check_names(plan)
     if settings.only_layers or settings.skip_layers:
         from dreamtune.adapters.fresh import check_patterns
 

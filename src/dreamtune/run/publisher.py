@@ -1,112 +1,110 @@
-"""Writes a layout's files. It replaces or deletes only what this run wrote; anything else in the way moves aside."""
+"""Writes a run's result, and the files that a replaced tool would write on the way."""
 
-import json
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from dreamtune.events import Reporter
-from dreamtune.files import InUseError, remove_files, replacing, scratch
-from dreamtune.files.aside import fresh_aside, move_into
-from dreamtune.run.folder import PUBLISHED_FILE, RunFolder, result_files
+from dreamtune.files import digest
+from dreamtune.formats.names import Format
+from dreamtune.run.folder import result_files
 from dreamtune.run.layout import Files, Layout, Series
+from dreamtune.run.ledger import Ledger, read_ledger
+from dreamtune.run.written import Result
 from dreamtune.sampling import Picture
 from dreamtune.settings import Resolved
 from dreamtune.training.exports import Snapshot
 
 
 class Publisher:
-    def __init__(self, layout: Layout, settings: Resolved, reporter: Reporter) -> None:
-        self.layout, self._settings, self._reporter = layout, settings, reporter
-        self.results: list[Path] = []
-        self._record = settings.output / PUBLISHED_FILE
-        self._ours = RunFolder(settings.output).published()
-        self._aside: Path | None = None
+    def __init__(self, layout: Layout, settings: Resolved, ledger: Ledger, start: int) -> None:
+        """`start` is the step that the run goes on from."""
+        self._layout = layout
+        self._settings = settings
+        self._ledger = ledger
+        self._start = start
         for template, text in layout.texts.items():
-            self._write_text(template, 0, text)
+            ledger.write_text(self._path(template, 0), text)
 
-    def due(self, step: int, *, checkpoint: bool) -> Files:
-        files = dict(self.layout.on_checkpoint if checkpoint else {})
-        for series in self.layout.series:
-            files |= series.files if series.due(step, self._settings.steps) else {}
-        return files | dict(self.layout.result if step == self._settings.steps else {})
+    def due(self, step: int) -> bool:
+        """Whether the step has files to write, even without a checkpoint."""
+        if step != self._start:
+            return bool(self._along_the_way(step, checkpoint=False))
+        # The last attempt may have been cut short, or have ended here and so written no file for the epoch.
+        written = read_ledger(self._ledger.run)
+        wanted = self._along_the_way(step, checkpoint=False)
+        if step == self._settings.steps:
+            result = written.result
+            if not result or result.length != step or written.lacks_result():
+                return True
+            if result.why == "best":
+                return False
+            wanted |= self._published_result() | self._own_result()
+        return step > 0 and not all(written.holds(path, step, self._form(path, wanted[path])) for path in wanted)
+
+    def wants_checkpoint(self, step: int) -> bool:
+        """Whether the replaced tool would save a state to resume from."""
+        return step != self._start and any(
+            x.with_state and x.due(step, self._settings.steps) for x in self._layout.series
+        )
 
     def publish(self, snapshot: Snapshot, *, checkpoint: bool) -> None:
-        layout, step, full = self.layout, snapshot.step, self._settings.method == "full"
-        files, last = self.due(step, checkpoint=checkpoint), step == self._settings.steps
-        # The result first, in case the disk fills.
-        for template in sorted(files, key=lambda template: template not in layout.result):
-            write = partial(snapshot.write, kind=files[template], dtype=layout.dtype, extra=layout.metadata)
-            path = self._spread(write) if template == "." else self._place(self._path(template, step), write)
-            self.results += [path] * (last and template in layout.result)
-        if last and not (full and layout.result):  # a whole model is too large to write twice
-            own, folder = result_files(self._settings), self._settings.output
-            paths = [self._replace(folder / name, partial(snapshot.write, kind=own[name])) for name in own]
-            self.results = self.results or paths
-        for template, text in layout.beside.items() if files else ():
-            self._write_text(template, step, text)
-        for series in layout.series:
+        step = snapshot.step
+        files = self._along_the_way(step, checkpoint=checkpoint)
+        last = step == self._settings.steps
+        if last:  # first, in case the disk fills
+            published = [self._write(snapshot, path, kind) for path, kind in self._published_result().items()]
+            own = [self._write(snapshot, path, kind) for path, kind in self._own_result().items()]
+            self._ledger.hand_over(Result(step, "last", step, published or own, own if published else []))
+        for path, kind in files.items():
+            if not (last and path in self._published_result()):
+                self._write(snapshot, path, kind)
+        if files or last:
+            for template, text in self._layout.beside.items():
+                self._ledger.write_text(self._path(template, step), text, step)
+        for series in self._layout.series:
             self._prune(series, step)
 
     def preview(self, picture: Picture, step: int, index: int) -> None:
-        if self.layout.preview:
-            self._place(self._path(self.layout.preview, step, index), picture.write)
+        if self._layout.preview:
+            self._ledger.write(self._path(self._layout.preview, step, index), picture.write, step)
 
-    def _path(self, template: str, step: int, index: int = 0) -> Path:
-        epoch, epochs = (max(0, step - back) // self.layout.steps_per_epoch for back in (1, 0))
-        name = self._settings.name
-        return self.layout.root / template.format(step=step, epoch=epoch, epochs=epochs, index=index, name=name)
+    def _along_the_way(self, step: int, *, checkpoint: bool) -> dict[Path, Format]:
+        files = dict(self._layout.on_checkpoint if checkpoint else {})
+        for series in self._layout.series:
+            if series.due(step, self._settings.steps):
+                files |= series.files
+        return self._placed(files, step)
+
+    def _published_result(self) -> dict[Path, Format]:
+        return self._placed(self._layout.result, self._settings.steps)
+
+    def _own_result(self) -> dict[Path, Format]:
+        if self._settings.method == "full" and self._layout.result:  # a whole model is too large to write twice
+            return {}
+        return {self._settings.output / name: kind for name, kind in result_files(self._settings).items()}
+
+    def _write(self, snapshot: Snapshot, path: Path, kind: Format) -> Path:
+        """Returns where it was written."""
+        form = self._form(path, kind)
+        if snapshot.step == self._start and read_ledger(self._ledger.run).holds(path, snapshot.step, form):
+            return path
+        make = partial(snapshot.write, kind=kind)
+        if path not in self._own_result():
+            make = partial(make, dtype=self._layout.dtype, extra=self._layout.metadata)
+        return self._ledger.write(path, make, snapshot.step, form)
+
+    def _form(self, path: Path, kind: Format) -> str:
+        return kind if path in self._own_result() else digest(kind, self._layout.dtype, self._layout.metadata)[:12]
 
     def _prune(self, series: Series, step: int) -> None:
-        if series.keep:
-            steps = [
-                old for old in range(series.every, step + 1, series.every) if series.due(old, self._settings.steps)
-            ]
-            stale, kept = (
-                {self._path(template, old) for old in some for template in series.files}
-                for some in (steps[: -series.keep], steps[-series.keep :])
-            )
-            for path in stale - kept:  # a name that holds only the epoch may serve several steps
-                remove_files(path, self._ours.get(self._name(path), []))
+        if not series.keep:
+            return
+        steps = [old for old in range(series.every, step + 1, series.every) if series.due(old, self._settings.steps)]
+        stale = {path for old in steps[: -series.keep] for path in self._placed(series.files, old)}
+        kept = {path for old in steps[-series.keep :] for path in self._placed(series.files, old)}
+        self._ledger.prune(stale - kept)  # a name that holds only the epoch may serve several steps
 
-    def _write_text(self, template: str, step: int, text: str) -> None:
-        self._place(self._path(template, step), lambda draft: draft.write_text(text, encoding="utf-8"))
+    def _placed(self, files: Files, step: int) -> dict[Path, Format]:
+        return {self._path(template, step): kind for template, kind in files.items()}
 
-    def _spread(self, write: Callable[[Path], object]) -> Path:
-        with scratch(self._settings.output) as folder:
-            write(folder / "content")
-            # The index, which makes the folder a model, comes last.
-            for item in sorted((folder / "content").iterdir(), key=Path.is_file):
-                self._place(self.layout.root / item.name, item.rename)
-        return self.layout.root
-
-    def _place(self, path: Path, write: Callable[[Path], object]) -> Path:
-        def write_and_claim(draft: Path) -> None:
-            write(draft)
-            if self._name(path) not in self._ours:
-                self._move_aside(path)
-                inside = filter(Path.is_file, [draft, *draft.rglob("*")])
-                self._ours[self._name(path)] = [file.relative_to(draft).as_posix() for file in inside]
-                with replacing(self._record) as record:
-                    record.write_text(json.dumps(self._ours), encoding="utf-8")
-
-        return self._replace(path, write_and_claim)
-
-    def _replace(self, path: Path, write: Callable[[Path], object]) -> Path:
-        try:
-            with replacing(path, self._settings.output) as draft:
-                write(draft)
-        except InUseError as error:
-            self._reporter.say(str(error))
-            return error.written
-        return path
-
-    def _move_aside(self, path: Path) -> None:
-        if path.exists():
-            if not self._aside:
-                self._aside = fresh_aside(self.layout.root)
-                self._reporter.say(f"Files from another run are in the way. They move to {self._aside}.")
-            move_into(self._aside, path, self.layout.root)
-
-    def _name(self, path: Path) -> str:
-        return path.relative_to(self.layout.root).as_posix()
+    def _path(self, template: str, step: int, index: int = 0) -> Path:
+        return self._layout.path(template, self._settings.name, step, index)

@@ -11,9 +11,12 @@ from dreamtune.families.matching import matching
 from dreamtune.families.prediction import with_prediction
 from dreamtune.families.single_file import predicting
 from dreamtune.families.source import INDEX, Source
-from dreamtune.files import user_path
-from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, embedding_beside
-from dreamtune.run.folder import CHECKPOINTS, RunFolder, result_files
+from dreamtune.files import file_digest, user_path
+from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, embedding_beside
+from dreamtune.run.finding import find_run, plain_path, writer_of
+from dreamtune.run.folder import CHECKPOINTS, RunFolder
+from dreamtune.run.ledger import read_ledger
+from dreamtune.run.weights import Weights, checkpoint_weights, result_weights
 from dreamtune.settings import ModelChoice, Resolved
 from dreamtune.settings.commands import Selection
 
@@ -27,64 +30,98 @@ class Selected:
     checkpoint: Path | None = None
     run: RunFolder | None = None
     embedding: Path | None = None
+    weights: Weights | None = None  # the trained ones among these
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should be told of it."""
+        own = [self.weights.note] if self.weights and self.weights.note else []
+        return [*own, *self.source.notes]
 
 
 def select(wanted: Selection) -> Selected:
-    path = user_path(wanted.source)
-    # What training printed or saved stands for its run.
-    path = path.parent if path.name in (LORA_FILE, EMBEDDING_FILE) and path.is_file() else path
+    path = plain_path(user_path(wanted.source))
+    if path.name in (LORA_FILE, EMBEDDING_FILE) and path.parent.parent.name == CHECKPOINTS:
+        path = path.parent
     if path.parent.name == CHECKPOINTS and (match := re.fullmatch(r"step-(\d+)", path.name)):
-        path, wanted = path.parents[1], replace(wanted, checkpoint=int(match[1]))
-    run = RunFolder.within(path)
-    if run and (wanted.checkpoint or not (path / INDEX).exists()):
-        selected = _from_run(run, wanted)
-    elif wanted.checkpoint:
-        raise DreamtuneError(f"--checkpoint needs a run folder, and {wanted.source} is not one.")
-    else:
-        selected = Selected(locate(wanted.source, wanted))
+        path = path.parents[1]
+        wanted = replace(wanted, checkpoint=int(match[1]))
+    selected = _selected(path, wanted)
     if wanted.lora and selected.lora:
         raise DreamtuneError(f"{wanted.source} has a LoRA of its own. Give --lora with a base model.")
     if wanted.embedding and selected.embedding:
         raise DreamtuneError(f"{wanted.source} has a learnt token of its own. Give --embedding with a base model.")
-    if wanted.lora:
-        selected = _with_lora(selected, wanted.lora, wanted)
     if wanted.embedding:
-        other = RunFolder.within(wanted.embedding)
-        selected = replace(selected, embedding=other.path / EMBEDDING_FILE if other else wanted.embedding)
+        weights = _weights_at(plain_path(wanted.embedding))[1]
+        selected = replace(selected, embedding=_file(weights, EMBEDDING_FILE), weights=selected.weights or weights)
+    if wanted.lora:
+        selected = _with_lora(selected, plain_path(wanted.lora), wanted)
     if wanted.strength != 1 and not selected.lora:
         raise DreamtuneError("--strength has no effect without a LoRA.")
     return replace(selected, source=with_prediction(selected.source))
 
 
+def _selected(path: Path, wanted: Selection) -> Selected:
+    is_model = (path / INDEX).exists()
+    run = None if is_model and not wanted.checkpoint else find_run(path)
+    if wanted.checkpoint:
+        run = run or writer_of(path)
+        if not run:
+            raise DreamtuneError(f"--checkpoint needs a run folder, and {wanted.source} is not one.")
+        return _from_run(run, checkpoint_weights(run, wanted.checkpoint), wanted)
+    if run:
+        return _from_run(run, result_weights(run), wanted)
+    run, weights = _weights_at(path) if is_model or path.is_file() else (None, None)
+    if run and weights and run.settings().method != "full":  # what training printed stands for its run
+        return _from_run(run, weights, wanted)
+    return Selected(locate(wanted.source, wanted), weights=weights if run else None)
+
+
+def _weights_at(path: Path) -> tuple[RunFolder | None, Weights]:
+    """The weights that a file or a run's folder stands for, and the run that they belong with, if there is one."""
+    if not (path / INDEX).exists() and (run := find_run(path)):
+        return run, result_weights(run)
+    if run := writer_of(path):
+        written = read_ledger(run)
+        if written.result and path in written.result.paths and not written.lacks_result():
+            return run, result_weights(run)
+        entry = written.entries[path]
+        return run, Weights(entry.step or 0, entry.sha256 or file_digest(path), [path], [path])
+    run = find_run(path.parent) if path.name in (LORA_FILE, EMBEDDING_FILE) else None
+    return run, Weights(0, file_digest(path) if run else "", [path], [path])
+
+
+def _file(weights: Weights, name: str) -> Path:
+    """The adapter's or the token's file, by dreamtune's name for it. Another program's may be named anything."""
+    if not weights.usable:
+        raise DreamtuneError(f"The checkpoint of step {weights.step:,} has no {name}.")
+    ours = [file for file in weights.usable if file.name in (LORA_FILE, EMBEDDING_FILE)]
+    return ours[0].with_name(name) if ours else weights.usable[0]
+
+
 def _with_lora(selected: Selected, path: Path, wanted: Selection) -> Selected:
     """A run's adapter comes with the token and the clip skip that it was trained with."""
-    file = named.path / LORA_FILE if (named := RunFolder.within(path)) else path
-    run = RunFolder(file.parents[2] if file.parent.parent.name == CHECKPOINTS else file.parent)
+    run, weights = _weights_at(path)
     source = selected.source
-    if file.name == LORA_FILE and run.identity() and not wanted.clip_skip and source.family != "sdxl":
+    if run and not wanted.clip_skip and source.family != "sdxl":
         source = replace(source, clip_skip=run.settings().clip_skip or source.clip_skip)
-    return replace(selected, source=source, lora=file, embedding=embedding_beside(file) or selected.embedding)
+    file = _file(weights, LORA_FILE)
+    embedding = selected.embedding if wanted.embedding else embedding_beside(file) or selected.embedding
+    return replace(selected, source=source, lora=file, embedding=embedding, weights=weights)
 
 
-def _from_run(run: RunFolder, wanted: Selection) -> Selected:
-    trained, steps, step = run.settings(), run.checkpoint_steps(), wanted.checkpoint
-    folder = run.checkpoint(step) if step else run.path
-    saved = f"Its checkpoints, for --checkpoint: {', '.join(map(str, steps)) or 'none'}."
-    if trained.method == "full" and not step:
-        if (folder / MODEL_FOLDER).exists():
-            choice = replace(wanted, clip_skip=wanted.clip_skip or trained.clip_skip)  # no pipeline holds it
-            return Selected(locate(str(folder / MODEL_FOLDER), choice), run=run)
-        if trained.steps in steps:  # a replaced tool's run, whose result lies elsewhere
-            step, folder = trained.steps, run.checkpoint(trained.steps)
-    if step and step not in steps:
-        raise DreamtuneError(f"{run.path} has no checkpoint of step {step}. {saved}")
-    if not step and not all((folder / name).exists() for name in result_files(trained)):
-        raise DreamtuneError(f"{run.path} has not finished. {saved}")
-    base = _base(run, trained, wanted)
-    if trained.method == "full":
-        return Selected(base, checkpoint=folder, run=run)
-    lora, embedding = (folder / name if name in result_files(trained) else None for name in (LORA_FILE, EMBEDDING_FILE))
-    return Selected(base, lora, run=run, embedding=embedding)
+def _from_run(run: RunFolder, weights: Weights, wanted: Selection) -> Selected:
+    trained = run.settings()
+    if trained.method != "full":
+        lora = _file(weights, LORA_FILE) if trained.has_adapter else None
+        embedding = _file(weights, EMBEDDING_FILE) if trained.token else None
+        return Selected(_base(run, trained, wanted), lora, run=run, embedding=embedding, weights=weights)
+    if weights.paths and weights.paths[0].is_dir():
+        choice = replace(wanted, clip_skip=wanted.clip_skip or trained.clip_skip)  # no pipeline holds it
+        return Selected(locate(str(weights.paths[0]), choice), run=run, weights=weights)
+    # An old command's single file may hold the moving average apart from the weights.
+    checkpoint_weights(run, weights.step)
+    return Selected(_base(run, trained, wanted), checkpoint=run.checkpoint(weights.step), run=run, weights=weights)
 
 
 def _base(run: RunFolder, trained: Resolved, wanted: Selection) -> Source:

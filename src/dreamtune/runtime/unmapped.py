@@ -69,6 +69,14 @@ class Extent:
         return tensor
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    """A safetensors file's metadata. Empty if there is no such file, or it is of another kind or damaged."""
+    try:
+        return read_header(path)[1]
+    except (OSError, ValueError):
+        return {}
+
+
 def read_header(path: Path) -> tuple[dict[str, Extent], dict[str, str]]:
     """A safetensors file's tensors by name, and its metadata. Raises ValueError unless they fill the file exactly."""
     size = path.stat().st_size

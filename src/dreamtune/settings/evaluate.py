@@ -19,7 +19,10 @@ class EvaluateSettings(MemorySettings, Drawing):
     prompt: tuple[str, ...] = option((), PICTURE, "Repeatable. Default: four, made from the run's own.")
     count: int = option(4, PICTURE, "Pictures of each prompt.", least=1)
     identifier: str | None = option(None, PICTURE, "A word to hide from CLIP. Default: the run's token or trigger.")
-    keep: Literal["best"] | None = option(None, OUTPUT, "Make the recommended checkpoint the run's result.")
+    current_images: bool = option(False, PICTURE, "Compare with the images as they are now, even if they changed.")
+    keep: Literal["best", "last"] | None = option(
+        None, OUTPUT, "Make the recommended checkpoint the run's result, or the last step again."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

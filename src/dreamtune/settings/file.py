@@ -39,9 +39,11 @@ def read_settings(path: Path) -> dict[str, Any]:
 def without_rivals(fallback: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """`fallback` without the values that cannot stand beside what is given."""
     rivals: set[str] = set()
-    for pair in ({"steps", "epochs"}, {"name", "output"}, {"data", "concepts"}):
+    for pair in ({"steps", "epochs"}, {"data", "concepts"}):
         if pair & given.keys():
             rivals |= pair
+    if "name" in given:
+        rivals.add("output")
     if any(given.get(name) for name in PREVIEW_OPTIONS):
         rivals.add("no_previews")
     if given.get("no_previews"):

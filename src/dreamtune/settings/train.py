@@ -48,6 +48,9 @@ class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
     name: str | None = option(None, OUTPUT, "Default: the data folder's name.", free=True)
     output: Path | None = option(None, OUTPUT, "The run folder. Default: runs/NAME.", free=True)
     resume: bool = option(False, OUTPUT, "Stop, instead of starting afresh, if it holds another run.", free=True)
+    from_checkpoint: int | None = option(
+        None, OUTPUT, "Go on from this step, even with other settings. Later work is kept.", least=1, free=True
+    )
     checkpoint_every: int | None = option(
         None, OUTPUT, "Steps between checkpoints. Default: 100 to 1,000, by length.", least=1, free=True
     )

@@ -116,15 +116,21 @@ class Step:
         return self.state()
 
     @torch.no_grad()
-    def resume(self, saved: Iterable[tuple[str, Tensor]]) -> None:
-        """Takes what `whole_state` gave, a tensor at a time."""
+    def resume(self, saved: Iterable[tuple[str, Tensor]], *, other_settings: bool = False) -> None:
+        """Takes what `whole_state` gave, a tensor at a time.
+
+        If it was saved under other settings, it may lack a moving average or some optimizer state. Those start afresh.
+        """
         state = self.state()
         # A run that moves to an fp16 device starts its loss scale afresh.
         missing = state.keys() - self._scaler_state().keys()
         for name, tensor in saved:
-            if name in state:
-                state[name].copy_(self._own_part(name, tensor))
+            if name in state and (part := self._own_part(name, tensor)).shape == state[name].shape:
+                state[name].copy_(part)
                 missing.discard(name)
+        if other_settings:
+            overwrite({name: x for name, x in self.ema.items() if f"ema/{name}" in missing}, self.weights)
+            missing = {name for name in missing if not name.startswith(("ema/", "optimizer/"))}
         if missing:
             raise DreamtuneError(f"The checkpoint lacks {min(missing)}, so this run cannot go on from it.")
         self.restore(state)

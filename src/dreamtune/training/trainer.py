@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from pathlib import Path
 
 import torch
 
@@ -15,12 +14,11 @@ from dreamtune.data.cache import Cache
 from dreamtune.data.schedule import Schedule
 from dreamtune.families.loading import stored_average
 from dreamtune.families.registry import Model
-from dreamtune.run.folder import RunFolder
 from dreamtune.runtime.graphs import CudaRecorder
 from dreamtune.runtime.memory import SharedOutOfMemoryError, out_of_memory, running_out_together
 from dreamtune.settings import Resolved
 from dreamtune.stopping import Watch
-from dreamtune.training.checkpoints import read_state
+from dreamtune.training.checkpoints import Resumption
 from dreamtune.training.encodings import Encodings
 from dreamtune.training.exchange import make_exchange
 from dreamtune.training.exports import Snapshot
@@ -44,15 +42,16 @@ class Trainer:
         settings: Resolved,
         records: Records,
         watch: Watch,
-        start: int,
+        resumption: Resumption,
     ) -> None:
-        """Gets ready to take the steps after checkpoint `start`."""
+        """Gets ready to take the steps that are left."""
+        start = resumption.step
         self.model, self.settings, self._records, self._watch = model, settings, records, watch
         self._steps, self._previews = range(start, settings.steps), Previews(model, settings, watch)
         self._team, plan = model.runtime.team, model.plan
         objective = Objective(model.source.noise_schedule, model.runtime.device, settings)
         encodings, loss = Encodings(model, cache, settings), partial(objective.loss, model)
-        (self._owes_validation,) = self._team.any(records.lacks_validation(start))
+        self._owes_validation, self._owes_files = self._team.any(records.lacks_validation(start), records.due(start))
         validates = self._owes_validation or (settings.validate_every and self._steps)
         validation = schedule.validation_rows() if validates else []
         encodings.fill(chain(chain.from_iterable(map(schedule.rows, self._steps)), validation), watch)
@@ -63,8 +62,8 @@ class Trainer:
         if settings.ema_style == "ldm":
             self.step.continue_average(*stored_average(model.source))
         if start:
-            saved = read_state(RunFolder(settings.output).checkpoint(start)) if self._team.leads else {}
-            self.step.resume(self._team.broadcast(saved))
+            saved = resumption.state() if self._team.leads else {}
+            self.step.resume(self._team.broadcast(saved), other_settings=bool(resumption.changed))
         learning = trainable.leaves if plan.sharded else trainable.weights
         watch.say(f"{sum(weight.numel() for weight in learning.values()):,} trainable parameters")
         full = settings.method == "full"
@@ -86,10 +85,10 @@ class Trainer:
         if self.model.plan.graphs and (pairs := self.feed.common_pairs(self._steps)):
             self.runner.capture(pairs, CudaRecorder(self.model.runtime))
 
-    def train(self) -> list[Path]:
-        """Returns the paths of the result. If memory runs out, it saves first, for a leaner plan to go on from."""
+    def train(self) -> None:
+        """If memory runs out, it saves first, for a leaner plan to go on from."""
         try:
-            return self._loop()
+            self._loop()
         except RuntimeError as error:
             if out_of_memory(error) and not self.model.plan.sharded:
                 traceback.clear_frames(error.__traceback__)  # they hold the tensors that filled the device
@@ -106,11 +105,11 @@ class Trainer:
                 if not self._records.stalled():
                     self._save(self._taken, checkpoint=True)
 
-    def _loop(self) -> list[Path]:
+    def _loop(self) -> None:
         settings, steps, records = self.settings, self._steps, self._records
         if self._owes_validation:
             records.add_validation(steps.start, self._validation_loss())
-        if not steps:
+        if self._owes_files:
             self._save(steps.start, checkpoint=False)
         self._preview(steps.start)  # the first, or one that an interruption may have cost
         self._watch.deferring, stop = True, False
@@ -128,7 +127,7 @@ class Trainer:
                     if stop:
                         break
                     self._preview(done)
-        return records.end(stopped=stop)
+        records.end(stopped=stop)
 
     @contextmanager
     def _pause(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from dreamtune.data.examples import Entry
 from dreamtune.data.folder import SIDE_CARS, Folder
 from dreamtune.data.images import EXTENSIONS
 from dreamtune.files import replacing
-from dreamtune.files.aside import fresh_aside
+from dreamtune.files.aside import first_free, numbered
 from dreamtune.settings.recipes import folder_name
 from dreamtune.web.album import problem_with
 
@@ -47,8 +47,9 @@ def store(folder: Path, stem: str, arrived: Sequence[tuple[str, bytes]]) -> list
 
 def remove(image: Path) -> None:
     """Sets it aside with its caption."""
-    (image.parent / REMOVED).mkdir(exist_ok=True)
-    folder, aside = Folder(image.parent), fresh_aside(image.parent / REMOVED)
+    folder = Folder(image.parent)
+    aside = first_free(numbered(image.parent / REMOVED / "previous"))
+    aside.mkdir(parents=True)
     others = {file for other in folder.images if other != image for file in folder.side_cars(other)}
     for file in {image, *folder.side_cars(image)} - others:
         file.rename(aside / file.name)

@@ -1,0 +1,91 @@
+"""`--from-checkpoint`: a run goes on from any of its checkpoints, with the settings of the command."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.run.folder import RunFolder
+from dreamtune.settings import Resolved
+
+# These decide which weights there are and what they mean, so a checkpoint fits no other value.
+FIXED = (
+    *("model", "method", "train_text_encoder", "freeze_unet", "start_from", "token", "token_vectors"),
+    *("rank", "alpha", "layers", "only_layers", "skip_layers", "conv_rank", "conv_alpha", "lokr_factor"),
+)
+DIGESTS = ("data", "class_dir", "concepts")  # whose values would tell the user nothing
+
+
+@dataclass(frozen=True)
+class Branch:
+    step: int
+    length: int  # of the run that went on from there
+    changes: dict[str, list[Any]]  # each setting's value before and after
+
+    def describe(self) -> str:
+        """Words such as "from step 200 with lr 0.0001 (was 0.0005)"."""
+        words = [
+            f"other {name.replace('_', ' ')}" if name in DIGESTS else f"{name} {_shown(new)} (was {_shown(old)})"
+            for name, (old, new) in self.changes.items()
+        ]
+        return f"from step {self.step:,}" + (f" with {', '.join(words)}" if words else "")
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else str(value)
+
+
+def branches(run: RunFolder) -> list[Branch]:
+    """Where the run went back or changed course, in order. Those that it has since gone back past are not its own."""
+    return [Branch(**values) for values in run.record().get("branches", [])]
+
+
+def can_branch(changed: Collection[str]) -> bool:
+    return not set(changed) & set(FIXED)
+
+
+def new_branch(run: RunFolder, settings: Resolved, identity: Mapping[str, Any], changed: list[str]) -> Branch | None:
+    """The branch that the command asks for, where `changed` names what differs from the folder's run.
+
+    None if it asks for none, or has been given before and goes on where it stopped.
+    """
+    step = settings.from_checkpoint
+    if not step:
+        return None
+    earlier = branches(run)
+    same_length = run.planned_steps() == settings.steps
+    if earlier and (earlier[-1].step, earlier[-1].length) == (step, settings.steps) and same_length and not changed:
+        return None
+    _check(run, settings, step, changed)
+    # What was changed at or after that step is undone by going back.
+    values = run.identity() | _readable(run.recorded_settings(), changed)
+    undone = {name: old for x in reversed(earlier) if x.step >= step for name, (old, _) in x.changes.items()}
+    before = {name: values.get(name) for name in changed} | undone
+    now = dict(identity) | _readable(settings.every_value(), before)
+    changes = {name: [old, now.get(name)] for name, old in before.items() if old != now.get(name)}
+    return Branch(step, settings.steps, changes)
+
+
+def _readable(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """An identity leaves out the settings that are at their defaults."""
+    return {name: values[name] for name in names if name in values and name not in DIGESTS}
+
+
+def _check(run: RunFolder, settings: Resolved, step: int, changed: list[str]) -> None:
+    if not run.record():
+        raise DreamtuneError(f"--from-checkpoint needs a run to go on from, and {run.output} holds none.")
+    if step not in run.checkpoint_steps():
+        raise DreamtuneError(f"The run in {run.output} has no checkpoint of step {step}. {run.describe_checkpoints()}")
+    if not can_branch(changed):
+        fixed = ", ".join(name for name in changed if name in FIXED)
+        raise DreamtuneError(
+            f"The checkpoint of step {step:,} does not fit this command, which differs from its run in {fixed}. "
+            "Give the values that the run had, or leave out --from-checkpoint to start afresh."
+        )
+    if settings.steps < step or (settings.steps == step and changed):
+        raise DreamtuneError(f"There is nothing to train after step {step:,}. Ask for more steps than that.")
+
+
+def changed_since(run: RunFolder, step: int) -> set[str]:
+    """The names of the settings that have other values now than when the checkpoint of that step was saved."""
+    return {name for branch in branches(run) if branch.step >= step for name in branch.changes}

@@ -1,0 +1,41 @@
+"""A run's checkpoints. Data order and noise follow from the step number, so a step's state is all that they need."""
+
+from functools import partial
+
+from dreamtune.events import Reporter
+from dreamtune.files import remove_files, replacing
+from dreamtune.formats.names import STATE_FILE
+from dreamtune.run.folder import RunFolder, result_files
+from dreamtune.run.ledger import Ledger
+from dreamtune.runtime.weight_files import DamagedError
+from dreamtune.training.checkpoints import read_state, write_state
+from dreamtune.training.exports import Snapshot
+
+
+def save_checkpoint(ledger: Ledger, snapshot: Snapshot) -> None:
+    """Older checkpoints go only once this one is whole."""
+    run = ledger.run
+    settings = snapshot.settings
+    folder = run.checkpoint(snapshot.step)
+    loadable = {} if settings.method == "full" else result_files(settings)
+    # The state takes its place last, as it makes the folder a checkpoint.
+    with replacing(folder / STATE_FILE, folder.parent) as draft:
+        write_state(snapshot.state, draft)
+        for name, kind in loadable.items():
+            ledger.write(folder / name, partial(snapshot.write, kind=kind), snapshot.step)
+    if keep := settings.keep_checkpoints:
+        for old in [step for step in run.checkpoint_steps() if step <= snapshot.step][:-keep]:
+            ledger.prune(run.checkpoint(old) / name for name in loadable)
+            remove_files(run.checkpoint(old), [STATE_FILE])
+
+
+def newest_good(run: RunFolder, reporter: Reporter) -> int:
+    """The step to continue from; 0 if there is none."""
+    for step in reversed(run.checkpoint_steps()):
+        try:
+            read_state(run.checkpoint(step), verify=True)
+        except DamagedError as error:
+            reporter.say(f"Passing over a checkpoint. {error}")
+        else:
+            return step
+    return 0

@@ -1,0 +1,95 @@
+"""All that a run writes as it trains: metrics, previews, checkpoints and results."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from dreamtune.errors import counted
+from dreamtune.events import Reporter
+from dreamtune.run.checkpoints import save_checkpoint
+from dreamtune.run.folder import METRICS_FILE, SAMPLES
+from dreamtune.run.ledger import Ledger
+from dreamtune.run.metrics import MetricsLog, add_validation, lacks_validation
+from dreamtune.run.plan import Plan
+from dreamtune.run.publisher import Publisher
+from dreamtune.run.state import note_activity
+from dreamtune.run.trackers import Tracker, tracking
+from dreamtune.sampling import Picture
+from dreamtune.stopping import Stopped
+from dreamtune.training.exports import Snapshot
+from dreamtune.training.records import Records
+
+
+class RunRecords(Records):
+    def __init__(self, plan: Plan, start: int, trackers: Sequence[Tracker], reporter: Reporter) -> None:
+        self._run = plan.run
+        self._loss_name = plan.layout.loss_name
+        self._trackers = trackers
+        self._reporter = reporter
+        self._metrics: Path = plan.run.path / METRICS_FILE
+        self._ledger = Ledger(plan.run, reporter)
+        self._publisher = Publisher(plan.layout, plan.settings, self._ledger, start)
+
+    def begin(self, steps: range) -> None:
+        note_activity(self._run, "training")
+        self._log = MetricsLog(self._metrics, steps, self._reporter, self._trackers, self._loss_name)
+
+    def log(self, step: int, lr: float, metrics: Tensor, extra: Mapping[str, float]) -> None:
+        self._log.put(step, lr, metrics, extra)
+
+    def lacks_validation(self, step: int) -> bool:
+        return lacks_validation(self._metrics, step)
+
+    def add_validation(self, step: int, loss: float) -> None:
+        add_validation(self._metrics, step, loss)
+
+    def due(self, step: int) -> bool:
+        return self._publisher.due(step)
+
+    def stalled(self) -> bool:
+        return self._log.stalled
+
+    def seconds_a_step(self) -> float:
+        return self._log.seconds_a_step
+
+    def previewed(self) -> set[int]:
+        return set(self._run.previews())
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        with self._log.paused():
+            yield
+
+    def save(self, snapshot: Snapshot, *, checkpoint: bool) -> None:
+        """The result goes first: if the disk has room for only one of the two, that is the one to have."""
+        try:
+            self._publisher.publish(snapshot, checkpoint=checkpoint)
+        except OSError:
+            with suppress(OSError):
+                save_checkpoint(self._ledger, snapshot)  # then the same command has only the export left to do
+            raise
+        if checkpoint or self._publisher.wants_checkpoint(snapshot.step):
+            save_checkpoint(self._ledger, snapshot)
+
+    def previews(self, step: int, pictures: Sequence[Picture]) -> None:
+        for index, unlabelled in enumerate(pictures):
+            picture = unlabelled.made_with(step)
+            self._ledger.write(self._run.path / SAMPLES / f"step-{step:06d}-{index + 1}.png", picture.write, step)
+            self._publisher.preview(picture, step, index)
+        for tracker in self._trackers:
+            tracker.images(step, [picture.image for picture in pictures])
+
+    def end(self, *, stopped: bool) -> None:
+        if stopped:
+            saved = max(self._run.checkpoint_steps(), default=0)
+            raise Stopped(f"Stopped and saved at step {saved:,}. The same command continues from there.")
+        if skipped := self._log.skipped:
+            self._reporter.say(f"{counted(skipped, 'step')} overflowed and changed nothing. A few are usual in fp16.")
+
+
+@contextmanager
+def keeping_records(plan: Plan, start: int, reporter: Reporter) -> Iterator[Records]:
+    with tracking(plan.settings, plan.layout) as trackers:
+        yield RunRecords(plan, start, trackers, reporter)

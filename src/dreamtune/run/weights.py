@@ -1,0 +1,61 @@
+"""A run's result and its checkpoints as weights to use, each with the digest that whatever is made from it records."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.files import digest, file_digest
+from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, STATE_FILE
+from dreamtune.run.folder import RunFolder
+from dreamtune.run.ledger import read_ledger
+from dreamtune.runtime.unmapped import read_metadata
+
+SHORT_DIGEST = 12
+
+
+@dataclass(frozen=True)
+class Weights:
+    step: int  # 0 if it is not known
+    digest: str  # of one file, its SHA-256
+    paths: list[Path]  # to hand over: files, a pipeline folder, or none for a full model's checkpoint
+    usable: list[Path]  # to load: the same, with the copies that the run folder of an old command holds
+    note: str = ""  # what somebody who asked for the result would not expect
+
+    @property
+    def short_digest(self) -> str:
+        return self.digest[:SHORT_DIGEST]
+
+
+def checkpoint_weights(run: RunFolder, step: int) -> Weights:
+    if step not in run.checkpoint_steps():
+        raise DreamtuneError(f"{run.path} has no checkpoint of step {step}. {run.describe_checkpoints()}")
+    folder = run.checkpoint(step)
+    files = [folder / name for name in (LORA_FILE, EMBEDDING_FILE) if (folder / name).is_file()]
+    # A full model's state runs to tens of gigabytes, and its header has a checksum.
+    weights = file_digest(files[0]) if files else digest(step, read_metadata(folder / STATE_FILE))
+    return Weights(step, weights, files, files)
+
+
+def result_weights(run: RunFolder) -> Weights:
+    """The result as it was written or, if that is gone or has been replaced, the checkpoint that it came from."""
+    written = read_ledger(run)
+    result = written.result
+    if not result:
+        raise DreamtuneError(f"{run.path} has not finished. Give --checkpoint. {run.describe_checkpoints()}")
+    steps = run.checkpoint_steps()
+    note = ""
+    if (reached := max(steps, default=0)) > result.length:
+        note = f"Training has since reached step {reached:,}, which --checkpoint {reached} takes."
+    if note or result.why != "last":
+        note = f"The run's result is {result.describe()}. {note}".strip()
+    intact = written.intact_result()
+    for paths in (result.paths, result.copies):
+        if paths and set(paths) <= set(intact):
+            return Weights(result.step, written.entries[paths[0]].sha256, paths, intact, note)
+    lost = next((path for path in result.paths if path not in intact), "The result")
+    problem = f"{lost} is gone, or is not as the run wrote it."
+    if result.step not in steps:
+        raise DreamtuneError(f"{problem} Give --checkpoint. {run.describe_checkpoints()}")
+    spare = checkpoint_weights(run, result.step)
+    note = f"{problem} The checkpoint of step {result.step:,} holds the same weights. {note}".strip()
+    return Weights(spare.step, spare.digest, spare.paths, spare.usable, note)
