@@ -18,6 +18,7 @@ from dreamtune.evaluation.rule import TITLES
 from dreamtune.files import digest
 from dreamtune.formats.names import MODEL_FOLDER
 from dreamtune.run.folder import CHECKPOINTS, RunFolder
+from dreamtune.run.scores import read_scores
 from dreamtune.settings.evaluate import EvaluateSettings
 from dreamtune.settings.file import read_settings, without_rivals
 
@@ -59,7 +60,7 @@ def _score(folder: Path, kind: str, prompts: list[str], recipe: dict[str, Any], 
     """Of the last step: choosing a checkpoint by the scores that are then reported would flatter them."""
     judges = {"dino_model": options.dino_model, "clip_model": options.clip_model}
     run = RunFolder(options.output / digest(recipe, options.model, judges)[:8] / folder.name)
-    if not (scores := run.scores()) or scores["missing"]:
+    if not (scores := read_scores(run)) or scores["missing"]:
         subject = {"prompt": f"a {IDENTIFIER} {kind}", "model": options.model, "output": run.path}
         prior = {"class_prompt": f"a {kind}"} if "class_images" in recipe else {}
         lean = without_rivals({"keep_checkpoints": 1, "no_previews": True}, recipe)

@@ -43,7 +43,7 @@ RECIPES: dict[str, dict[str, Any]] = {
 def prepared(folder: Path, options: dict[str, Any]) -> Trainer:
     """As `train` leaves it before its first step."""
     made: list[Trainer] = []
-    with patch.object(Trainer, "train", lambda self: made.append(self) or []):
+    with patch.object(Trainer, "train", lambda self: made.append(self)):
         usual = {"prompt": "a dog, small, red, running", "steps": 100, "validate_every": 0}
         usual |= {"preset": "plain", "no_previews": True}
         dreamtune.train(folder / "photos", output=folder / "run", reporter=dreamtune.Reporter(), **usual | options)

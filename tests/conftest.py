@@ -4,6 +4,9 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
+import shutil
+from pathlib import Path
+
 import hypothesis
 import pytest
 import torch
@@ -62,13 +65,31 @@ def train(photos, listener, tmp_path):
 
 
 @pytest.fixture
+def kohya(photos, listener):
+    """Trains Lora/rex.safetensors with kohya's command. An epoch is one step."""
+    Path("img/1_sks dog").mkdir(parents=True)
+    shutil.copy(photos / "0.png", "img/1_sks dog")
+    usual = "--pretrained_model_name_or_path=miniature --train_data_dir=img --resolution=64 --network_dim=1"
+    usual += " --network_module=networks.lora --output_dir=Lora --output_name=rex --device=cpu"
+    return lambda flags: dreamtune.run_script(f"train_network.py {usual} {flags}".split(), reporter=listener)
+
+
+@pytest.fixture
+def dreambooth(photos, listener):
+    """Trains into the folder `out` with one of diffusers' DreamBooth scripts."""
+    usual = ["--pretrained_model_name_or_path=miniature", f"--instance_data_dir={photos}", "--instance_prompt=sks"]
+    usual += ["--resolution=64", "--train_batch_size=1", "--mixed_precision=no", "--output_dir=out", "--device=cpu"]
+    return lambda script, flags: dreamtune.run_script([script, *usual, *flags.split()], reporter=listener)
+
+
+@pytest.fixture
 def trainer(train, monkeypatch):
     """Does all that `train` does before the first step."""
 
     def prepare(*data, **options):
         made = []
         with monkeypatch.context() as patch:
-            patch.setattr(Trainer, "train", lambda self: made.append(self) or [])
+            patch.setattr(Trainer, "train", lambda self: made.append(self))
             train(*data, **options)
         return made[0]
 

@@ -28,6 +28,17 @@ class Listener(dreamtune.Reporter):
         self.totals[task] = total
 
 
+def at_step(listener, step, action):
+    """Has the listener do something once, when training reaches that step."""
+
+    def progress(task, done, total, detail=""):
+        if (task, done) == ("Training", step):
+            del listener.progress
+            action()
+
+    listener.progress = progress
+
+
 def photo(size=(64, 64), seed=0):
     """Smooth, and unlike itself when mirrored or turned."""
     coarse = np.random.default_rng(seed).integers(256, size=(4, 4, 3), dtype=np.uint8)
@@ -78,6 +89,15 @@ def fingerprint(folder):
         path: (path.stat().st_mtime_ns, path.is_file() and hashlib.sha256(path.read_bytes()).digest())
         for path in [folder, *folder.rglob("*")]
     }
+
+
+def sha256(file):
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def contents(folder):
+    """Each file's digest, by its path within the folder."""
+    return {path.relative_to(folder).as_posix(): sha256(path) for path in folder.rglob("*") if path.is_file()}
 
 
 def stock_pipeline(folder):

@@ -66,7 +66,9 @@ def test_the_documented_commands_work(page, reader, capsys):
             assert cli.app.parse_args(words, exit_on_error=False)[0].__name__ == words[0]
         else:
             cli.main(words)
-            assert re.search(r"Done: |Wrote |Contact sheet|No problems|[Rr]ecommend", capsys.readouterr().out), command
+            assert re.search(
+                r"Done: |Wrote |Contact sheet|No problems|State  |[Rr]ecommend", capsys.readouterr().out
+            ), command
 
 
 @pytest.mark.slow

@@ -43,6 +43,10 @@ def captioned(photos):
     (photos / "metadata.jsonl").write_text("\n".join(rows))
 
 
+def run_folder(out):
+    return Path(f"{out}.dreamtune")
+
+
 def listing(folder):
     return sorted(path.name for path in Path(folder).iterdir() if not path.name.startswith("."))
 
@@ -66,9 +70,7 @@ def test_sd21_base_dreambooth_with_prior_text_encoder_and_fp16(old, tiny, listen
     assert listing(out) == ["logs", "model_index.json", "scheduler", "text_encoder", "tokenizer", "unet", "vae"]
     assert changes(out, tiny("sd21-base")) == [True, True, False]
     assert len(listing("class")) == 2
-    assert scalars(out / "logs/dreambooth")["loss"] == pytest.approx(
-        [row["loss"] for row in metrics(out / ".dreamtune")]
-    )
+    assert scalars(out / "logs/dreambooth")["loss"] == pytest.approx([row["loss"] for row in metrics(run_folder(out))])
     assert listener.said.count("--dataloader_num_workers") == 1
 
 
@@ -89,8 +91,8 @@ def test_sd21_v_dreambooth_with_revision_8_bit_adam_and_checkpoints(old, tiny, l
     )
     assert stock_pipeline(out).scheduler.config.prediction_type == "v_prediction"
     assert changes(out, tiny("sd21-v")) == [True, False, False]
-    with pytest.raises(DreamtuneError, match="latest or checkpoint-6"):
-        old(command + "8 --resume_from_checkpoint=out/checkpoint-4")
+    with pytest.raises(DreamtuneError, match=r"no checkpoint of step 2\. Its checkpoints are of these steps: 4, 6"):
+        old(command + "8 --resume_from_checkpoint=out/checkpoint-2")
     with pytest.raises(DreamtuneError, match="cannot be resumed: it differs in lr"):
         old(command + "8 --resume_from_checkpoint=latest --learning_rate=1e-3")
 
@@ -116,7 +118,7 @@ def test_cloneofsimos_lora(old, tiny):
     listed, named, native = (
         torch.load(out / "lora_weight.pt"),
         load_file(out / "lora_weight.safetensors"),
-        result(out / ".dreamtune"),
+        result(run_folder(out)),
     )
     assert len(listed) == 2 * 144
     # That tool walks the modules in the order in which the UNet registers them.
@@ -287,7 +289,7 @@ def test_pinkneys_yaml(old, listener, captioned):
     out = old(f"{command} --finetune_from base.ckpt --max_steps 2 data.params.batch_size=1 data.params.num_workers=2")
     assert out.parent.name == "logs"
     assert out.name.endswith("_finetune")
-    assert [row["lr"] for row in metrics(out / ".dreamtune")] == pytest.approx([1e-10, 1e-4])
+    assert [row["lr"] for row in metrics(run_folder(out))] == pytest.approx([1e-10, 1e-4])
     assert listing(out / "checkpoints") == ["epoch=000000.ckpt", "last.ckpt"]
     assert len(listing(out / "images/val")) == 2
     first = {name: tensor.clone() for name, tensor in torch.load(out / "checkpoints/last.ckpt")["state_dict"].items()}
@@ -319,7 +321,7 @@ def test_the_printed_native_command_gives_the_same_weights(old, listener, captio
     (command,) = [line for line in listener.said.splitlines() if "dreamtune train" in line]
     words = shlex.split(command, posix=sys.platform != "win32")
     main([word.strip('"') for word in words[1:] if not word.strip('"').startswith("--output")])
-    assert identical(result(Path("runs/out")), result(out / ".dreamtune"))
+    assert identical(result(Path("runs/out")), result(run_folder(out)))
 
 
 def test_what_the_old_tool_left_is_moved_aside_not_overwritten(old, listener):
@@ -336,11 +338,17 @@ def test_what_the_old_tool_left_is_moved_aside_not_overwritten(old, listener):
         old(f"{command} --resume_from_checkpoint=latest")
     out = old(f"{command} --checkpoints_total_limit=1")
     first = (out / "pytorch_lora_weights.safetensors").read_bytes()
-    assert sum(path.is_file() and path.read_bytes() == b"theirs" for path in out.rglob("*")) == 4
+    theirs = [path for path in Path().rglob("*") if path.is_file() and path.read_bytes() == b"theirs"]
+    assert sorted(path.as_posix() for path in theirs) == [
+        "out.dreamtune/previous-1/checkpoint-1/optimizer.bin",
+        "out.dreamtune/previous-1/pytorch_lora_weights.safetensors",
+        "out/checkpoint-1.zip",
+        "out/checkpoint-best/x",
+    ]
     assert "checkpoint-1" not in listing(out)
     old(f"{command} --seed=1 --max_train_steps=1")
     assert "checkpoint-2" not in listing(out)
-    assert (out / "previous-2/pytorch_lora_weights.safetensors").read_bytes() == first
+    assert (run_folder(out) / "previous-2/pytorch_lora_weights.safetensors").read_bytes() == first
 
 
 def test_a_run_never_replaces_what_it_started_from(old):

@@ -23,6 +23,7 @@ from dreamtune.evaluation.rule import recommend
 from dreamtune.families.locate import SHORT_NAMES
 from dreamtune.families.published import TOKENIZER
 from dreamtune.run.folder import RunFolder
+from dreamtune.run.scores import read_scores
 from dreamtune.settings.evaluate import EvaluateSettings
 from tests.helpers import PROMPT, distance, fingerprint, identical, metrics, photo, result, stock_pipeline
 
@@ -129,12 +130,12 @@ def test_only_new_pictures_are_drawn_and_all_move_aside_with_their_run(train, ev
     assert evaluate(run) == first
     assert fingerprint(run / "evaluation") == before
     train(steps=3, checkpoint_every=1)
-    assert "This leaves out 1 of" in (run / "report.html").read_text(encoding="utf-8")
+    assert "Score it again for a recommendation" in (run / "report.html").read_text(encoding="utf-8")
     assert evaluate(run)["checkpoints"][:2] == first["checkpoints"]
     assert [task for task in listener.totals if task.startswith("Drawing")] == ["Drawing with step 3"]
     assert evaluate(run, checkpoint=1, guidance=2)["checkpoints"][0]["dino"] != first["checkpoints"][0]["dino"]
     train(seed=1)
-    assert not RunFolder(run).scores()
+    assert not read_scores(RunFolder(run))
     assert all((run / "previous-1" / name).exists() for name in ("scores.json", "evaluation", "report.html"))
 
 
@@ -255,11 +256,13 @@ def test_keep_best_changes_the_result_and_nothing_else(train, prefer_step_2, met
     for steps in (3, 4):
         run = train(steps=steps, keep="best", **options)
         assert identical(result(run), short)
-        assert RunFolder(run).scores()["kept"] == 2
+        assert read_scores(RunFolder(run))["kept"] == 2
         for file in (tmp_path / "2").glob("embedding.safetensors"):
             assert identical(load_file(run / file.name), load_file(file))
-    assert identical(result(train(steps=4, **options)), long)
-    assert RunFolder(run).scores()["kept"] is None
+    assert identical(result(train(steps=4, **options)), short)
+    dreamtune.evaluate(run, keep="last", reporter=dreamtune.Reporter())
+    assert identical(result(run), long)
+    assert read_scores(RunFolder(run))["kept"] is None
     assert not list(run.glob("previous-*"))
 
 
@@ -276,7 +279,7 @@ def test_an_evaluation_that_fails_or_is_stopped_leaves_the_last_step(train, pref
     assert Path("run/report.html").exists()
     monkeypatch.setattr(recipe, "recommend", lambda base, rows: 1 / 0)
     assert identical(result(train(keep="best", checkpoint_every=1)), last)
-    assert "so the result is the last step's: division by zero" in listener.said
+    assert "not compared: division by zero\nThe result is step 3, the last of 3." in listener.said
 
 
 @pytest.mark.slow
@@ -293,7 +296,7 @@ def test_the_papers_protocol_reads_its_prompts_from_the_dataset(photos, judges, 
         dreambooth.main(["dataset", "--model", "miniature", "--config", "quick.toml", *models])
         printed = capsys.readouterr().out
     assert "Training" not in printed
-    found = [RunFolder(run).scores() for run in sorted(Path("runs/dreambooth").glob("*/*"))]
+    found = [read_scores(RunFolder(run)) for run in sorted(Path("runs/dreambooth").glob("*/*"))]
     assert [scores["prompts"] for scores in found] == [["a sks cat asleep"], ["a sks tea cup on a shelf"]]
     means = (np.mean([scores["checkpoints"][0][key] for scores in found]) for key in ("dino", "clip_i", "clip_t"))
     assert "| Mean of 2 | {:.3f} | {:.3f} | {:.3f} |".format(*means) in printed

@@ -183,7 +183,7 @@ def test_an_old_command_trains_in_fp16_stops_resumes_and_leaves_only_its_lora(sm
     fresh = {name: value for name, value in os.environ.items() if name not in ("GLOG_v", *host.SCRATCH_VARIABLES)}
     piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     piped["env"] = fresh | {"TMPDIR": str(temporary)}
-    run = Path("out/.dreamtune")
+    run = Path("out.dreamtune")
     with subprocess.Popen([sys.executable, *words, "--max_train_steps=3000"], **piped) as process:
         while process.poll() is None and not ((run / "metrics.jsonl").exists() and len(metrics(run)) > 2):
             time.sleep(0.2)

@@ -147,7 +147,7 @@ def test_two_torchrun_nodes_share_out_their_work_with_no_common_disk(photos, tmp
         assert first == second
     shutil.copytree(tmp_path / "node-0/dogs", "dogs")
     alone = dreamtune.run_script(command(2), reporter=Listener())
-    assert_same_run(tmp_path / "node-0/out/.dreamtune", alone / ".dreamtune")
+    assert_same_run(tmp_path / "node-0/out.dreamtune", alone.with_suffix(".dreamtune"))
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ from dreamtune.report.charts import chart
 from dreamtune.report.usage import usage
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.history import History
+from dreamtune.run.state import read_status
 from dreamtune.sampling import Picture
 from tests.helpers import distance, losses, photo, result
 
@@ -158,7 +159,8 @@ def test_a_long_run_has_a_small_report_that_needs_no_torch(train):
 
 def follow(run):
     """Does what the report says for diffusers. Its last line, which draws, is only compiled."""
-    *commands, code = (step.code for step in usage(RunFolder(run), RunFolder(run).settings())["diffusers"])
+    folder = RunFolder(run)
+    *commands, code = (step.code for step in usage(folder, folder.settings(), read_status(folder).result)["diffusers"])
     assert code in Page(run).texts
     for command in commands:
         main(shlex.split(command)[1:])

@@ -25,18 +25,7 @@ from dreamtune.run.folder import RunFolder
 from dreamtune.runtime import tensors
 from dreamtune.sampling import Sampler
 from dreamtune.training.step import Step
-from tests.helpers import PROMPT, identical, losses, metrics, photo, relative_error, result
-
-
-def at_step(listener, step, action):
-    """Once."""
-
-    def progress(task, done, total, detail=""):
-        if (task, done) == ("Training", step):
-            del listener.progress
-            action()
-
-    listener.progress = progress
+from tests.helpers import PROMPT, at_step, identical, losses, metrics, photo, relative_error, result
 
 
 def same_run(found, expected):

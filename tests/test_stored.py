@@ -40,7 +40,7 @@ def test_a_run_with_the_defaults_of_an_earlier_release_ends_as_it_would_have(com
     assert "Continuing from step 496." in listener.said
     assert losses(run)[496:].tolist() == pytest.approx(LAST_LOSSES, rel=1e-4)
     assert {row["lr"] for row in metrics(run)} == {1e-4}
-    assert json.loads((run / "run.json").read_text())["format"] == 3
+    assert json.loads((run / "run.json").read_text())["format"] == 4
     command(**original)
     assert "This run has finished." in listener.said
     assert not [*run.glob("previous-*"), *run.glob("samples/*")]

@@ -22,11 +22,13 @@ import dreamtune.run.execution
 import dreamtune.run.loading
 from benchmarks import standins
 from benchmarks.vram.card import Card, Trace
+from dreamtune import files
 from dreamtune.families import loading, pretrained
 from dreamtune.families.parts import NETWORKS, FolderPart
 from dreamtune.families.published import TOKENIZER
 from dreamtune.families.sd import StableDiffusion
 from dreamtune.families.source import Source
+from dreamtune.run.written import Stamp
 from dreamtune.runtime import tensors as tensor_files
 from dreamtune.runtime.graphs import shapes
 from dreamtune.runtime.tensors import CHECKSUM, TYPE_NAMES, Tensors
@@ -87,7 +89,8 @@ def weightless(card: Card, traces: dict[Hashable, Trace]) -> Iterator[None]:
             patch.object(Tensor, "isfinite", _isfinite),
             *_everywhere(loading.stored_weights, _stored_weights),
             patch("dreamtune.families.probe.probe", return_value=None),  # it runs on the CPU
-            patch("dreamtune.api.gallery.file_digest", str),
+            *_everywhere(files.file_digest, str),
+            patch.object(Stamp, "of", _unread_stamp),
             patch("dreamtune.api.train.check_disk_space"),
             patch.object(Health, "check_learnt"),
             patch.object(Step, "accumulate", traced_accumulate),
@@ -138,6 +141,11 @@ def _with_empty_weights(network: Any, dtype: torch.dtype) -> Any:
         for name, weight in module.named_parameters(recurse=False):
             module._parameters[name] = torch.nn.Parameter(torch.empty(weight.shape, dtype=dtype), requires_grad=False)
     return network
+
+
+def _unread_stamp(file: Path) -> Stamp:
+    status = file.stat()
+    return Stamp(status.st_size, status.st_mtime_ns, str(file))
 
 
 def _isfinite(tensor: Tensor) -> Tensor:

@@ -34,7 +34,8 @@ def reported(plan: Plan, watch: Watch) -> Iterator[None]:
 def choose_result(plan: Plan, watch: Watch) -> None:
     with _only_warning("The checkpoints were not compared", watch):
         note_kept(Ledger(plan.run, watch))
-        if plan.settings.keep == "best":
+        result = read_ledger(plan.run).result
+        if plan.settings.keep == "best" and result and result.why != "best":  # a choice by eye stands
             _keep_best(plan, watch)
 
 

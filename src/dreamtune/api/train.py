@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -16,9 +17,10 @@ from dreamtune.report import refresh_report
 from dreamtune.run.claim import check_claim
 from dreamtune.run.destination import check_disk_space
 from dreamtune.run.layout import Layout
+from dreamtune.run.ledger import read_ledger
 from dreamtune.run.plan import Plan
 from dreamtune.run.preflight import make_plan
-from dreamtune.run.state import attempt, holding, read_status
+from dreamtune.run.state import attempt, holding
 from dreamtune.settings import Settings
 from dreamtune.settings.file import SETTINGS_FILE, gather_settings, write_settings
 from dreamtune.stopping import Watch
@@ -81,20 +83,21 @@ def _lead(plan: Plan, reporter: Reporter) -> None:
     run = plan.run
     upload = None
     watch = Watch([run.path, plan.layout.root], reporter)
-    with holding(run), reported(plan, watch), attempt(run, settings.name), watch.listening():
-        check_claim(plan)
-        refresh_report(run, watch)
-        if settings.push_to_hub:
-            from dreamtune.run.upload import Upload
+    with holding(run):
+        check_claim(plan)  # a command that is refused is no attempt at this run
+        with reported(plan, watch), attempt(run, settings.name), watch.listening():
+            if settings.push_to_hub:
+                from dreamtune.run.upload import Upload
 
-            upload = Upload(plan, settings.push_to_hub, plan.layout.hub_token)
-        plan.source.download()
-        check_disk_space(plan)
-        from dreamtune.run.execution import carry_out
+                upload = Upload(plan, settings.push_to_hub, plan.layout.hub_token)
+            plan.source.download()
+            check_disk_space(plan)
+            from dreamtune.run.execution import carry_out
 
-        carry_out(plan, watch)
-        choose_result(plan, watch)
-    if result := read_status(run).result:
+            carry_out(plan, watch, partial(refresh_report, reporter=watch))
+            choose_result(plan, watch)
+        result = read_ledger(run).result
+    if result:
         watch.say(f"The result is {result.describe()}.")
         watch.say(f"Done: {', '.join(map(str, result.paths))}")
         if upload:
@@ -107,4 +110,4 @@ def _follow(plan: Plan, reporter: Reporter) -> None:
     watch = Watch([], reporter)
     with watch.listening():
         plan.source.download()
-        carry_out(plan, watch)
+        carry_out(plan, watch, lambda _: None)

@@ -35,8 +35,8 @@ def write_report(run: RunFolder, reporter: Reporter) -> bool:
 
 
 def refresh_report(run: RunFolder, reporter: Reporter) -> None:
-    """Rewrites a report that tells of an earlier ending, as a run that is killed could not take that back."""
-    if run.record() and (run.path / REPORT_FILE).exists():
+    """Rewrites the report of a run that has moved or goes on, if it has one. A kill would leave no chance later."""
+    if run.record() and read_ledger(run).holds(run.path / REPORT_FILE, None):
         write_report(run, reporter)
 
 

@@ -27,7 +27,9 @@ def check_claim(plan: Plan) -> None:
         _refuse_restart(plan, reason, changed)
 
 
-def claim(plan: Plan, identity: Mapping[str, Any], reporter: Reporter) -> None:
+def claim(plan: Plan, identity: Mapping[str, Any], reporter: Reporter) -> RunFolder | None:
+    """Returns the run that moved aside, if one did."""
+    retired = None
     run = plan.run
     settings = plan.settings
     steps = run.checkpoint_steps()
@@ -35,16 +37,17 @@ def claim(plan: Plan, identity: Mapping[str, Any], reporter: Reporter) -> None:
     course = branches(run)
     changed = run.differences(identity, plan.may_differ)
     if branch := new_branch(run, settings, identity, changed):
-        _go_back(run, branch, reporter)
+        retired = _go_back(run, branch, reporter)
         course = [*(earlier for earlier in course if earlier.step < branch.step), branch]
     elif reason := _why_not_continued(plan, changed):
-        _start_afresh(plan, reason, changed, reporter)
+        retired = _start_afresh(plan, reason, changed, reporter)
         course = []
     elif steps and settings.schedule != "constant" and length != settings.steps:
         reporter.say(_rescheduled(settings, length))
     if settings.resume and not steps:
         reporter.say(f"There is nothing to resume in {plan.layout.root}, so training starts from the beginning.")
     _describe(plan, identity, course, Ledger(run, reporter))
+    return retired
 
 
 def _why_not_continued(plan: Plan, changed: list[str]) -> str:
@@ -71,17 +74,18 @@ def _refuse_restart(plan: Plan, reason: str, changed: list[str]) -> None:
         )
 
 
-def _start_afresh(plan: Plan, reason: str, changed: list[str], reporter: Reporter) -> None:
+def _start_afresh(plan: Plan, reason: str, changed: list[str], reporter: Reporter) -> RunFolder | None:
     _refuse_restart(plan, reason, changed)
     images = _changed_images(plan, changed)
     step = _step_to_branch_at(plan, changed)
-    if aside := retire(plan.run):
-        reporter.say(f"The output folder holds earlier work, and {reason}. It moves to {aside}.{images}")
-    if aside and step:
+    if retired := retire(plan.run):
+        reporter.say(f"The output folder holds earlier work, and {reason}. It moves to {retired.output}.{images}")
+    if retired and step:
         reporter.say(
             f"Training starts from the beginning. To go on from step {step:,} with this command instead, "
-            f"give {aside} as its output and add --from-checkpoint {step}."
+            f"give {retired.output} as its output and add --from-checkpoint {step}."
         )
+    return retired
 
 
 def _step_to_branch_at(plan: Plan, changed: list[str]) -> int | None:
@@ -94,12 +98,13 @@ def _changed_images(plan: Plan, changed: list[str]) -> str:
     return describe_changes(plan.run, plan.datasets) if "data" in changed else ""
 
 
-def _go_back(run: RunFolder, branch: Branch, reporter: Reporter) -> None:
+def _go_back(run: RunFolder, branch: Branch, reporter: Reporter) -> RunFolder | None:
     read_state(run.checkpoint(branch.step), verify=True)  # before anything moves
-    if aside := retire(run, after=branch.step):
-        reporter.say(f"The work after step {branch.step:,} moves to {aside}.")
+    if retired := retire(run, after=branch.step):
+        reporter.say(f"The work after step {branch.step:,} moves to {retired.output}.")
     if branch.changes:
         reporter.say(f"The run goes on {branch.describe()}.")
+    return retired
 
 
 def _rescheduled(settings: Resolved, before: int) -> str:

@@ -1,7 +1,7 @@
 """Carries out a plan: class images, then training under a memory plan that steps down if it must."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,6 +18,7 @@ from dreamtune.files import digest
 from dreamtune.run.branching import changed_since
 from dreamtune.run.checkpoints import newest_good
 from dreamtune.run.claim import claim
+from dreamtune.run.folder import RunFolder
 from dreamtune.run.plan import Plan
 from dreamtune.run.recorder import keeping_records
 from dreamtune.runtime.device import tf32_products
@@ -43,11 +44,12 @@ LEEWAY = 1.25
 CAPTIONS_TO_TOKENIZE = 20  # the one with the most tokens is among those with the most bytes
 
 
-def carry_out(plan: Plan, watch: Watch) -> None:
+def carry_out(plan: Plan, watch: Watch, claimed: Callable[[RunFolder], None]) -> None:
+    """`claimed` is called with the run once the folder is its own, and with any run that has moved aside for it."""
     settings = plan.settings
     runtime = plan.runtime
     runtime.team.connect(runtime.device)
-    attempt = _Attempt(plan, watch)
+    attempt = _Attempt(plan, watch, claimed)
     if runtime.team.leads:  # it reads the UNet, so a run that cannot fit is refused first
         check_prediction(plan.source, watch)
     with tf32_products(settings.tf32), Cache(settings.cache_gb * 1e9) as cache:
@@ -66,7 +68,8 @@ def carry_out(plan: Plan, watch: Watch) -> None:
 
 
 class _Attempt:
-    def __init__(self, plan: Plan, watch: Watch) -> None:
+    def __init__(self, plan: Plan, watch: Watch, claimed: Callable[[RunFolder], None]) -> None:
+        self._on_claim = claimed
         self._plan = plan
         self._watch = watch
         self._team = plan.runtime.team
@@ -114,8 +117,10 @@ class _Attempt:
         """Returns the step to go on from, the numerics that its checkpoint fixes, and the settings changed since."""
         plan = self._plan
         if not self._claimed:
-            claim(plan, plan.identity(classes), self._watch)
+            retired = claim(plan, plan.identity(classes), self._watch)
             self._claimed = True
+            for run in filter(None, (retired, plan.run)):
+                self._on_claim(run)
         start = newest_good(plan.run, self._watch)
         changed = sorted(changed_since(plan.run, start)) if start else []
         if "optimizer" in changed:

@@ -20,10 +20,10 @@ from dreamtune.settings.file import SETTINGS_FILE
 RECORDS = (SETTINGS_FILE, METRICS_FILE, IDENTITY_FILE)
 
 
-def retire(run: RunFolder, after: int | None = None) -> Path | None:
+def retire(run: RunFolder, after: int | None = None) -> RunFolder | None:
     """Moves what the run wrote after that step, or all of it. Only its own files go.
 
-    Returns the output folder that they now have, or None if there was nothing to move.
+    Returns the run that they now make up, or None if there was nothing to move.
     """
     written = read_ledger(run)
     leaving = _leaving(written, after)
@@ -58,7 +58,7 @@ def retire(run: RunFolder, after: int | None = None) -> Path | None:
     if after is None:
         for file in records:
             file.unlink()
-    return aside
+    return twin
 
 
 def _leaving(written: Written, after: int | None) -> Written:
