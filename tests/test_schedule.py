@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from dreamtune.data.examples import Entry, Example
 from dreamtune.data.schedule import Schedule, Subject, split
 from dreamtune.data.views import Framing, covering
+from dreamtune.files import digest
 from dreamtune.settings import Concept
 
 sizes = st.tuples(st.integers(1, 8000), st.integers(1, 8000))
@@ -92,3 +93,27 @@ def test_each_of_several_captions_gets_its_turn():
     assert list(Counter(schedule.rows(step)[0].caption for step in range(900)).values()) == pytest.approx(
         [300] * 3, abs=45
     )
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, "4684ee0687a5"),
+        ({"repeats": 1000}, "a941fa72f2ca"),
+        ({"repeats": 2.5, "flip": True, "caption_dropout": 0.3}, "d47f909b1a0b"),
+        ({"repeats": 3, "shuffle_tags": True, "tag_dropout": 0.3}, "e08faf5a2c95"),
+    ],
+)
+def test_the_order_is_the_one_that_stored_runs_began_with(options, expected):
+    three = [(512, 512), (900, 600), (600, 900)]
+    images = [Example(Entry(str(i), bytes, ("a, b, c", "d, e")), str(i), three[i % 3]) for i in range(40)]
+    schedule = make_schedule(images, examples([(512, 512)] * 7, "class"), total_batch=3, seed=5, **options)
+    steps = [[(row.view.example.digest, row.view.flip, row.caption) for row in schedule.rows(i)] for i in range(90)]
+    assert digest(steps)[:12] == expected
+
+
+def test_only_the_rows_that_are_asked_for_are_made(monkeypatch):
+    worded = []
+    monkeypatch.setattr("dreamtune.data.schedule.varied", lambda caption, *_: worded.append(caption))
+    make_schedule(examples([(512, 512), (900, 600)] * 10), total_batch=4, repeats=1000).rows(0)
+    assert len(worded) == 4
