@@ -366,6 +366,6 @@ def test_wrong_files_are_explained_and_nothing_is_written(lora, tiny):
     ]:
         with pytest.raises(DreamtuneError, match=message):
             convert(source, target, **options)
-    assert not list(Path().glob("x*")) + list(Path().glob(".*draft"))
+    assert not list(Path().glob("x*")) + list(Path().rglob(".draft*"))
     with pytest.raises(DreamtuneError, match="a LoRA, not a base model"):
         locate(str(file))

@@ -17,7 +17,7 @@ from dreamtune.data.folder import SIDE_CARS, Folder
 from dreamtune.data.images import EXTENSIONS, decode, to_srgb
 from dreamtune.errors import DreamtuneError, counted, listed
 from dreamtune.events import Reporter
-from dreamtune.files import check_writable, replacing, user_path
+from dreamtune.files import check_writable, remove_drafts, replacing, user_path
 from dreamtune.settings import Concept
 from dreamtune.settings.caption import CaptionSettings
 
@@ -31,6 +31,8 @@ def caption(data: str | Path = "", *, reporter: Reporter | None = None, **option
         if not (root := user_path(settings.data)).is_dir():
             raise DreamtuneError(f"There is no folder {root.absolute()}.")
         folder = Folder(root, Concept(caption_extension=settings.caption_extension))
+        for parent in {image.parent for image in folder.images}:
+            remove_drafts(parent)
         examples = _uncaptioned(folder, reporter)
         names = Counter(name for file in folder.files if file.suffix.casefold() in EXTENSIONS for name in _names(file))
         written, left = [], []

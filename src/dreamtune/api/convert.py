@@ -11,7 +11,7 @@ from dreamtune.families.loading import stored_weights, updated
 from dreamtune.families.locate import locate
 from dreamtune.families.single_file import with_average
 from dreamtune.families.source import Source
-from dreamtune.files import check_writable, replacing, user_path
+from dreamtune.files import check_writable, remove_drafts, replacing, user_path
 from dreamtune.formats import lora as lora_files
 from dreamtune.formats.metadata import family_metadata, model_metadata
 from dreamtune.formats.pipeline import write_pipeline
@@ -61,6 +61,8 @@ def convert(
 
 
 def _check_target(target: Path) -> None:
+    remove_drafts(target.parent)
+    remove_drafts(target)  # a LoRA's folder, which a dead draft would keep from being empty
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise DreamtuneError(f"{target} already exists. Give a new name, or remove it first.")
     if target.suffix.casefold() not in FILE_SUFFIXES and target.suffix[1:].isalpha():

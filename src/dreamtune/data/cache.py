@@ -66,7 +66,7 @@ class Cache:
                     with suppress(PermissionError):  # on Windows, while something still has it mapped
                         path.unlink()
                         excess -= status.st_size
-            remove_drafts(self.root, older_than_seconds=3600)
+            remove_drafts(self.root)
 
     def _leased(self) -> set[str]:
         keys: set[str] = set()

@@ -2,17 +2,30 @@
 
 import os
 import shutil
+import sys
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import BinaryIO
 
 from dreamtune.errors import DreamtuneError
 
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
 DRAFT = ".draft-dreamtune-"
+LOCK = ".draft-lock"  # inside each draft, and held for as long as its writer lives
+LISTED_A_WRITE = 100  # how many of a folder's entries the search for dead drafts may list, on average, for one write
+MOST_RACES_LOST = 100
 PATIENCE = (0.05, 0.2, 0.5, 1)  # seconds between tries: virus scanners and indexers let go quickly
+
+_own_drafts: set[str] = set()
+_writes_until_search: dict[Path, int] = {}  # of the folders that are too large to list at every write
 
 
 class InUseError(DreamtuneError):
@@ -25,20 +38,80 @@ class InUseError(DreamtuneError):
 
 @contextmanager
 def scratch(parent: Path) -> Iterator[Path]:
-    """A new folder that is removed afterwards, or by `remove_drafts` if the process is killed."""
-    folder = parent / f"{DRAFT}{uuid.uuid4().hex[:8]}"
-    folder.mkdir(parents=True)
+    """Yields an empty new folder. It is removed afterwards or, if the process is killed, by the next to write here."""
+    with _draft_folder(parent) as folder:
+        content = folder / "content"
+        content.mkdir()
+        yield content
+
+
+def remove_drafts(folder: Path) -> None:
+    """Removes the drafts in it whose writers have died."""
     try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        names = os.listdir(folder)
+    except OSError:
+        return
+    for draft in (folder / name for name in names if name.startswith(DRAFT) and name not in _own_drafts):
+        with suppress(OSError):  # it is in use, has just gone, or is another user's
+            if not draft.is_symlink():
+                _remove_draft(draft, _locked(draft, strictly=True))
+    if writes := len(names) // LISTED_A_WRITE:
+        _writes_until_search[folder] = writes
 
 
-def remove_drafts(parent: Path, older_than_seconds: float = -1) -> None:
-    for folder in parent.glob(f"{DRAFT}*"):
-        with suppress(FileNotFoundError):
-            if older_than_seconds < 0 or time.time() - folder.stat().st_mtime > older_than_seconds:
+@contextmanager
+def _draft_folder(parent: Path) -> Iterator[Path]:
+    """Yields a new hidden folder that holds only its lock."""
+    if writes := _writes_until_search.pop(parent, 0):
+        _writes_until_search[parent] = writes - 1
+    else:
+        remove_drafts(parent)
+    for races_lost in count():
+        with ExitStack() as stack:
+            folder = parent / f"{DRAFT}{uuid.uuid4().hex[:8]}"
+            _own_drafts.add(folder.name)
+            stack.callback(_own_drafts.discard, folder.name)
+            folder.mkdir(parents=True)
+            try:
+                lock = _locked(folder, strictly=False)
+            except OSError:  # before it was locked, another process may have taken it for dead
                 shutil.rmtree(folder, ignore_errors=True)
+                if races_lost == MOST_RACES_LOST:
+                    raise
+                continue
+            stack.callback(_remove_draft, folder, lock)
+            yield folder
+            return
+
+
+def _locked(draft: Path, *, strictly: bool) -> BinaryIO:
+    """The draft's lock file, held until it is closed. Raises OSError if it is taken or gone.
+
+    Some network drives have no locks. There, writing goes on, and no draft is `strictly` known to be dead.
+    """
+    with ExitStack() as stack:
+        lock = stack.enter_context((draft / LOCK).open("ab", buffering=0))
+        try:
+            if sys.platform == "win32":
+                msvcrt.locking(lock.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if strictly or isinstance(error, BlockingIOError | PermissionError):
+                raise
+        (draft / LOCK).stat()  # whoever held it last may have removed it
+        stack.pop_all()
+    return lock
+
+
+def _remove_draft(draft: Path, lock: BinaryIO) -> None:
+    with lock:
+        shutil.rmtree(draft, ignore_errors=True)
+    # Windows and NFS keep a folder while a file in it is open.
+    with suppress(OSError):
+        if sys.platform == "win32":
+            (draft / LOCK).unlink()
+        draft.rmdir()
 
 
 @contextmanager
@@ -49,7 +122,7 @@ def replacing(
 
     `workspace` must be on the same drive. `shared` says that whoever else writes `target` writes the same.
     """
-    with scratch(workspace or target.parent) as folder:
+    with _draft_folder(workspace or target.parent) as folder:
         draft = folder / target.name
         yield draft
         if durable:

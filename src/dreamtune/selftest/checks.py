@@ -9,7 +9,7 @@ from typing import Literal
 
 from dreamtune.errors import first_line
 from dreamtune.events import Reporter
-from dreamtune.files import remove_drafts, scratch
+from dreamtune.files import scratch
 from dreamtune.runtime.device import Runtime
 from dreamtune.selftest.trials import ROUNDING_GIB, Outcome, Trial, TrialError, run_apart
 
@@ -19,7 +19,6 @@ LOSS_TOLERANCE = 0.01
 NORM_TOLERANCE = 0.1
 WARM_UP_STEPS = 5
 FEWEST_STEPS_A_SECOND = 0.1  # no target: a card this slow is busy, or is spilling into system memory
-ABANDONED_AFTER_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,6 @@ def run_checks(runtime: Runtime, workspace: Path, reporter: Reporter) -> dict[st
         "VRAM outside PyTorch": checks.outside_vram,
         "Speed": checks.speed,
     }
-    remove_drafts(workspace, ABANDONED_AFTER_SECONDS)  # the model of a test that was killed
     verdicts = {}
     for title, check in reporter.track("Testing", titled.items(), len(titled)):
         try:
