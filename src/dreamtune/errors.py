@@ -1,6 +1,18 @@
 """The one error that users see, and the wording that messages share."""
 
+import errno
+import os
+import re
 from collections.abc import Sequence
+
+PAGING_FILE_TOO_SMALL = 1455
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+# How torch's allocators, mmap, the dynamic loader and Pillow say it. None of them raises MemoryError.
+NO_SYSTEM_MEMORY = re.compile(
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory|Cannot allocate memory|bad.alloc|can't start new thread"
+    r"|failed to map segment|out of memory (error )?when (reading|writing) image|paging file is too small"
+)
+SURROGATE = re.compile(r"[\ud800-\udfff]")  # how Python keeps a byte that it could not decode
 
 
 class DreamtuneError(Exception):
@@ -18,4 +30,49 @@ def listed(items: Sequence[str], most: int = 20) -> str:
 
 
 def first_line(error: BaseException) -> str:
+    if out_of_system_memory(error):
+        return _no_memory(error)
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def out_of_system_memory(error: BaseException) -> bool:
+    """Whether the error says that RAM has run out, which is no fault of the file that was being read."""
+    if isinstance(error, OSError) and error.errno:
+        return error.errno == errno.ENOMEM or getattr(error, "winerror", None) == PAGING_FILE_TOO_SMALL
+    said = not isinstance(error, DreamtuneError) and bool(NO_SYSTEM_MEMORY.search(str(error)))
+    return said or isinstance(error, MemoryError)
+
+
+def check_utf8(what: str, text: str) -> None:
+    """Linux allows any bytes in a name. TOML, safetensors and the tokenizers do not."""
+    if SURROGATE.search(text):
+        shown = SURROGATE.sub(lambda found: f"\\x{ord(found[0]) & 0xFF:02x}", text)
+        advice = "It may be in an old encoding such as Latin-1. Rename or retype it."
+        raise DreamtuneError(f"{what} is not valid UTF-8: {shown}. {advice}")
+
+
+def in_plain_words(error: BaseException) -> str | None:
+    """A message for trouble with memory or files. None for any other error."""
+    cause: BaseException | None = error
+    while cause:  # whoever wrapped it took it for something else
+        if out_of_system_memory(cause):
+            return _no_memory(cause)
+        cause = cause.__cause__
+    if not isinstance(error, OSError):
+        return None
+    if not error.filename:
+        return str(error)
+    if error.errno in DISK_FULL:
+        path = os.path.abspath(error.filename2 or error.filename)
+        folder = path if os.path.isdir(path) else os.path.dirname(path)
+        return f"Cannot write into {folder}: {error.strerror}. Make room there, and repeat the command."
+    return f"{error.filename}: {error.strerror}."
+
+
+def _no_memory(error: BaseException) -> str:
+    if getattr(error, "winerror", None) == PAGING_FILE_TOO_SMALL:
+        return "Windows has run out of memory. Close other programs, or let Windows manage the size of its paging file."
+    return (
+        "The computer has run out of memory (RAM). Close other programs or add swap space, and repeat the command. "
+        "A smaller model, --resolution or --batch-size needs less."
+    )

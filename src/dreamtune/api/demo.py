@@ -8,8 +8,9 @@ from PIL import Image
 from dreamtune.api.sample import sample
 from dreamtune.api.train import train
 from dreamtune.console import reporting
+from dreamtune.errors import check_utf8
 from dreamtune.events import Reporter
-from dreamtune.files import check_writable, user_path
+from dreamtune.files import check_writable, naming, user_path
 from dreamtune.miniature.drawing import CHARACTER, COLOURS, Canvas
 from dreamtune.sheets import sheet
 
@@ -30,6 +31,7 @@ def demo(output: str | Path = "runs/demo", *, reporter: Reporter | None = None) 
     """Teaches the miniature model a new character, and returns the before-and-after sheet."""
     with reporting(reporter) as reporter, TemporaryDirectory() as scratch:
         output = user_path(output)
+        check_utf8("--output", str(output.absolute()))
         pictures = write_pictures(output / "demo-pictures")
         # It must work on any laptop, also one whose card PyTorch cannot use.
         from dreamtune.runtime.health import idle_card_problem
@@ -43,7 +45,9 @@ def demo(output: str | Path = "runs/demo", *, reporter: Reporter | None = None) 
         )
         asked, path = f'"{CAPTION.format(" / ".join(NEW_BACKGROUNDS))}"', run / "before-and-after.png"
         rows = {"The five training pictures": pictures, f"Before: {asked}": before, f"After: {asked}": after}
-        sheet([(heading, [Image.open(file) for file in files]) for heading, files in rows.items()], 128, 5).save(path)
+        sections = [(heading, [Image.open(file) for file in files]) for heading, files in rows.items()]
+        with naming(path):
+            sheet(sections, 128, 5).save(path)
         reporter.say(f"dreamtune works. See what it learnt: {path}")
         if problem:
             reporter.say(f"It ran on the CPU, though. {problem}")
@@ -56,6 +60,7 @@ def write_pictures(folder: Path) -> list[Path]:
     for path, (background, pose) in zip(paths, POSES.items(), strict=True):
         canvas = Canvas(COLOURS[background], *pose)
         CHARACTER.draw(canvas)
-        canvas.picture().save(path)
-        path.with_suffix(".txt").write_text(CAPTION.format(background), encoding="utf-8")
+        with naming(path):
+            canvas.picture().save(path)
+            path.with_suffix(".txt").write_text(CAPTION.format(background), encoding="utf-8")
     return paths

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from dreamtune.files import cache_root, remove_drafts, replacing
+from dreamtune.files import cache_root, naming, remove_drafts, replacing
 from dreamtune.runtime.tensors import CHECKSUM, checksum, save_tensors
 
 FORMAT = 1
@@ -43,7 +43,7 @@ class Cache:
     def claim(self, keys: Iterable[str]) -> set[str]:
         """Leases the keys, and returns those that have yet to be encoded."""
         keys = set(keys)
-        with self._guard, self._lease.open("a", encoding="ascii") as lease:
+        with naming(self.root), self._guard, self._lease.open("a", encoding="ascii") as lease:
             lease.writelines(f"{key}\n" for key in keys)
         return {key for key in keys if not self._touch(key)}
 

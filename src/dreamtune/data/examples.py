@@ -13,7 +13,7 @@ import numpy as np
 from PIL import UnidentifiedImageError
 
 from dreamtune.data.images import Size, decode, is_blank, mask_levels
-from dreamtune.errors import DreamtuneError, first_line
+from dreamtune.errors import DreamtuneError, first_line, out_of_system_memory
 from dreamtune.events import Reporter
 
 T = TypeVar("T")
@@ -80,6 +80,8 @@ def _inspect(entry: Entry) -> Example | Skipped:
     except UnidentifiedImageError:
         return Skipped(entry.name, "not a picture in any known format", broken=True)
     except Exception as error:  # each decoder has failures of its own
+        if out_of_system_memory(error):
+            raise
         return Skipped(entry.name, first_line(error), broken=True)
 
 
@@ -87,6 +89,8 @@ def _inspect_mask(content: bytes, image: Size) -> str:
     try:
         mask, (width, height) = decode(content, short_side=1)
     except OSError as error:
+        if out_of_system_memory(error):
+            raise
         raise DreamtuneError("its mask is damaged, or not a picture") from error
     if not math.isclose(width / height, image[0] / image[1], rel_tol=0.02):
         raise DreamtuneError(f"it is {image[0]}x{image[1]}, and its mask is of another shape: {width}x{height}")

@@ -3,7 +3,16 @@
 from dreamtune.files.digests import digest, file_digest
 from dreamtune.files.paths import cache_root, may_be_hub_id, user_path
 from dreamtune.files.reading import check_format, read_json, read_text, read_toml, read_yaml
-from dreamtune.files.writing import InUseError, check_writable, remove_drafts, remove_files, replacing, scratch
+from dreamtune.files.writing import (
+    InUseError,
+    check_writable,
+    naming,
+    remove_drafts,
+    remove_files,
+    replacing,
+    scratch,
+    write_toml,
+)
 
 __all__ = [
     "InUseError",
@@ -13,6 +22,7 @@ __all__ = [
     "digest",
     "file_digest",
     "may_be_hub_id",
+    "naming",
     "read_json",
     "read_text",
     "read_toml",
@@ -22,4 +32,5 @@ __all__ = [
     "replacing",
     "scratch",
     "user_path",
+    "write_toml",
 ]

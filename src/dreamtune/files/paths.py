@@ -7,6 +7,8 @@ from pathlib import Path
 
 import platformdirs
 
+from dreamtune.errors import check_utf8
+
 
 def user_path(typed: str | Path) -> Path:
     """A path that exists is taken as it is. Otherwise stray spaces, either slash and either Unicode form all work."""
@@ -21,7 +23,9 @@ def user_path(typed: str | Path) -> Path:
 
 def cache_root() -> Path:
     chosen = os.environ.get("DREAMTUNE_CACHE")
-    return user_path(chosen).absolute() if chosen else platformdirs.user_cache_path("dreamtune", False)
+    root = user_path(chosen).absolute() if chosen else platformdirs.user_cache_path("dreamtune", False)
+    check_utf8("The cache's folder, which DREAMTUNE_CACHE sets,", str(root))
+    return root
 
 
 def may_be_hub_id(name: str) -> bool:

@@ -15,6 +15,7 @@ MB = 10**6
 MOST_TEXT_BYTES, MOST_CONFIG_BYTES = 1000 * MB, MB
 # A drive or dots, or one word, followed by what "\n", "\t" and the like turn into.
 ESCAPED_PATH = re.compile(r"(?:[A-Za-z]:|\.{1,2})(?:\\[^\\]*)*[\x00-\x1f]|[\w.-]+[\x08\t\x0c\r]\S+$")
+CONTROL_BY_NUMBER = re.compile(r"\\u00(?=[01])")
 
 
 def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
@@ -59,12 +60,20 @@ def _parsed(path: Path, language: str, parse: Callable[[str], Any], failure: typ
     except (failure, ValueError, RecursionError) as error:
         hint = " Write Windows paths with forward slashes." if "\\" in text else ""
         raise DreamtuneError(f"{path} is not valid {language}: {' '.join(str(error).split())}.{hint}") from error
+    if _escaped_path(path, content, len(text)):
+        # A real tab, or a character given by its number, is meant. So those are masked, and what is left is a slip.
+        masked = CONTROL_BY_NUMBER.sub(r"\\u24", text).replace("\t", " ")
+        if slip := _escaped_path(path, parse(masked), len(text)):
+            raise DreamtuneError(f"{path}: backslashes were read as escapes in {slip!r}. Use forward slashes.")
+    return content
+
+
+def _escaped_path(path: Path, content: Any, characters: int) -> str | None:
+    """The first value that looks like a Windows path whose backslashes were read as escapes."""
     pending = [content]
     for item in pending:
-        if len(pending) > len(text) + 100_000:  # only YAML aliases can make more values than there are characters
+        if len(pending) > characters + 100_000:  # only YAML aliases can make more values than there are characters
             raise DreamtuneError(f"{path} expands to too many values.")
         if isinstance(item, dict | list):
             pending += item.values() if isinstance(item, dict) else item
-        elif isinstance(item, str) and ESCAPED_PATH.match(item):
-            raise DreamtuneError(f"{path}: backslashes were read as escapes in {item!r}. Use forward slashes.")
-    return content
+    return next((item for item in pending if isinstance(item, str) and ESCAPED_PATH.match(item)), None)

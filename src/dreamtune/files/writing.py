@@ -1,17 +1,21 @@
 """Writing that either happens whole or not at all, and that deletes nothing of anyone else's."""
 
+import errno
 import os
+import re
 import shutil
 import sys
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from dreamtune.errors import DreamtuneError
+import tomli_w
+
+from dreamtune.errors import DISK_FULL, DreamtuneError
 
 if sys.platform == "win32":
     import msvcrt
@@ -22,6 +26,7 @@ DRAFT = ".draft-dreamtune-"
 LOCK = ".draft-lock"  # inside each draft, and held for as long as its writer lives
 LISTED_A_WRITE = 100  # how many of a folder's entries the search for dead drafts may list, on average, for one write
 MOST_RACES_LOST = 100
+BY_NUMBER = {r"\b": r"\u0008", r"\t": r"\u0009", r"\n": r"\u000a", r"\f": r"\u000c", r"\r": r"\u000d"}
 PATIENCE = (0.05, 0.2, 0.5, 1)  # seconds between tries: virus scanners and indexers let go quickly
 
 _own_drafts: set[str] = set()
@@ -37,9 +42,23 @@ class InUseError(DreamtuneError):
 
 
 @contextmanager
+def naming(place: Path) -> Iterator[None]:
+    """Has a failed write name this place. The system's error names nothing, or a draft that nobody will find."""
+    try:
+        yield
+    except OSError as error:
+        names = [str(name) for name in (error.filename, error.filename2) if name]
+        unnamed_write = not names and error.errno in (*DISK_FULL, errno.EFBIG, errno.EIO)
+        if unnamed_write or any(DRAFT in name for name in names):
+            error.filename = str(place)
+            del error.filename2
+        raise
+
+
+@contextmanager
 def scratch(parent: Path) -> Iterator[Path]:
     """Yields an empty new folder. It is removed afterwards or, if the process is killed, by the next to write here."""
-    with _draft_folder(parent) as folder:
+    with naming(parent), _draft_folder(parent) as folder:
         content = folder / "content"
         content.mkdir()
         yield content
@@ -122,7 +141,7 @@ def replacing(
 
     `workspace` must be on the same drive. `shared` says that whoever else writes `target` writes the same.
     """
-    with _draft_folder(workspace or target.parent) as folder:
+    with naming(target), _draft_folder(workspace or target.parent) as folder:
         draft = folder / target.name
         yield draft
         if durable:
@@ -157,6 +176,13 @@ def _swap_folders(draft: Path, target: Path) -> None:
         old.rename(target)
         raise
     old.rename(draft)
+
+
+def write_toml(path: Path, values: Mapping[str, Any]) -> None:
+    """Spells control characters by number, which `read_toml` never takes for the backslashes of a Windows path."""
+    text = re.sub(r"\\.", lambda escape: BY_NUMBER.get(escape[0], escape[0]), tomli_w.dumps(values))
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def remove_files(root: Path, names: Iterable[Path | str]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
-from dreamtune.files import replacing
+from dreamtune.files import naming, replacing
 from dreamtune.run.trackers import Tracker
 from dreamtune.runtime.readback import Readback
 from dreamtune.training.health import ADVICE
@@ -81,7 +81,7 @@ class MetricsLog:
         for (number, rate, extra), (loss, norm, skipped) in self._readback.take(everything=everything):
             self._write(number, rate, loss, norm, bool(skipped), extra)
         if everything:
-            with self._path.open("ab") as file:
+            with naming(self._path), self._path.open("ab") as file:
                 os.fsync(file.fileno())
 
     def _write(self, step: int, lr: float, loss: float, norm: float, skipped: bool, extra: Mapping[str, float]) -> None:
@@ -90,7 +90,7 @@ class MetricsLog:
         self._rows += 1
         row = {"step": step, "loss": loss, "lr": lr, "seconds": round(self._clock - began, 6), "grad_norm": norm}
         finite = {name: value if math.isfinite(value) else None for name, value in {**row, **extra}.items()}
-        with self._path.open("a", encoding="ascii", newline="\n") as file:
+        with naming(self._path), self._path.open("a", encoding="ascii", newline="\n") as file:
             file.write(json.dumps(finite | {"skipped": skipped}) + "\n")
         for tracker in self._trackers:
             tracker.scalars(step, {self._loss_name: loss, "lr": lr, **extra})

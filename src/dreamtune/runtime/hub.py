@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 from urllib.parse import quote
 
-from dreamtune.errors import first_line
+from dreamtune.errors import DISK_FULL, first_line
 
 T = TypeVar("T")
 
@@ -54,6 +54,8 @@ def explain(error: BaseException, repo: str) -> str:
         error = error.__cause__  # the libraries wrap the real cause in a guess
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 0
     page = f"{constants.ENDPOINT}/{repo}"
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
+        return f"There is no room left in {constants.HF_HOME}. Make some, or set HF_HOME to a folder on another drive."
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "Downloads are turned off by the variable HF_HUB_OFFLINE. Remove it."
     if isinstance(error, errors.GatedRepoError) and status == 403:

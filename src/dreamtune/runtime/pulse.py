@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from dreamtune.errors import DreamtuneError, first_line
+from dreamtune.errors import DreamtuneError, first_line, in_plain_words
 from dreamtune.runtime.team import Team
 
 BEAT_SECONDS = 0.25
@@ -74,7 +74,7 @@ def failing_together(team: Team) -> Iterator[None]:
         yield
     except BaseException as error:
         plain = isinstance(error, DreamtuneError | KeyboardInterrupt)
-        message = str(error) if plain else f"{type(error).__name__}: {first_line(error)}"
+        message = str(error) if plain else in_plain_words(error) or f"{type(error).__name__}: {first_line(error)}"
         pulse.end(STOPPED if isinstance(error, KeyboardInterrupt) else FAILED, message)
         if pulse.news and not isinstance(error, DreamtuneError):  # then this error only followed from that one
             raise DreamtuneError(pulse.news) from error

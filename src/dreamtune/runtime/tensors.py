@@ -69,7 +69,7 @@ def save_pickle(content: list[Tensor] | dict[str, Any], path: Path) -> None:
         try:
             torch.save(compact, file)
         except RuntimeError as error:
-            raise OSError(errno.EIO, "Not written whole; the disk may be full", path.name) from error
+            raise OSError(errno.EIO, "Not written whole; the disk may be full", str(path)) from error
     listed = isinstance(compact, list)
     _read_back(
         path, checksum({str(i): t for i, t in enumerate(compact)} if listed else compact.get("state_dict", compact))
@@ -94,7 +94,8 @@ def _read_back(path: Path, expected: str) -> None:
     except DreamtuneError:
         same = False
     if not same:
-        raise OSError(errno.EIO, "It reads back differently from what was written; the drive may be failing", path.name)
+        reason = "It reads back differently from what was written; the drive may be failing"
+        raise OSError(errno.EIO, reason, str(path))
 
 
 def stack(rows: list[Tensors]) -> dict[str, Tensor]:

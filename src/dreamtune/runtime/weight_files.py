@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from dreamtune.errors import DreamtuneError, first_line
+from dreamtune.errors import DreamtuneError, first_line, out_of_system_memory
 from dreamtune.runtime.lazy_tensors import LazyTensors
 from dreamtune.runtime.unmapped import Extent, pickled_extents, read_header
 
@@ -104,6 +104,8 @@ class WeightFile:
         try:
             yield
         except errors as error:
+            if out_of_system_memory(error):
+                raise
             raise DamagedError(f"{self.path} is damaged or only partly downloaded: {first_line(error)}") from error
 
     def _pickled_tensors(self, device: str) -> dict[str, "Tensor"]:

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -113,7 +113,10 @@ class Checks:
     def _outcome(self, trial: Trial) -> Outcome:
         if trial not in self._outcomes:
             with scratch(self._workspace) as folder:
-                self._outcomes[trial] = run_apart(trial, folder)
+                outcome = run_apart(trial, folder)
+            if outcome.error:
+                outcome = replace(outcome, error=outcome.error.replace(str(folder), str(self._workspace)))
+            self._outcomes[trial] = outcome
         outcome = self._outcomes[trial]
         if outcome.error:
             raise TrialError(f"Training {outcome.model} in {trial.precision} failed. {outcome.error}")

@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
-from dreamtune.files import check_format, read_toml, replacing, user_path
+from dreamtune.files import check_format, read_toml, user_path, write_toml
 from dreamtune.settings import presets
 from dreamtune.settings.recipes import share_of
 from dreamtune.settings.train import PREVIEW_OPTIONS, Settings
@@ -56,8 +54,7 @@ def _with_underscores(value: Any) -> Any:
 
 
 def write_settings(path: Path, settings: Settings) -> None:
-    with replacing(path) as draft:
-        draft.write_text(tomli_w.dumps({"format": FORMAT} | settings.part(Settings).to_mapping()), encoding="utf-8")
+    write_toml(path, {"format": FORMAT} | settings.part(Settings).to_mapping())
 
 
 def gather_settings(config: str | Path | None, given: dict[str, Any]) -> Settings:

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Self, TypeVar, Union, get_args, get_origin
 
-from dreamtune.errors import DreamtuneError
+from dreamtune.errors import DreamtuneError, check_utf8
 from dreamtune.files import user_path
 
 Part = TypeVar("Part", bound="Options")
@@ -156,6 +156,8 @@ def _typed(name: str, value: Any, kind: Any) -> Any:
     accepted, words = KINDS[kind]
     if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
         raise DreamtuneError(f"{flag(name)} must be {words}, not {value!r}.")
+    if isinstance(value, str):
+        check_utf8(flag(name), value)
     return user_path(value) if kind is Path else kind(value)
 
 
