@@ -1,19 +1,24 @@
 """Shows a command's events in a terminal, a notebook or a log."""
 
+import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from dreamtune.errors import DreamtuneError
+from dreamtune.errors import DreamtuneError, in_plain_words
 from dreamtune.events import Reporter
 from dreamtune.ranks import Place
 
 LOG_EVERY_SECONDS = 15
-PAGING_FILE_TOO_SMALL = 1455
+
+# torch, the Hugging Face libraries and the progress bar keep state for the whole process, and a memory plan counts on
+# all that is free. So commands in several threads take turns.
+_turn = threading.RLock()
 
 
 class ConsoleReporter(Reporter):
@@ -70,13 +75,51 @@ class ConsoleReporter(Reporter):
 
 
 @contextmanager
-def reporting(reporter: Reporter | None) -> Iterator[Reporter]:
-    """Frames a command: the console unless another reporter is given, and file trouble as a plain message."""
-    with closing(reporter or (ConsoleReporter() if Place.launched().leads else Reporter())) as chosen:
+def reporting(reporter: Reporter | None, *, computes: bool = True) -> Iterator[Reporter]:
+    """Frames a command. Yields the console unless another reporter is given, and puts the system's errors plainly.
+
+    One that `computes` waits for those of other threads, and finds torch as a new process would.
+    """
+    chosen = reporter or (ConsoleReporter() if Place.launched().leads else Reporter())
+    with ExitStack() as stack:
+        if computes:
+            stack.enter_context(_in_turn(chosen))
+            stack.enter_context(_torch_defaults())
         try:
-            yield chosen
-        except OSError as error:
-            if getattr(error, "winerror", None) == PAGING_FILE_TOO_SMALL:
-                advice = "Close other programs, or let Windows manage the size of its paging file."
-                raise DreamtuneError(f"Windows has run out of memory. {advice}") from error
-            raise DreamtuneError(f"{error.filename}: {error.strerror}." if error.filename else str(error)) from error
+            yield stack.enter_context(closing(chosen))
+        except Exception as error:
+            if message := in_plain_words(error):
+                raise DreamtuneError(message) from error
+            raise
+
+
+@contextmanager
+def _in_turn(reporter: Reporter) -> Iterator[None]:
+    if not _turn.acquire(blocking=False):
+        reporter.say("Waiting for the dreamtune call in another thread to end.")
+        while not _turn.acquire(timeout=1):  # on Windows, Ctrl-C cannot break a wait that has no limit
+            pass
+    try:
+        yield
+    finally:
+        _turn.release()
+
+
+@contextmanager
+def _torch_defaults() -> Iterator[None]:
+    """Sets aside the caller's `no_grad`, `inference_mode`, autocast, default device and default dtype."""
+    with ExitStack() as stack:
+        if "torch" in sys.modules:  # or else the caller has changed nothing, and the import takes seconds
+            import torch
+
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+            accelerator = torch.accelerator.current_accelerator() or torch.device("cpu")
+            for kind in filter(torch.is_autocast_enabled, {"cpu", accelerator.type}):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            if torch.get_default_device().type != "cpu":  # only then, as it slows every operation
+                stack.enter_context(torch.device("cpu"))
+            if (dtype := torch.get_default_dtype()) != torch.float32:
+                stack.callback(torch.set_default_dtype, dtype)
+                torch.set_default_dtype(torch.float32)
+        yield

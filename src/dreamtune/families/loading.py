@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dreamtune.errors import DreamtuneError, first_line
+from dreamtune.families.clip import text_model
 from dreamtune.families.parts import NETWORKS, FilePart, Part
 from dreamtune.families.single_file import EMA, ema_name, has_ema, with_average
 from dreamtune.families.source import Source
@@ -57,11 +58,17 @@ def open_network(source: Source, name: str, dtype: torch.dtype) -> tuple[Any, Te
 
 def skeleton(name: str, config: dict[str, Any]) -> Any:
     """A network without its weights."""
-    from accelerate import init_empty_weights
-
     kind = _kind(name)
-    with quiet(), init_empty_weights(), torch.random.fork_rng(devices=[]):
-        return kind(kind.config_class.from_dict(config)) if name.startswith("text") else kind.from_config(config)
+    # torch's device context holds for this thread alone. accelerate's `init_empty_weights` patches every thread.
+    with quiet(), torch.device("meta"):
+        if not name.startswith("text"):
+            return kind.from_config(config)
+        text_config = kind.config_class.from_dict(config)
+        text_config.dtype = None  # transformers would make it the default of the whole process
+        encoder = kind(text_config)
+    # No file holds this buffer.
+    text_model(encoder).embeddings.position_ids = torch.arange(text_config.max_position_embeddings)[None]
+    return encoder
 
 
 def _kind(name: str) -> Any:

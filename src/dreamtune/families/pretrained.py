@@ -1,10 +1,12 @@
 """Helper models from transformers, such as those that score and caption pictures."""
 
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.families.repository import Repository, find
@@ -14,6 +16,7 @@ from dreamtune.runtime.libraries import import_quietly, quiet
 T = TypeVar("T")
 
 SMALL_FILES = (".json", ".txt", ".model", ".jinja")
+FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 
 
 def load_pretrained(name: str, load: Callable[[Path], T]) -> T:
@@ -39,12 +42,41 @@ def load_pretrained(name: str, load: Callable[[Path], T]) -> T:
     return find(name, read)
 
 
+class _MakingIn(TorchFunctionMode):
+    """A default dtype for new weights, in this thread alone."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in FACTORIES and kwargs.get("dtype") is None:
+            kwargs = kwargs | {"dtype": self._dtype}
+        return function(*args, **kwargs)
+
+
 def load_weights(kind: Any, folder: Path, dtype: torch.dtype = torch.float32) -> Any:
-    network, report = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, trust_remote_code=False)
+    # transformers makes its `dtype` the default of the whole process, but casts each weight as the network declares it.
+    with _MakingIn(dtype):
+        network, report = kind.from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        )
     # transformers would fill these with random numbers. ViTs are published without the pooler, which goes unused.
     if missing := [name for name in report["missing_keys"] if "pooler." not in name]:
         raise DreamtuneError(f"it lacks {len(missing)} tensors, such as {min(missing)}.")
+    _widen_where_asked(network, dtype)
     return network.eval().requires_grad_(False)
+
+
+def _widen_where_asked(network: Any, dtype: torch.dtype) -> None:
+    """Some networks name layers that would overflow. transformers heeds that only for the `dtype` that it was given."""
+    patterns = list(network._keep_in_fp32_modules_strict or ())
+    if dtype == torch.float16:
+        patterns += network._keep_in_fp32_modules or ()
+    for name, weight in network.named_parameters():
+        if any(fnmatchcase(name, f"*{pattern}*") for pattern in patterns):
+            weight.data = weight.data.float()
 
 
 def load_image_processor(folder: Path) -> Any:

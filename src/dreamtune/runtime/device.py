@@ -113,12 +113,16 @@ class Runtime:
 
 @contextmanager
 def tf32_products(allowed: bool) -> Iterator[None]:
-    before = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = before or allowed
+    products = torch.backends.cuda.matmul
+    # `allow_tf32` cannot be read once the caller has used the newer switch.
+    if not allowed or products.fp32_precision == "tf32":
+        yield
+        return
+    products.allow_tf32 = True
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
+        products.allow_tf32 = False
 
 
 def devices(name: str) -> list[torch.device]:

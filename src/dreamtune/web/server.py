@@ -17,7 +17,7 @@ from dreamtune.settings.ui import UiSettings
 
 def ui(*, reporter: Reporter | None = None, **options: Any) -> None:
     """Serves the web page until it is interrupted. `options` are `UiSettings`' fields."""
-    with reporting(reporter) as reporter:
+    with reporting(reporter, computes=False) as reporter:
         settings = UiSettings.from_mapping(options)
         if not find_spec("nicegui"):
             raise DreamtuneError(

@@ -123,7 +123,7 @@ class Problem(ui.label):
     def catching(self) -> Iterator[None]:
         self.text = ""
         try:
-            with reporting(Reporter()):
+            with reporting(Reporter(), computes=False):
                 yield
         except DreamtuneError as error:
             self.text = str(error)
