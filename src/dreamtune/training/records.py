@@ -132,5 +132,5 @@ class RunRecords(Records):
 
 @contextmanager
 def keeping_records(settings: Resolved, layout: Layout, reporter: Reporter) -> Iterator[Records]:
-    with tracking(settings, layout) as trackers:
+    with tracking(settings, layout, reporter) as trackers:
         yield RunRecords(settings, layout, trackers, reporter)
