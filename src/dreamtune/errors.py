@@ -37,8 +37,10 @@ def first_line(error: BaseException) -> str:
 
 def out_of_system_memory(error: BaseException) -> bool:
     """Whether the error says that RAM has run out, which is no fault of the file that was being read."""
-    if isinstance(error, OSError) and error.errno:
-        return error.errno == errno.ENOMEM or getattr(error, "winerror", None) == PAGING_FILE_TOO_SMALL
+    if getattr(error, "winerror", None) == PAGING_FILE_TOO_SMALL:
+        return True
+    if isinstance(error, OSError) and error.errno:  # its text may hold any file's name
+        return error.errno == errno.ENOMEM
     said = not isinstance(error, DreamtuneError) and bool(NO_SYSTEM_MEMORY.search(str(error)))
     return said or isinstance(error, MemoryError)
 
@@ -65,7 +67,7 @@ def in_plain_words(error: BaseException) -> str | None:
     if error.errno in DISK_FULL:
         path = os.path.abspath(error.filename2 or error.filename)
         folder = path if os.path.isdir(path) else os.path.dirname(path)
-        return f"Cannot write into {folder}: {error.strerror}. Make room there, and repeat the command."
+        return f"Cannot write into {folder}: {error.strerror}. Make room on that drive."
     return f"{error.filename}: {error.strerror}."
 
 

@@ -69,6 +69,8 @@ def save_pickle(content: list[Tensor] | dict[str, Any], path: Path) -> None:
         try:
             torch.save(compact, file)
         except RuntimeError as error:
+            if isinstance(error.__context__, OSError):  # torch trips over the failed write as it closes the archive
+                raise error.__context__ from None
             raise OSError(errno.EIO, "Not written whole; the disk may be full", str(path)) from error
     listed = isinstance(compact, list)
     _read_back(
