@@ -49,7 +49,6 @@ def test_training_that_runs_out_of_ram_says_so(stage, allocate, train, monkeypat
         train()
 
 
-@pytest.mark.windows
 @pytest.mark.parametrize("allocate", [allocate_in_python, allocate_in_torch, map_file])
 def test_a_file_too_large_for_ram_is_not_called_damaged(allocate, listener, monkeypatch):
     torch.save({"weight": torch.ones(1)}, "model.ckpt")
