@@ -31,6 +31,7 @@ SAMPLES = "samples"
 LOGS = "logs"
 EVALUATION = "evaluation"
 # An old command's run folder is OUTPUT.dreamtune or, where runs share an output folder, OUTPUT/.dreamtune/NAME.
+# A run's TensorBoard files end in it too.
 MARK = ".dreamtune"
 
 

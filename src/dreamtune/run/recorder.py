@@ -91,5 +91,5 @@ class RunRecords(Records):
 
 @contextmanager
 def keeping_records(plan: Plan, start: int, reporter: Reporter) -> Iterator[Records]:
-    with tracking(plan.settings, plan.layout) as trackers:
+    with tracking(plan.settings, plan.layout, reporter) as trackers:
         yield RunRecords(plan, start, trackers, reporter)

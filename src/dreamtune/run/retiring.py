@@ -8,7 +8,8 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
-from dreamtune.files.aside import move_all, numbered
+from dreamtune.files.aside import move_all
+from dreamtune.files.paths import numbered
 from dreamtune.formats.names import STATE_FILE
 from dreamtune.run.finding import unlinked
 from dreamtune.run.folder import CHECKPOINTS, EVALUATION, IDENTITY_FILE, LOGS, MARK, METRICS_FILE, SAMPLES, RunFolder

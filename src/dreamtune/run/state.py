@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from dreamtune.errors import in_plain_words
 from dreamtune.files.records import read_versioned, write_record
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.ledger import read_ledger
@@ -101,7 +102,8 @@ def attempt(run: RunFolder, name: str) -> Iterator[None]:
         yield
     except Exception as error:
         with suppress(OSError):  # the reason may be a full disk
-            failure.write_text(str(error) or type(error).__name__, encoding="utf-8", errors="replace")
+            reason = in_plain_words(error) or str(error) or type(error).__name__
+            failure.write_text(reason, encoding="utf-8", errors="replace")
         raise
     finally:
         with suppress(OSError):
