@@ -289,7 +289,7 @@ def test_pinkneys_yaml(old, listener, captioned):
     out = old(f"{command} --finetune_from base.ckpt --max_steps 2 data.params.batch_size=1 data.params.num_workers=2")
     assert out.parent.name == "logs"
     assert out.name.endswith("_finetune")
-    assert [row["lr"] for row in metrics(run_folder(out))] == pytest.approx([1e-10, 1e-4])
+    assert [row["lr"] for row in metrics(out / ".dreamtune")] == pytest.approx([1e-10, 1e-4])
     assert listing(out / "checkpoints") == ["epoch=000000.ckpt", "last.ckpt"]
     assert len(listing(out / "images/val")) == 2
     first = {name: tensor.clone() for name, tensor in torch.load(out / "checkpoints/last.ckpt")["state_dict"].items()}

@@ -154,7 +154,7 @@ def test_a_score_without_its_model_is_missing_with_the_reason(train, evaluate, j
     main(["evaluate", str(run), "--dino-model", "none", "--clip-model", "nobody/clip", "--steps", "1", "--count", "1"])
     printed = capsys.readouterr().out
     assert "No CLIP-I, CLIP-T: nobody/clip is not a folder here" in printed
-    assert "Recommended: step 2. No picture could be scored" in printed
+    assert "Step 2 is recommended. No picture could be scored" in printed
     assert "Step 2 is recommended" in (run / "report.html").read_text(encoding="utf-8")
 
 
@@ -176,7 +176,7 @@ def test_default_prompts_hold_the_runs_token_which_clip_does_not_read(train, eva
     scores = evaluate(run, prompt=(), count=1, steps=1)
     plain = ["dog 0", "dog 1, in deep snow", "dog 2", "dog 4, in a meadow of flowers"]
     assert scores["prompts"] == [f"<rex>, {text}" for text in plain]
-    trials = recipe._trials(RunFolder(run).settings(), EvaluateSettings(run="run"), dreamtune.Reporter())
+    trials = recipe._trials(RunFolder(run), EvaluateSettings(run="run"), dreamtune.Reporter())
     assert [trial.meaning for trial in trials] == plain
 
 
@@ -279,7 +279,7 @@ def test_an_evaluation_that_fails_or_is_stopped_leaves_the_last_step(train, pref
     assert Path("run/report.html").exists()
     monkeypatch.setattr(recipe, "recommend", lambda base, rows: 1 / 0)
     assert identical(result(train(keep="best", checkpoint_every=1)), last)
-    assert "not compared: division by zero\nThe result is step 3, the last of 3." in listener.said
+    assert "so the result is the last step's: division by zero" in listener.said
 
 
 @pytest.mark.slow

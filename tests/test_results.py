@@ -248,7 +248,7 @@ def test_a_chosen_checkpoint_stays_the_result_until_there_are_more_steps(train, 
     assert scores["checkpoints"][0]["weights"] == sha256(chosen)
     for keep in ("last", "best"):
         assert identical(result(train(checkpoint_every=1, keep=keep)), load_file(chosen))
-        assert listener.said.splitlines()[-2] == "The result is step 1, the best of 3."
+        assert listener.said.splitlines()[-2].startswith("The result is step 1, the best of 3.")
     main(["status", str(run)])
     assert "Result  step 1, the best of 3" in capsys.readouterr().out
     assert "Step 1 is recommended" in report(run)

@@ -32,7 +32,7 @@ def reported(plan: Plan, watch: Watch) -> Iterator[None]:
 
 
 def choose_result(plan: Plan, watch: Watch) -> None:
-    with _only_warning("The checkpoints were not compared", watch):
+    with _only_warning("The checkpoints were not compared, so the result is the last step's", watch):
         note_kept(Ledger(plan.run, watch))
         result = read_ledger(plan.run).result
         if plan.settings.keep == "best" and result and result.why != "best":  # a choice by eye stands

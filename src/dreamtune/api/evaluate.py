@@ -20,7 +20,7 @@ from dreamtune.events import Reporter
 from dreamtune.files import user_path
 from dreamtune.report import write_report
 from dreamtune.run.finding import moved_out, named_run, unlinked
-from dreamtune.run.folder import MARK, METRICS_FILE, REPORT_FILE, RunFolder
+from dreamtune.run.folder import METRICS_FILE, REPORT_FILE, RunFolder
 from dreamtune.run.history import History
 from dreamtune.run.images import MOST_NAMED, data_digest, recorded_images, unknown_images
 from dreamtune.run.ledger import Ledger
@@ -45,7 +45,7 @@ def evaluate(run: str | Path = "", *, reporter: Reporter | None = None, **option
     with reporting(reporter) as reporter:
         settings = EvaluateSettings.from_mapping(options | {"run": run})
         folder = named_run(user_path(settings.run))
-        if folder.path.name == MARK:
+        if folder.exposed:
             folder = moved_out(unlinked(folder.output), reporter)
         with holding(folder, "Wait for it to end, or stop it."):
             if settings.keep == "last":

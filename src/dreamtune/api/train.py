@@ -98,7 +98,8 @@ def _lead(plan: Plan, reporter: Reporter) -> None:
             choose_result(plan, watch)
         result = read_ledger(run).result
     if result:
-        watch.say(f"The result is {result.describe()}.")
+        if result.why == "best":
+            watch.say(f"The result is {result.describe()}. dreamtune evaluate --keep last takes the last step.")
         watch.say(f"Done: {', '.join(map(str, result.paths))}")
         if upload:
             watch.say(f"Uploaded to {upload.send(result.paths)} on the Hub.")

@@ -11,6 +11,7 @@ from dreamtune.dropin.flags import Flags
 from dreamtune.dropin.shared import PRECISIONS, Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
+from dreamtune.run.finding import beside, unlinked
 from dreamtune.run.layout import Files, Layout, Series
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
@@ -22,7 +23,8 @@ def translate_training(job: Job, log_name: str) -> Layout:
     """Everything but which files are written."""
     given = job.given
     options = job.options
-    root = job.set_output(given["output_dir"])
+    root = unlinked(user_path(given["output_dir"]))
+    options |= {"output": beside(root), "name": root.name or "run"}
     (_subject_data if "instance_prompt" in given.flags else _captioned_data)(job)
     options["crop"] = "center" if given["center_crop"] else "random"
     options["interpolation"] = job.one_of("image_interpolation_mode", FILTERS | {None: "bilinear"})

@@ -14,6 +14,7 @@ from dreamtune.dropin.shared import Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
 from dreamtune.run.finding import find_run, plain_path, writer_of
+from dreamtune.run.folder import MARK
 from dreamtune.run.layout import Layout, Series
 from dreamtune.run.ledger import read_ledger
 from dreamtune.run.state import read_status
@@ -107,8 +108,8 @@ def _translate(job: Job) -> Layout:
             config.set(key, given[name])
     for key, allowed in FIXED.items():
         config.expect(key, *allowed)
-    root = job.set_output(resumed or _run_folder(job, files, config))
-    options |= data_options(config)
+    root = plain_path(resumed or _run_folder(job, files, config))
+    options |= data_options(config) | {"output": root / MARK, "name": root.name}
     _model(job, config)
     _hardware(job, config)
     epoch = job.steps_per_epoch()

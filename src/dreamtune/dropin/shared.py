@@ -11,9 +11,7 @@ from dreamtune.data.dataset import find
 from dreamtune.data.schedule import epoch_length
 from dreamtune.dropin.flags import Flags, Given, refuse
 from dreamtune.errors import DreamtuneError
-from dreamtune.files import user_path
 from dreamtune.ranks import Place
-from dreamtune.run.finding import beside, unlinked
 from dreamtune.run.folder import MARK, RunFolder
 from dreamtune.run.layout import Layout
 from dreamtune.settings import Concept
@@ -80,12 +78,6 @@ class Job:
             refuse(f"the tracker {name}")
         if wanted != ["none"]:
             self.options |= {"report_to": wanted, "log_dir": folder}
-
-    def set_output(self, typed: str | Path) -> Path:
-        """Returns the old command's output folder, and puts the run folder beside it."""
-        root = unlinked(user_path(typed))
-        self.options |= {"output": beside(root), "name": root.name or "run"}
-        return root
 
     def set_resume(self, flag: str, step: int | None, *, foreign: bool) -> None:
         """`step`: of the state that the flag names, or None for the newest. `foreign`: the old tool saved it."""

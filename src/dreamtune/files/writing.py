@@ -165,7 +165,8 @@ def rename(source: Path, target: Path, *, patient: bool = True) -> None:
     """Replaces a file at the target. On Windows that fails while another program has either of them open."""
     for pause in PATIENCE if patient else ():
         with suppress(PermissionError):
-            return os.replace(source, target)
+            os.replace(source, target)
+            return
         time.sleep(pause)
     os.replace(source, target)
 

@@ -15,7 +15,6 @@ from dreamtune.run.plan import Plan
 from dreamtune.run.retiring import retire
 from dreamtune.settings import Resolved
 from dreamtune.settings.file import SETTINGS_FILE, write_settings
-from dreamtune.training.checkpoints import read_state
 
 
 def check_claim(plan: Plan) -> None:
@@ -99,6 +98,8 @@ def _changed_images(plan: Plan, changed: list[str]) -> str:
 
 
 def _go_back(run: RunFolder, branch: Branch, reporter: Reporter) -> RunFolder | None:
+    from dreamtune.training.checkpoints import read_state  # with torch, which `check_claim` can do without
+
     read_state(run.checkpoint(branch.step), verify=True)  # before anything moves
     if retired := retire(run, after=branch.step):
         reporter.say(f"The work after step {branch.step:,} moves to {retired.output}.")

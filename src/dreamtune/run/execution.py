@@ -55,7 +55,8 @@ def carry_out(plan: Plan, watch: Watch, claimed: Callable[[RunFolder], None]) ->
     with tf32_products(settings.tf32), Cache(settings.cache_gb * 1e9) as cache:
         while True:
             try:
-                return attempt.run(cache)
+                attempt.run(cache)
+                return
             except RuntimeError as error:
                 if not out_of_memory(error):
                     raise

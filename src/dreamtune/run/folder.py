@@ -30,7 +30,7 @@ CHECKPOINTS = "checkpoints"
 SAMPLES = "samples"
 LOGS = "logs"
 EVALUATION = "evaluation"
-# An old command's run folder is OUTPUT.dreamtune or, where runs share an output folder, OUTPUT/.dreamtune/NAME.
+# An old command's run folder is OUTPUT.dreamtune. kohya's is OUTPUT/.dreamtune/NAME, and Pinkney's OUTPUT/.dreamtune.
 # A run's TensorBoard files end in it too.
 MARK = ".dreamtune"
 
@@ -66,7 +66,7 @@ class RunFolder:
         path = self.path
         if path.parent.name == MARK:
             return path.parents[1]
-        if path.name == MARK:  # where releases up to 0.3 put it
+        if path.name == MARK:
             return path.parent
         if path.parent == spare_home():
             return Path(unquote(path.stem))
@@ -78,16 +78,19 @@ class RunFolder:
         return self.output == self.path
 
     @property
+    def exposed(self) -> bool:
+        """Whether it lies in a result that is made to be shared, as up to release 0.3. Pinkney's folder is a log."""
+        return self.path.name == MARK and not any(self.output.glob("configs/*-project.yaml"))
+
+    @property
     def workplace(self) -> Path:
-        """Where generated images and earlier work go. It is never inside a result that is made to be shared."""
-        return self.output if self.path.parent.name == MARK else self.path
+        """Where generated images and earlier work go. Nothing there is shared along with a result."""
+        return self.output if self.path.is_relative_to(self.output) and not self.exposed else self.path
 
     def with_output(self, output: Path) -> "RunFolder":
         """The run folder that a run of this kind has when its results lie in another output folder."""
-        if self.native:
-            return RunFolder(output)
-        if self.path.parent.name == MARK:
-            return RunFolder(output / MARK / self.path.name)
+        if self.path.is_relative_to(self.output):
+            return RunFolder(output / self.path.relative_to(self.output))
         return RunFolder(output.with_name(output.name + MARK))
 
     def record(self) -> dict[str, Any]:

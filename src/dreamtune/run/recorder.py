@@ -10,7 +10,7 @@ from dreamtune.errors import counted
 from dreamtune.events import Reporter
 from dreamtune.run.checkpoints import save_checkpoint
 from dreamtune.run.folder import METRICS_FILE, SAMPLES
-from dreamtune.run.ledger import Ledger
+from dreamtune.run.ledger import Ledger, read_ledger
 from dreamtune.run.metrics import MetricsLog, add_validation, lacks_validation
 from dreamtune.run.plan import Plan
 from dreamtune.run.publisher import Publisher
@@ -28,7 +28,7 @@ class RunRecords(Records):
         self._loss_name = plan.layout.loss_name
         self._trackers = trackers
         self._reporter = reporter
-        self._metrics: Path = plan.run.path / METRICS_FILE
+        self._metrics = plan.run.path / METRICS_FILE
         self._ledger = Ledger(plan.run, reporter)
         self._publisher = Publisher(plan.layout, plan.settings, self._ledger, start)
 
@@ -81,12 +81,14 @@ class RunRecords(Records):
         for tracker in self._trackers:
             tracker.images(step, [picture.image for picture in pictures])
 
-    def end(self, *, stopped: bool) -> None:
+    def end(self, *, stopped: bool) -> list[Path]:
         if stopped:
             saved = max(self._run.checkpoint_steps(), default=0)
             raise Stopped(f"Stopped and saved at step {saved:,}. The same command continues from there.")
         if skipped := self._log.skipped:
             self._reporter.say(f"{counted(skipped, 'step')} overflowed and changed nothing. A few are usual in fp16.")
+        result = read_ledger(self._run).result
+        return result.paths if result else []
 
 
 @contextmanager

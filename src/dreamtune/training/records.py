@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from torch import Tensor
 
@@ -45,4 +46,6 @@ class Records:
 
     def previews(self, step: int, pictures: Sequence[Picture]) -> None: ...
 
-    def end(self, *, stopped: bool) -> None: ...
+    def end(self, *, stopped: bool) -> list[Path]:
+        """Returns the paths of the result."""
+        return []

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
+from pathlib import Path
 
 import torch
 
@@ -85,10 +86,10 @@ class Trainer:
         if self.model.plan.graphs and (pairs := self.feed.common_pairs(self._steps)):
             self.runner.capture(pairs, CudaRecorder(self.model.runtime))
 
-    def train(self) -> None:
-        """If memory runs out, it saves first, for a leaner plan to go on from."""
+    def train(self) -> list[Path]:
+        """Returns the paths of the result. If memory runs out, it saves first, for a leaner plan to go on from."""
         try:
-            self._loop()
+            return self._loop()
         except RuntimeError as error:
             if out_of_memory(error) and not self.model.plan.sharded:
                 traceback.clear_frames(error.__traceback__)  # they hold the tensors that filled the device
@@ -105,7 +106,7 @@ class Trainer:
                 if not self._records.stalled():
                     self._save(self._taken, checkpoint=True)
 
-    def _loop(self) -> None:
+    def _loop(self) -> list[Path]:
         settings, steps, records = self.settings, self._steps, self._records
         if self._owes_validation:
             records.add_validation(steps.start, self._validation_loss())
@@ -127,7 +128,7 @@ class Trainer:
                     if stop:
                         break
                     self._preview(done)
-        records.end(stopped=stop)
+        return records.end(stopped=stop)
 
     @contextmanager
     def _pause(self) -> Iterator[None]:
