@@ -14,7 +14,7 @@ import torch
 import dreamtune
 from dreamtune.run import preflight
 from dreamtune.settings import presets, recipes
-from tests.helpers import PROMPT, identical, losses, metrics, photo, result
+from tests.helpers import PROMPT, contents, identical, losses, metrics, photo, result, sha256
 
 STORED = Path(__file__).with_name("stored")
 LAST_LOSSES = [1.07676, 1.05429, 1.50851, 1.01625]
@@ -98,3 +98,55 @@ def test_the_first_command_finds_a_run_finished_that_was_since_made_longer(comma
 def test_a_command_without_an_option_that_was_typed_is_another_run(command, typed):
     command(data="three", prompt=PROMPT, steps=1, **typed)
     assert (command(data="three", prompt=PROMPT, steps=1) / "previous-1").exists()
+
+
+def test_a_stored_choice_of_checkpoint_stays_the_result(command, listener):
+    run = shutil.copytree(STORED / "format-3-kept-best", Path("run"))
+    chosen = sha256(run / "checkpoints/step-000001/lora.safetensors")
+    for _ in range(2):
+        status = dreamtune.status(run, reporter=listener)
+        assert (status["state"], status["step"], status["recommended"]) == ("finished", 2, 1)
+        assert status["result"] == {
+            "step": 1,
+            "why": "best",
+            "files": {str(run.absolute() / "lora.safetensors"): chosen},
+        }
+        command(config=run / "settings.toml")
+    command(config=run / "settings.toml", steps=3)
+    assert sha256(run / "earlier-results/step-000001/lora.safetensors") == chosen
+    assert not list(run.glob("previous-*"))
+
+
+def test_a_stored_run_notices_replaced_images(command):
+    run = shutil.copytree(STORED / "format-3-kept-best", Path("run"))
+    options = {"prompt": "a", "steps": 1, "count": 1, "dino_model": "none", "clip_model": "none"}
+    assert dreamtune.evaluate(run, reporter=dreamtune.Reporter(), **options)["kept"] == 1
+    photo(seed=9).save("three/0.bmp")
+    with pytest.raises(dreamtune.DreamtuneError, match="have changed since it trained"):
+        dreamtune.evaluate(run, reporter=dreamtune.Reporter(), **options)
+
+
+@pytest.mark.windows
+def test_a_stored_run_inside_a_shared_folder_is_found_and_moves_out(command, dreambooth, listener):
+    out = shutil.copytree(STORED / "format-2-old-commands/out", Path("out"))
+    first = sha256(out / "pytorch_lora_weights.safetensors")
+    assert list(dreamtune.status(out, reporter=listener)["result"]["files"].values()) == [first]
+    dreambooth("train_dreambooth_lora.py", "--instance_data_dir=three --rank=1 --report_to=none --max_train_steps=3")
+    assert "Continuing from step 2." in listener.said
+    assert list(contents(out)) == ["pytorch_lora_weights.safetensors"]
+    assert sha256(Path("out.dreamtune/earlier-results/step-000002/pytorch_lora_weights.safetensors")) == first
+    assert Path("out.dreamtune/dataset.jpg").exists()
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_stored_kohya_run_knows_its_files(command, kohya, listener, replaced):
+    lora = shutil.copytree(STORED / "format-2-old-commands/Lora", Path("Lora"))
+    shutil.copytree("three", "stored/1_sks dog")
+    if replaced:
+        shutil.copy(STORED / "format-1/lora.safetensors", lora / "rex.safetensors")
+    before = sha256(lora / "rex.safetensors")
+    flags = "--train_data_dir=stored --network_train_unet_only --train_batch_size=3 --save_every_n_epochs=1"
+    kohya(f"{flags} --max_train_epochs=3 --save_last_n_epochs=1")
+    assert "Continuing from step 2." in listener.said
+    assert sorted(file.stem for file in lora.glob("*.safetensors")) == ["rex", "rex-000002"]
+    assert sha256(lora / ("previous-1" if replaced else "earlier-results/step-000002") / "rex.safetensors") == before

@@ -53,16 +53,19 @@ def written_before_ledgers(run: RunFolder) -> Written:
 
 def _result(run: RunFolder, values: dict[str, Any]) -> Result:
     """Which step the result is of, if the run has one."""
-    header = read_metadata(run.path / LORA_FILE)
-    step = int(header["ss_steps"]) if header.get("ss_steps", "").isdecimal() else 0
-    kept = read_record(run.path / SCORES_FILE).get("kept")
-    if values["steps"] in run.checkpoint_steps():
-        length = values["steps"]
-    elif kept:
-        length = max([kept, *(row["step"] for row in read_record(run.path / SCORES_FILE)["checkpoints"])])
-    else:
-        length = step
-    return Result(kept or length, "best" if kept else "last", length)
+    scores = read_record(run.path / SCORES_FILE)
+    finished = values["steps"] in run.checkpoint_steps()
+    if kept := scores.get("kept"):
+        scored = max(row["step"] for row in scores["checkpoints"])
+        return Result(kept, "best", values["steps"] if finished else scored)
+    step = _header_step(run.path / LORA_FILE) or (values["steps"] if finished else 0)
+    return Result(step, "last", step)
+
+
+def _header_step(file: Path) -> int:
+    """The step that a LoRA's header states, or 0."""
+    stated = read_metadata(file).get("ss_steps", "")
+    return int(stated) if stated.isdecimal() else 0
 
 
 def _published(run: RunFolder) -> dict[Path, list[str]]:
@@ -90,7 +93,7 @@ def _is_result(run: RunFolder, path: Path, values: dict[str, Any]) -> bool:
 def _step_of(run: RunFolder, path: Path) -> int:
     """0 if neither the file's header nor its name says."""
     match = re.search(STEP_IN_NAME, path.relative_to(run.output).as_posix())
-    return int(read_metadata(path).get("ss_steps") or (match[1] if match else 0))
+    return _header_step(path) or (int(match[1]) if match else 0)
 
 
 def _model_files(folder: Path) -> list[str]:
