@@ -61,7 +61,7 @@ def reader(photos, train, monkeypatch):
 @pytest.mark.slow
 def test_the_documented_commands_work(page, reader, capsys):
     for command in commands(page):
-        words = shlex.split(re.sub(r"--checkpoint \d+", "--checkpoint 2", command))[1:]
+        words = shlex.split(re.sub(r"(?<=checkpoint )\d+", "2", command))[1:]
         if SLOW.search(command):
             assert cli.app.parse_args(words, exit_on_error=False)[0].__name__ == words[0]
         else:

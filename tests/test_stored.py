@@ -105,7 +105,7 @@ def test_a_stored_choice_of_checkpoint_stays_the_result(command, listener):
     chosen = sha256(run / "checkpoints/step-000001/lora.safetensors")
     for _ in range(2):
         status = dreamtune.status(run, reporter=listener)
-        assert (status["state"], status["step"], status["recommended"]) == ("finished", 2, 1)
+        assert (status["state"], status["step"], status["recommended"]) == ("finished", 2, None)
         assert status["result"] == {
             "step": 1,
             "why": "best",
