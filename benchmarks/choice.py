@@ -21,7 +21,7 @@ RUNS: dict[str, dict[str, Any]] = {
 
 
 def scores(kind: str, seed: int, folder: Path, **options: Any) -> dict[str, Any]:
-    """The seed decides both the training and the pictures."""
+    """The seed decides both the training and the images."""
     common: dict[str, Any] = {"seed": seed, "device": "cpu", "precision": "fp32", "reporter": dreamtune.Reporter()}
     data, recipe = write_pictures(folder / "pictures")[0].parent, RECIPE | RUNS[kind]
     run = dreamtune.train(data, output=folder / f"{kind}-{seed}", **recipe | common)

@@ -78,7 +78,7 @@ def stock(job: Job, compile_mode: str | None = None) -> list[float]:
 
 
 def stock_drawing(job: Job) -> list[float]:
-    """A whole picture counts as one step."""
+    """A whole image counts as one step."""
     from diffusers import DiffusionPipeline, DPMSolverMultistepScheduler
 
     pipeline = DiffusionPipeline.from_pretrained(job.model, dtype=DTYPES[job.precision]).to(job.device)
@@ -88,13 +88,13 @@ def stock_drawing(job: Job) -> list[float]:
 
 
 def ours_drawing(job: Job) -> list[float]:
-    from dreamtune.families.locate import locate
-    from dreamtune.families.registry import open_model
-    from dreamtune.sampling import Prompt, Sampler
+    from dreamtune.models.registry import open_model
+    from dreamtune.models.sources.locate import locate
+    from dreamtune.sampling.sampler import Prompt, Sampler
 
     model = open_model(locate(str(job.model)), Runtime(torch.device(job.device), job.precision))
     sampler = Sampler(model, Preview(resolution=job.resolution, steps=DRAWING_STEPS))
-    return _timed(lambda: list(sampler.draw(Prompt.encode(model, "a dog"))), job)
+    return _timed(lambda: list(sampler.generate(Prompt.encode(model, "a dog"))), job)
 
 
 def _timed(work: Callable[[], object], job: Job) -> list[float]:

@@ -19,15 +19,15 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import contenders, standins
 from dreamtune.adapters.methods import make_trainable
-from dreamtune.families.published import SCHEDULER
-from dreamtune.families.registry import open_model
-from dreamtune.families.source import Source
+from dreamtune.memory.planner import Planner
+from dreamtune.models.registry import open_model
+from dreamtune.models.source import Source
+from dreamtune.models.sources.published import SCHEDULER
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import GIB, MemoryPlan
 from dreamtune.settings import Resolved, Settings
 from dreamtune.settings.recipes import resolve
 from dreamtune.training.objective import Objective
-from dreamtune.training.planner import Planner
 from dreamtune.training.step import Step
 
 HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -99,7 +99,9 @@ def planned(kind: str, options: dict[str, Any], gib: float) -> tuple[Source, Res
     parts: Any = {part: Unbuilt(part, config) for part, config in standins.configs(kind).items()}
     source = Source(kind, {}, SCHEDULER | {"prediction_type": standins.KINDS[kind][1]}, parts)
     side = source.native_resolution
-    settings = resolve(Settings(data="-", **options), family=source.family, resolution=side, images=5, captioned=False)
+    settings = resolve(
+        Settings(data="-", **options), family=source.family.name, resolution=side, images=5, captioned=False
+    )
     planner = Planner(source, settings, CARD, [(side, side)])
     return source, settings, planner, planner.choose(gib * GIB, PLENTY)
 
@@ -126,9 +128,9 @@ def faking() -> Iterator[None]:
         return with_fake_weights(network, dtype)
 
     with (
-        patch("dreamtune.families.sd.load_network", load),
+        patch("dreamtune.models.sd.sd.load_network", load),
         patch("dreamtune.adapters.methods.load_network", load),
-        patch("dreamtune.families.sd.choose_kernels"),
+        patch("dreamtune.models.sd.sd.choose_kernels"),
         patch.object(Source, "attends_in_chunks", return_value=False),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
@@ -153,10 +155,10 @@ def count_ours(source: Source, settings: Resolved, planner: Planner, plan: Memor
                 "latents": torch.empty(rows, 4, side, side),
             }
 
-        batch = conditioning(plan.rows) | {"weight": torch.empty(plan.rows)}
+        batch = conditioning(plan.micro_batch) | {"weight": torch.empty(plan.micro_batch)}
         batch["noise"] = batch["latents"].clone()
         if settings.train_text_encoder:
-            batch["tokens"] = torch.empty(plan.rows, 1, 1, 77, dtype=torch.long)
+            batch["tokens"] = torch.empty(plan.micro_batch, 1, 1, 77, dtype=torch.long)
         return counted(lambda: (step.accumulate(batch), step.update()))
 
 
@@ -180,7 +182,7 @@ def main() -> None:
         source, settings, planner, plan = planned(kind, options, 80)
         ours = count_ours(source, settings, planner, plan)
         comparable = settings.method == "lora" and not plan.recomputed
-        stock = f"{count_stock(source, settings, plan.rows).operations:,}" if comparable else ""
+        stock = f"{count_stock(source, settings, plan.micro_batch).operations:,}" if comparable else ""
         print(f"| {case} | {ours.operations:,} | {stock} | {ours.host_reads} |", flush=True)
 
 

@@ -25,7 +25,7 @@ def write_photos(folder: Path, count: int, *, captions: bool = False) -> None:
         coarse = Image.fromarray(rng.integers(256, size=(24, 24, 3), dtype=np.uint8))
         coarse.resize(SIZES[number % len(SIZES)], Image.Resampling.BILINEAR).save(folder / f"{number}.jpg")
         if captions:
-            (folder / f"{number}.txt").write_text(f"picture number {number}")
+            (folder / f"{number}.txt").write_text(f"image number {number}")
 
 
 def check(folder: Path) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""The protocol of the DreamBooth paper (arXiv 2208.12242): 30 subjects, 25 prompts each, 4 pictures a prompt.
+"""The protocol of the DreamBooth paper (arXiv 2208.12242): 30 subjects, 25 prompts each, 4 images a prompt.
 
 python -m benchmarks.dreambooth DATASET --model sd15
 

@@ -22,8 +22,8 @@ from PIL import Image
 
 import dreamtune
 from dreamtune.api.demo import GUIDANCE, POSES
+from dreamtune.data.sheets import sheet
 from dreamtune.miniature.drawing import CHARACTER, COLOURS, Canvas, Creature
-from dreamtune.sheets import sheet
 from dreamtune.training.previews import Previews
 
 PROMPT = "a sks creature"
@@ -83,7 +83,7 @@ def teach(creature: Creature, folder: Path) -> tuple[Path, float]:
     photos.mkdir(parents=True)
     for background, pose in POSES.items():
         portrait(creature, COLOURS[background], pose).save(photos / f"{background}.png")
-    draw = Previews.draw
+    draw = Previews.generate
     seconds = []
 
     def timed(*arguments: Any) -> None:
@@ -92,7 +92,7 @@ def teach(creature: Creature, folder: Path) -> tuple[Path, float]:
         seconds.append(process_time() - began)
 
     began = process_time()
-    with patch.object(Previews, "draw", timed):
+    with patch.object(Previews, "generate", timed):
         run = dreamtune.train(photos, prompt=PROMPT, model="miniature", output=folder / "run", reporter=QUIET)
     return run, sum(seconds) / (process_time() - began)
 

@@ -13,7 +13,7 @@ import torch
 from dreamtune import Reporter
 from dreamtune.api.check import read_group, typical_views
 from dreamtune.evaluation.encoders import Dino
-from dreamtune.families.pretrained import load_pretrained
+from dreamtune.hub.pretrained import load_pretrained
 from dreamtune.settings import Concept
 from dreamtune.settings.evaluate import EvaluateSettings
 

@@ -54,14 +54,14 @@ def flops(trainer: Trainer) -> int:
     """Of the products and convolutions in a pass, forwards and backwards."""
     in_place = {torch.ops.aten.addmm_: lambda _, first, second, **__: 2 * first[0] * first[1] * second[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        trainer.step.accumulate(trainer.model.runtime.send(trainer.feed.batches(0)[0]))
+        trainer.step.accumulate(trainer.model.runtime.send(trainer.batcher.batches(0)[0]))
     trainer.step.clear()
     return counter.get_total_flops()
 
 
 def seconds(trainer: Trainer, step: int) -> float:
     began = time.perf_counter()
-    trainer.runner(trainer.feed.batches(step), 1.0)
+    trainer.runner(trainer.batcher.batches(step), 1.0)
     trainer.step.metrics.tolist()
     return time.perf_counter() - began
 

@@ -13,10 +13,10 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks.counts import PLENTY, planned
-from dreamtune.families.footprint import Footprint
-from dreamtune.runtime.launch import joined, started
-from dreamtune.runtime.team import Team
-from dreamtune.training.exchange import BUCKET_BYTES, Exchange
+from dreamtune.distributed.gradient_sync import BUCKET_BYTES, GradientSync
+from dreamtune.distributed.launch import joined, started
+from dreamtune.distributed.world import World
+from dreamtune.models.sd.footprint import Footprint
 
 # The model, the method, and an assumed time of one card's step in seconds.
 WORK = {"SD 1.5 LoRA, batch 1": ("sd15", "lora", 0.025), "SDXL LoRA, batch 1": ("sdxl", "lora", 0.13)}
@@ -39,15 +39,17 @@ def efficiency(size: int, step: float, link: tuple[int, float, float], *, overla
     return step / (step + max(0, ring - BACKWARD_SHARE * step * overlapped))
 
 
-def measure(team: Team) -> None:
+def measure(world: World) -> None:
     def median(work: Callable[[], object], times: int) -> float:
         return statistics.median(timeit.repeat(work, number=1, repeat=times))
 
     print("| Work | MB a step | Two processes on loopback, ms | " + " | ".join(LINKS) + " |\n" + "|---" * 6 + "|")
     for name, (kind, method, step) in WORK.items():
         size = gradient_bytes(kind, method)
-        exchange = Exchange([*torch.zeros(size // 4).split(BUCKET_BYTES // 4), torch.zeros(2)], team)
-        seconds = median(exchange.finish, 3 if method == "full" else 50) + median(partial(team.any, False, False), 50)
+        gradient_sync = GradientSync([*torch.zeros(size // 4).split(BUCKET_BYTES // 4), torch.zeros(2)], world)
+        seconds = median(gradient_sync.finish, 3 if method == "full" else 50) + median(
+            partial(world.any, False, False), 50
+        )
         speeds = (link[0] * efficiency(size, step, link, overlapped=method == "full") for link in LINKS.values())
         print(
             f"| {name} | {size / 1e6:,.1f} | {seconds * 1000:,.1f} | " + " | ".join(f"{x:.1f}x" for x in speeds) + " |"
@@ -57,6 +59,6 @@ def measure(team: Team) -> None:
 
 if __name__ == "__main__":
     with TemporaryDirectory() as folder:
-        own = Team.launched()
-        with joined(own) if own.size > 1 else started(2, ["-m", "benchmarks.scaling"], Path(folder)) as team:
-            measure(team)
+        own = World.launched()
+        with joined(own) if own.size > 1 else started(2, ["-m", "benchmarks.scaling"], Path(folder)) as world:
+            measure(world)

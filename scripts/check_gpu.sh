@@ -30,7 +30,7 @@ run_part() {
             # The machine's own pytest plugins stay out.
             local options=(-m gpu -ra -p no:cacheprovider)
             "$python" -c "import xdist" 2>/dev/null && options+=(-p xdist.plugin -n auto --maxprocesses 4)
-            PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$python" -m pytest "${options[@]}" tests/test_gpu.py tests/test_eight_bit.py
+            PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$python" -m pytest "${options[@]}" tests/training/test_gpu.py tests/training/test_eight_bit.py
             ;;
         step) "$python" -m benchmarks sd15-lora sd15-lora-batch16 ;;
         profile) "$python" -m benchmarks sd15-lora --profile ;;

@@ -39,7 +39,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def photos(tmp_path):
-    """Five pictures in three shapes."""
+    """Five images in three shapes."""
     folder = tmp_path / "photos"
     folder.mkdir()
     for number, size in enumerate([(64, 64), (64, 64), (96, 96), (160, 96), (96, 160)]):

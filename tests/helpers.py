@@ -46,7 +46,7 @@ def photo(size=(64, 64), seed=0):
 
 
 def distance(first, second):
-    """Mean difference of two pictures, in levels of 255."""
+    """Mean difference of two images, in levels of 255."""
     return np.abs(np.asarray(first, dtype=float) - np.asarray(second, dtype=float)).mean()
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from dreamtune import Settings
 from dreamtune.cli import main
-from dreamtune.families import sd
+from dreamtune.models.sd import sd
 from dreamtune.settings.recipes import folder_name, resolve
 from tests.helpers import fingerprint, metrics
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dreamtune
-from dreamtune.families.locate import SHORT_NAMES
+from dreamtune.models.sources.locate import SHORT_NAMES
 from dreamtune.settings.train import TABLES
 from dreamtune.web.library import Library
 from tests.helpers import metrics, photo, stock_pipeline

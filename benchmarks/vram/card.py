@@ -51,7 +51,7 @@ class Card:
                 patch("torch.get_device_module", lambda _: self),
                 patch.multiple(torch.cuda, **{name: getattr(self, name) for name in calls}),
                 patch("torch.nn.functional.scaled_dot_product_attention", attention),
-                patch("dreamtune.families.sd.scaled_dot_product_attention", attention),
+                patch("dreamtune.models.sd.sd.scaled_dot_product_attention", attention),
                 Operators(self),
             ):
                 stack.enter_context(change)

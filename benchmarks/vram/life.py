@@ -14,8 +14,8 @@ from PIL import Image
 import dreamtune
 from benchmarks.vram.card import Card, Trace
 from benchmarks.vram.weightless import weightless
+from dreamtune.memory.planner import Planner
 from dreamtune.runtime.memory import GIB, MemoryPlan
-from dreamtune.training.planner import Planner
 
 # Of the photos, in turn. The largest comes twice, so that it fills a batch.
 SHAPES = [(1, 1), (3, 4), (1, 1), (3, 2), (9, 16), (4, 3), (2, 3)]

@@ -19,20 +19,21 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import dreamtune.api.evaluate
 import dreamtune.run.execution
-import dreamtune.run.loading
+import dreamtune.run.generating
 from benchmarks import standins
 from benchmarks.vram.card import Card, Trace
 from dreamtune import files
-from dreamtune.families import loading, pretrained
-from dreamtune.families.parts import NETWORKS, FolderPart
-from dreamtune.families.published import TOKENIZER
-from dreamtune.families.sd import StableDiffusion
-from dreamtune.families.source import Source
+from dreamtune.hub import pretrained
+from dreamtune.models.sd.sd import StableDiffusion
+from dreamtune.models.source import Source
+from dreamtune.models.sources import loading
+from dreamtune.models.sources.parts import NETWORKS, FolderPart
+from dreamtune.models.sources.published import TOKENIZER
 from dreamtune.run.written import Stamp
-from dreamtune.runtime import tensors as tensor_files
 from dreamtune.runtime.graphs import shapes
-from dreamtune.runtime.tensors import CHECKSUM, TYPE_NAMES, Tensors
-from dreamtune.training.health import Health
+from dreamtune.tensors import named as tensor_files
+from dreamtune.tensors.named import CHECKSUM, TYPE_NAMES, Tensors
+from dreamtune.training.breakdown import Health
 from dreamtune.training.step import Step
 
 NO_CHECKSUM = "0" * 8
@@ -88,7 +89,7 @@ def weightless(card: Card, traces: dict[Hashable, Trace]) -> Iterator[None]:
             *_everywhere(pretrained.load_weights, _load_judge),
             patch.object(Tensor, "isfinite", _isfinite),
             *_everywhere(loading.stored_weights, _stored_weights),
-            patch("dreamtune.families.probe.probe", return_value=None),  # it runs on the CPU
+            patch("dreamtune.models.sources.probe.probe", return_value=None),  # it runs on the CPU
             *_everywhere(files.file_digest, str),
             patch.object(Stamp, "of", _unread_stamp),
             patch("dreamtune.api.train.check_disk_space"),

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.events import Reporter
+from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.stopping import Stopped
 from dreamtune.settings import CheckSettings, ConvertSettings, SampleSettings, Settings
-from dreamtune.stopping import Stopped
 
 if TYPE_CHECKING:
     from dreamtune.api.caption import caption

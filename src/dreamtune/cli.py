@@ -71,7 +71,7 @@ def train(*data: str, **given: Any) -> None:
 @app.command
 @with_flags(SampleSettings, "source")
 def sample(*source: str, **given: Any) -> None:
-    """Draw pictures with a run's result, or with any model."""
+    """Draw images with a run's result, or with any model."""
     dreamtune.sample(*source, **given)
 
 
@@ -131,9 +131,7 @@ def doctor(
 
 
 @app.command
-def demo(
-    *, output: Annotated[Path, Parameter(help="Folder for the pictures and the run.")] = Path("runs/demo")
-) -> None:
+def demo(*, output: Annotated[Path, Parameter(help="Folder for the images and the run.")] = Path("runs/demo")) -> None:
     """Check the install: teach a miniature model a new character, offline."""
     dreamtune.demo(output)
 

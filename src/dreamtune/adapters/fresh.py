@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.loading import TEXT_MODEL, skeleton
-from dreamtune.families.registry import Model
-from dreamtune.families.source import Source
 from dreamtune.formats.lora.layers import KronLayer, Layer, Lora, LoraLayer, Place
+from dreamtune.models.model import Model
+from dreamtune.models.source import Source
+from dreamtune.models.sources.loading import TEXT_MODEL, skeleton
 from dreamtune.settings import Layers, Resolved
 
 TEXT_ATTENTION = r"|self_attn\.([qkv]|out)_proj"

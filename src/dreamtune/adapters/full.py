@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Masters:
+class MasterWeights:
     """The fp32 weights that learn. They may lie in system memory, together with all that the optimizer keeps."""
 
     def __init__(self, working: Mapping[str, nn.Parameter], exact: Mapping[str, Tensor], device: torch.device) -> None:

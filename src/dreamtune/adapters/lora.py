@@ -8,10 +8,10 @@ from torch import Tensor
 
 from dreamtune.adapters.pack import Pack
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.loading import TEXT_MODEL
-from dreamtune.families.registry import Model
 from dreamtune.formats.lora.layers import Layer, Lora
-from dreamtune.runtime.tensors import Tensors
+from dreamtune.models.model import Model
+from dreamtune.models.sources.loading import TEXT_MODEL
+from dreamtune.tensors.named import Tensors
 
 KEPT = "kept."  # with a network's name, the entry of a batch that holds its dropout
 

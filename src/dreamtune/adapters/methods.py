@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from dreamtune.adapters.fresh import fresh_lora
-from dreamtune.adapters.full import Masters
+from dreamtune.adapters.full import MasterWeights
 from dreamtune.adapters.lora import apply_lora
 from dreamtune.adapters.regularizers import NormLimit, draw_dropout
-from dreamtune.events import Reporter
-from dreamtune.families.loading import TEXT_MODEL, load_network
-from dreamtune.families.registry import Model
-from dreamtune.families.source import Source
 from dreamtune.formats.embedding import read_embedding
 from dreamtune.formats.lora import Lora, read_lora_file
 from dreamtune.formats.lora.layers import tensors_of, with_tensors
 from dreamtune.formats.names import embedding_beside
+from dreamtune.models.model import Model
+from dreamtune.models.source import Source
+from dreamtune.models.sources.loading import TEXT_MODEL, load_network
+from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.memory import MemoryPlan
-from dreamtune.runtime.tensors import Tensors
 from dreamtune.settings import Resolved, Settings
+from dreamtune.tensors.named import Tensors
 
 TOKEN = "token."  # with a text encoder's name, the weight that holds a new token's vectors
 
@@ -109,5 +109,5 @@ def _full(model: Model, settings: Resolved, plan: MemoryPlan) -> Trainable:
     if plan.bf16_weights or (model.runtime.precision == "fp32" and not plan.offload):
         return Trainable(working, dict(working))
     exact = (pair for part in parts for pair in load_network(model.source, part, torch.float32).named_parameters(part))
-    masters = Masters(working, dict(exact), torch.device("cpu") if plan.offload else model.runtime.device)
+    masters = MasterWeights(working, dict(exact), torch.device("cpu") if plan.offload else model.runtime.device)
     return Trainable(masters.weights, dict(working), masters.refresh)

@@ -8,13 +8,13 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from dreamtune.families.registry import Model
+from dreamtune.models.model import Model
 
 
 def shard(model: Model, parts: Sequence[str], used: Callable[[str], bool]) -> dict[str, Any]:
     """Returns the sharded weights that learn. Slices are fp32, and are gathered in the precision of arithmetic."""
     runtime = model.runtime
-    mesh = DeviceMesh.from_group(runtime.team.group(runtime.device), runtime.device.type)
+    mesh = DeviceMesh.from_group(runtime.world.group(runtime.device), runtime.device.type)
     policy = MixedPrecisionPolicy(runtime.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     weights: dict[str, Any] = {}
     for part in parts:

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from dreamtune.console import reporting
 from dreamtune.data.captions import as_captions
 from dreamtune.data.dataset import refuse_broken
 from dreamtune.data.examples import Example, in_threads, inspect
 from dreamtune.data.folder import SIDE_CARS, Folder
 from dreamtune.data.images import EXTENSIONS, decode, to_srgb
 from dreamtune.errors import DreamtuneError, counted, listed
-from dreamtune.events import Reporter
 from dreamtune.files import check_writable, remove_drafts, replacing, user_path
+from dreamtune.progress.console import reporting
+from dreamtune.progress.reporter import Reporter
 from dreamtune.settings import Concept
 from dreamtune.settings.caption import CaptionSettings
 
@@ -77,8 +77,8 @@ def _names(image: Path) -> tuple[str, str]:
 def _describe(examples: Sequence[Example], settings: CaptionSettings, reporter: Reporter) -> Iterator[str]:
     if not examples:
         return
-    from dreamtune.families.captioner import Captioner
-    from dreamtune.families.pretrained import load_pretrained
+    from dreamtune.captioning.captioner import Captioner
+    from dreamtune.hub.pretrained import load_pretrained
     from dreamtune.runtime.device import Runtime
     from dreamtune.runtime.memory import memory_advice
 

@@ -9,18 +9,18 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from dreamtune.console import reporting
 from dreamtune.data.dataset import read_dataset, refuse_broken
 from dreamtune.data.examples import Skipped, in_threads
+from dreamtune.data.sheets import sheet, spaced
 from dreamtune.data.views import Framing, View, on_grid
 from dreamtune.errors import DreamtuneError, counted, listed
-from dreamtune.events import Reporter
 from dreamtune.files import cache_root, check_writable, digest, replacing, user_path
+from dreamtune.progress.console import reporting
+from dreamtune.progress.reporter import Reporter
 from dreamtune.run.destination import refuse_inside
 from dreamtune.run.plan import Group
 from dreamtune.settings import CheckSettings, Concept
 from dreamtune.settings.file import gather_settings
-from dreamtune.sheets import sheet, spaced
 
 STRIDE, RESOLUTION = 8, 512
 MOST_ON_SHEET, CELL = 96, 160
@@ -43,7 +43,7 @@ def check(
         concepts, seed = _concepts(settings, config, given)
         for folder in filter(None, (settings.dump, settings.sheet and settings.sheet.parent)):
             for concept in concepts:
-                refuse_inside(folder, "the pictures", user_path(concept.data), "the data")
+                refuse_inside(folder, "the images", user_path(concept.data), "the data")
             check_writable(folder)
         groups = [read_group(concept, seed, reporter) for concept in concepts]
         views = [view for group in groups for view in typical_views(group)]
@@ -92,7 +92,7 @@ def _described(view: View, dump: Path | None) -> dict[str, Any]:
 
 
 def _dump(views: Sequence[View], folder: Path, reporter: Reporter) -> Sequence[Path | None]:
-    """The names hold a digest of the picture, so they can replace nothing but an earlier copy of it."""
+    """The names hold a digest of the image, so they can replace nothing but an earlier copy of it."""
     paths = [folder / f"{number:05d}-{digest(view.recipe())[:10]}.png" for number, view in enumerate(views, 1)]
 
     def write(index: int) -> Path:
@@ -100,7 +100,7 @@ def _dump(views: Sequence[View], folder: Path, reporter: Reporter) -> Sequence[P
             views[index].render().save(draft, compress_level=1)
         return paths[index]
 
-    return list(reporter.track("Writing pictures", in_threads(write, range(len(views))), len(views)))
+    return list(reporter.track("Writing images", in_threads(write, range(len(views))), len(views)))
 
 
 def _tell(group: Group, reporter: Reporter) -> None:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from dreamtune.api.check import contact_sheet, typical_views
 from dreamtune.errors import first_line
+from dreamtune.progress.stopping import Stopped, Watch
 from dreamtune.report import write_report
 from dreamtune.run.folder import SHEET_FILE
 from dreamtune.run.images import data_digest
@@ -14,7 +15,6 @@ from dreamtune.run.scores import note_kept
 from dreamtune.run.state import note_activity
 from dreamtune.settings import MemorySettings
 from dreamtune.settings.evaluate import EvaluateSettings
-from dreamtune.stopping import Stopped, Watch
 
 MOST_ON_SHEET = 48
 

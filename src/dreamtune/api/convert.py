@@ -4,23 +4,23 @@ from pathlib import Path
 from typing import Any
 
 from dreamtune.adapters.lora import merged
-from dreamtune.console import reporting
 from dreamtune.errors import DreamtuneError
-from dreamtune.events import Reporter
-from dreamtune.families.loading import stored_weights, updated
-from dreamtune.families.locate import locate
-from dreamtune.families.single_file import with_average
-from dreamtune.families.source import Source
 from dreamtune.files import check_writable, file_digest, remove_drafts, replacing, user_path
 from dreamtune.formats import lora as lora_files
 from dreamtune.formats.metadata import family_metadata, model_metadata
 from dreamtune.formats.pipeline import write_pipeline
 from dreamtune.formats.single_file import write_single_file
+from dreamtune.models.source import Source
+from dreamtune.models.sources.loading import stored_weights, updated
+from dreamtune.models.sources.locate import locate
+from dreamtune.models.sources.single_file import with_average
+from dreamtune.progress.console import reporting
+from dreamtune.progress.reporter import Reporter
 from dreamtune.run.selection import Selected, select
 from dreamtune.runtime.device import DTYPES
-from dreamtune.runtime.tensors import Tensors
-from dreamtune.runtime.weight_files import PICKLE_SUFFIXES, WeightFile
 from dreamtune.settings import ConvertSettings, ModelChoice
+from dreamtune.tensors.named import Tensors
+from dreamtune.tensors.weight_files import PICKLE_SUFFIXES, WeightFile
 from dreamtune.training.checkpoints import trained_weights
 
 FILE_SUFFIXES = (".safetensors", *PICKLE_SUFFIXES)
@@ -103,7 +103,7 @@ def _convert_lora(
     usual = "diffusers" if target.name == lora_files.peft.FILE else "cloneofsimo" if suffix == ".pt" else "kohya"
     layout, pickled, header = settings.layout or usual, suffix in PICKLE_SUFFIXES, WeightFile(path).metadata
     stated = "sdxl" if "xl" in header.get("ss_base_model_version", "") else None
-    family = base.family if base else stated or lora_files.family_of_lora(lora)
+    family = base.family.name if base else stated or lora_files.family_of_lora(lora)
     metadata = family_metadata(family) | {key: text for key, text in header.items() if key.startswith(SHAREABLE)}
     metadata = {key: text for key, text in metadata.items() if "hash" not in key}  # of the bytes that were there
     files = {target: lora}

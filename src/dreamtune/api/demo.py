@@ -7,15 +7,15 @@ from PIL import Image
 
 from dreamtune.api.sample import sample
 from dreamtune.api.train import train
-from dreamtune.console import reporting
+from dreamtune.data.sheets import sheet
 from dreamtune.errors import check_utf8
-from dreamtune.events import Reporter
 from dreamtune.files import check_writable, naming, user_path
 from dreamtune.miniature.drawing import CHARACTER, COLOURS, Canvas
-from dreamtune.sheets import sheet
+from dreamtune.progress.console import reporting
+from dreamtune.progress.reporter import Reporter
 
 CAPTION = "a sks creature on {}"
-# Each training picture's background, and the x, y and radius of the character in it.
+# Each training image's background, and the x, y and radius of the character in it.
 POSES = {
     "blue": (0.50, 0.54, 0.29),
     "white": (0.46, 0.52, 0.27),
@@ -34,7 +34,7 @@ def demo(output: str | Path = "runs/demo", *, reporter: Reporter | None = None) 
         check_utf8("--output", str(output.absolute()))
         pictures = write_pictures(output / "demo-pictures")
         # It must work on any laptop, also one whose card PyTorch cannot use.
-        from dreamtune.runtime.health import idle_card_problem
+        from dreamtune.runtime.installation import idle_card_problem
 
         device = "cpu" if (problem := idle_card_problem()) else "auto"
         run = train(pictures[0].parent, model="miniature", output=output, name="demo", device=device, reporter=reporter)
@@ -44,7 +44,7 @@ def demo(output: str | Path = "runs/demo", *, reporter: Reporter | None = None) 
             for source in ("miniature", run)
         )
         asked, path = f'"{CAPTION.format(" / ".join(NEW_BACKGROUNDS))}"', run / "before-and-after.png"
-        rows = {"The five training pictures": pictures, f"Before: {asked}": before, f"After: {asked}": after}
+        rows = {"The five training images": pictures, f"Before: {asked}": before, f"After: {asked}": after}
         sections = [(heading, [Image.open(file) for file in files]) for heading, files in rows.items()]
         with naming(path):
             sheet(sections, 128, 5).save(path)

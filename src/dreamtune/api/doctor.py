@@ -10,12 +10,12 @@ from tempfile import gettempdir
 import psutil
 import torch
 
-from dreamtune.console import reporting
 from dreamtune.errors import DreamtuneError
-from dreamtune.events import Reporter
 from dreamtune.files import cache_root, check_writable
+from dreamtune.progress.console import reporting
+from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.device import DTYPES, Runtime
-from dreamtune.runtime.health import eight_bit_problem, idle_card_problem, nvidia_driver
+from dreamtune.runtime.installation import eight_bit_problem, idle_card_problem, nvidia_driver
 from dreamtune.selftest.checks import run_checks
 from dreamtune.selftest.table import bug_report
 from dreamtune.settings import HardwareSettings

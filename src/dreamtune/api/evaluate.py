@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from dreamtune.api.check import read_group, typical_views
-from dreamtune.api.gallery import Gallery
-from dreamtune.api.keeping import check_replaceable, keep
-from dreamtune.console import reporting
 from dreamtune.data.dataset import read_dataset
 from dreamtune.errors import DreamtuneError, listed
+from dreamtune.evaluation.generating import Gallery
 from dreamtune.evaluation.prompts import Subject, Trial, trials_for
 from dreamtune.evaluation.rule import LOSS, recommend
 from dreamtune.evaluation.scores import Judge
 from dreamtune.evaluation.table import absences, table
-from dreamtune.events import Reporter
 from dreamtune.files import user_path
+from dreamtune.progress.console import reporting
+from dreamtune.progress.reporter import Reporter
 from dreamtune.report import write_report
 from dreamtune.run.finding import moved_out, named_run, unlinked
 from dreamtune.run.folder import METRICS_FILE, REPORT_FILE, RunFolder
 from dreamtune.run.history import History
 from dreamtune.run.images import MOST_NAMED, data_digest, recorded_images, unknown_images
+from dreamtune.run.keeping import check_replaceable, keep
 from dreamtune.run.ledger import Ledger
 from dreamtune.run.plan import Group
 from dreamtune.run.scores import read_scores, recommendation, write_scores
@@ -55,7 +55,7 @@ def evaluate(run: str | Path = "", *, reporter: Reporter | None = None, **option
                 with scoring(folder):
                     evaluate_locked(folder, settings, reporter)
             if write_report(folder, reporter):
-                reporter.say(f"See the pictures in {folder.path / REPORT_FILE}")
+                reporter.say(f"See the images in {folder.path / REPORT_FILE}")
             return read_scores(folder) or {}
 
 
@@ -74,7 +74,7 @@ def evaluate_locked(run: RunFolder, settings: EvaluateSettings, reporter: Report
     drawn = dict(_draw(gallery, steps, trials))
     runtime = Runtime.choose(settings)
     with (
-        memory_advice("Try --device cpu, which will use the pictures that are drawn."),
+        memory_advice("Try --device cpu, which will use the images that are drawn."),
         capped(runtime, budget_bytes(runtime, settings.memory_gb)),
     ):
         judge = Judge(settings, runtime.device, gallery.reconstructions)

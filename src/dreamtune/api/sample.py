@@ -6,17 +6,17 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from dreamtune.console import reporting
 from dreamtune.errors import counted
-from dreamtune.events import Reporter
 from dreamtune.files import check_writable
+from dreamtune.progress.console import reporting
+from dreamtune.progress.reporter import Reporter
 from dreamtune.run.folder import SAMPLES
 from dreamtune.run.selection import Selected, select
 from dreamtune.settings import SampleSettings
 
 
 def sample(source: str | Path = "", *, reporter: Reporter | None = None, **options: Any) -> list[Path]:
-    """Draws pictures with a run or a model, and returns the PNG files. `options` are `SampleSettings`' fields."""
+    """Draws images with a run or a model, and returns the PNG files. `options` are `SampleSettings`' fields."""
     with reporting(reporter) as reporter:
         settings = SampleSettings.from_mapping(options | {"source": source})
         selected = select(settings)
@@ -30,9 +30,9 @@ def sample(source: str | Path = "", *, reporter: Reporter | None = None, **optio
 
 def write_samples(selected: Selected, settings: SampleSettings, folder: Path, reporter: Reporter) -> Iterator[Path]:
     """Yields each PNG file as it is written, prompt by prompt."""
-    from dreamtune.run.loading import generating_with
+    from dreamtune.run.generating import generating_with
     from dreamtune.runtime.memory import memory_advice
-    from dreamtune.sampling import Prompt, Sampler
+    from dreamtune.sampling.sampler import Prompt, Sampler
 
     if selected.run and not settings.resolution:
         trained = selected.run.settings()
@@ -45,10 +45,10 @@ def write_samples(selected: Selected, settings: SampleSettings, folder: Path, re
     ):
         prompts = [Prompt.encode(model, text, settings.negative_prompt) for text in settings.prompt]
         model.release(*selected.source.text_encoders)
-        pictures = Sampler(model, settings).draw(*prompts, reporter=reporter)
+        pictures = Sampler(model, settings).generate(*prompts, reporter=reporter)
         unused = (path for number in count(1) if not (path := folder / f"{number:04d}.png").exists())
         total = len(prompts) * settings.count
-        for picture, path in zip(reporter.track("Drawing", pictures, total), unused, strict=False):
+        for picture, path in zip(reporter.track("Generating", pictures, total), unused, strict=False):
             weights = selected.weights
             (picture.made_with(weights.step, weights.short_digest) if weights else picture).save(path)
             yield path

@@ -4,10 +4,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dreamtune.console import reporting
 from dreamtune.errors import DreamtuneError
-from dreamtune.events import Reporter
 from dreamtune.files import user_path
+from dreamtune.progress.console import reporting
+from dreamtune.progress.reporter import Reporter
 from dreamtune.report import write_report
 from dreamtune.run.branching import branches
 from dreamtune.run.finding import named_run

@@ -9,10 +9,12 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from dreamtune.api.conclusion import choose_result, reported
-from dreamtune.console import reporting
+from dreamtune.distributed.rank import Rank
+from dreamtune.engines.mindspore.limits import refuse_lacking
 from dreamtune.errors import DreamtuneError
-from dreamtune.events import Reporter
-from dreamtune.ranks import Place
+from dreamtune.progress.console import reporting
+from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.stopping import Watch
 from dreamtune.report import refresh_report
 from dreamtune.run.claim import check_claim
 from dreamtune.run.destination import check_disk_space
@@ -23,11 +25,9 @@ from dreamtune.run.preflight import make_plan
 from dreamtune.run.state import attempt, holding
 from dreamtune.settings import Settings
 from dreamtune.settings.file import SETTINGS_FILE, gather_settings, write_settings
-from dreamtune.stopping import Watch
-from dreamtune.training.mindspore.limits import refuse_lacking
 
 if TYPE_CHECKING:
-    from dreamtune.runtime.team import Team
+    from dreamtune.distributed.world import World
 
 
 def train(
@@ -46,36 +46,36 @@ def train(
 
 
 def run_training(given: Settings, layout: Layout | None, reporter: Reporter) -> Path:
-    if (size := Place.launched().size) > 1:
+    if (size := Rank.launched().size) > 1:
         if given.processes not in (1, size):
             raise DreamtuneError(f"The launcher started {size} processes, and --processes asks for {given.processes}.")
         given = replace(given, processes=size)
     if given.shard and (given.processes == 1 or given.optimizer != "adamw"):
         raise DreamtuneError("--shard needs several --processes, and --optimizer adamw.")
     refuse_lacking(given)
-    with _team(given) as team:
-        plan = make_plan(given, layout, reporter, team)
+    with _world(given) as world:
+        plan = make_plan(given, layout, reporter, world)
         reporter.plan(plan.rows())
-        (_lead if plan.runtime.team.leads else _follow)(plan, reporter)
+        (_lead if plan.runtime.world.is_main else _follow)(plan, reporter)
     return plan.layout.root
 
 
 @contextmanager
-def _team(given: Settings) -> Iterator["Team | None"]:
+def _world(given: Settings) -> Iterator["World | None"]:
     if given.processes == 1:
         yield None  # and torch is not imported before the likelier mistakes are reported
         return
-    from dreamtune.runtime.launch import joined, started
-    from dreamtune.runtime.team import Team
+    from dreamtune.distributed.launch import joined, started
+    from dreamtune.distributed.world import World
 
-    if (launched := Team.launched()).size > 1:
-        with joined(launched) as team:
-            yield team
+    if (launched := World.launched()).size > 1:
+        with joined(launched) as world:
+            yield world
         return
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         write_settings(config := Path(folder, SETTINGS_FILE), given)
-        with started(given.processes, ["-P", "-m", "dreamtune", "train", f"--config={config}"], Path(folder)) as team:
-            yield team
+        with started(given.processes, ["-P", "-m", "dreamtune", "train", f"--config={config}"], Path(folder)) as world:
+            yield world
 
 
 def _lead(plan: Plan, reporter: Reporter) -> None:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from dreamtune.files import cache_root, naming, remove_drafts, replacing
-from dreamtune.runtime.tensors import CHECKSUM, checksum, save_tensors
+from dreamtune.tensors.named import CHECKSUM, checksum, save_tensors
 
 FORMAT = 1
 

@@ -11,8 +11,8 @@ from dreamtune.data.images import EXTENSIONS
 from dreamtune.data.schedule import Stream, generator
 from dreamtune.data.wording import completed
 from dreamtune.errors import DreamtuneError, counted, listed
-from dreamtune.events import Reporter
 from dreamtune.files import digest, may_be_hub_id, user_path
+from dreamtune.progress.reporter import Reporter
 from dreamtune.settings import Concept
 from dreamtune.settings.recipes import held_out
 

@@ -14,7 +14,7 @@ from PIL import UnidentifiedImageError
 
 from dreamtune.data.images import Size, decode, is_blank, mask_levels
 from dreamtune.errors import DreamtuneError, first_line, out_of_system_memory
-from dreamtune.events import Reporter
+from dreamtune.progress.reporter import Reporter
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -78,7 +78,7 @@ def _inspect(entry: Entry) -> Example | Skipped:
         mask = _inspect_mask(entry.mask(), size) if entry.mask else ""
         return Example(entry, hashlib.sha256(content).hexdigest(), size, transparent, animated, is_blank(image), mask)
     except UnidentifiedImageError:
-        return Skipped(entry.name, "not a picture in any known format", broken=True)
+        return Skipped(entry.name, "not an image in any known format", broken=True)
     except Exception as error:  # each decoder has failures of its own
         if out_of_system_memory(error):
             raise
@@ -91,7 +91,7 @@ def _inspect_mask(content: bytes, image: Size) -> str:
     except OSError as error:
         if out_of_system_memory(error):
             raise
-        raise DreamtuneError("its mask is damaged, or not a picture") from error
+        raise DreamtuneError("its mask is damaged, or not an image") from error
     if not math.isclose(width / height, image[0] / image[1], rel_tol=0.02):
         raise DreamtuneError(f"it is {image[0]}x{image[1]}, and its mask is of another shape: {width}x{height}")
     if np.asarray(mask_levels(mask)).max() <= 2:  # as are masks of 0 and 1, and black paint on a transparent layer

@@ -13,8 +13,8 @@ from dreamtune.data.captions import CAPTION_COLUMNS, as_captions, caption_column
 from dreamtune.data.examples import Entry
 from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.files import user_path
-from dreamtune.runtime import hub
-from dreamtune.runtime.libraries import offline
+from dreamtune.hub import requests as hub
+from dreamtune.hub.silence import offline
 from dreamtune.settings import Concept
 
 # diffusers' examples moved from the one to the other.
@@ -49,7 +49,7 @@ def _load(concept: Concept, notes: list[str]) -> Any:
     if data in WITHDRAWN and not path.exists():
         with suppress(ConnectionError, FileNotFoundError), offline():
             return load(data)
-        notes.append(f"{data} was withdrawn from the Hub. Using {WITHDRAWN[data]}, which has other pictures.")
+        notes.append(f"{data} was withdrawn from the Hub. Using {WITHDRAWN[data]}, which has other images.")
         data = WITHDRAWN[data]
     if not path.exists():
         return _download(data, load)

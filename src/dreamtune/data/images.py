@@ -1,4 +1,4 @@
-"""Turns the bytes of a picture into what a viewer would show: upright, opaque, 8-bit sRGB."""
+"""Turns the bytes of an image into what a viewer would show: upright, opaque, 8-bit sRGB."""
 
 from contextlib import suppress
 from io import BytesIO
@@ -45,7 +45,7 @@ def read_image(path: Path) -> bytes:
 
 
 def decode(content: bytes, short_side: int) -> tuple[Image.Image, Size]:
-    """The picture and its full size. A large JPEG comes reduced, but with at least `short_side` pixels each way."""
+    """The image and its full size. A large JPEG comes reduced, but with at least `short_side` pixels each way."""
     image = Image.open(BytesIO(content), formats=FORMATS)
     width, height = image.size
     if width * height > MOST_PIXELS:

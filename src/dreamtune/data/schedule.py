@@ -44,7 +44,7 @@ def generator(seed: int, *place: int) -> np.random.Generator:
 
 
 @dataclass(frozen=True)
-class Row:
+class Sample:
     view: View
     caption: str
     weight: float  # its share of the step's loss
@@ -96,11 +96,11 @@ class _Round:
         self._after_order = rng.bit_generator.state
         self._bookmarks = [generator(*key, Stream.CAPTIONS).bit_generator.state]
 
-    def row(self, place: int) -> Row:
+    def row(self, place: int) -> Sample:
         view, caption = next(self._choices(place, place + 1))
         concept = self._concept
         caption = varied(caption, concept, self._wording(place), self._token)
-        return Row(view, caption, concept.weight, unmasked=_unmasked(view, concept))
+        return Sample(view, caption, concept.weight, unmasked=_unmasked(view, concept))
 
     def _choices(self, start: int, stop: int) -> Iterator[tuple[View, str]]:
         """The view and the plain caption at each of these places."""
@@ -137,7 +137,7 @@ class _Cycle:
         rounds_an_epoch = length // len(views) + 2
         self._round = lru_cache(rounds_an_epoch)(lambda number: _Round(views, concept, token, (*key, number)))
 
-    def row(self, epoch: int, index: int) -> Row:
+    def row(self, epoch: int, index: int) -> Sample:
         number, place = divmod(epoch * self.length + index, len(self._views))
         return self._round(number).row(place)
 
@@ -168,7 +168,7 @@ class Schedule:
         self.steps_per_epoch = math.ceil(self.image_count / total_batch)
         self._epoch = lru_cache(1)(self._plan_epoch)
 
-    def rows(self, step: int) -> list[Row]:
+    def samples(self, step: int) -> list[Sample]:
         """The rows of a step, counted from 0. Their weights make the loss mean(images) + weight x mean(class)."""
         epoch, index = divmod(step, self.steps_per_epoch)
         numbers = self._epoch(epoch)[index * self._total_batch : (index + 1) * self._total_batch]
@@ -176,7 +176,7 @@ class Schedule:
         rows = [pick[0] for pick in picks] + [row for pick in picks for row in pick[1:]]
         return [replace(row, weight=row.weight / len(picks), position=position) for position, row in enumerate(rows)]
 
-    def validation_rows(self) -> list[Row]:
+    def validation_samples(self) -> list[Sample]:
         """The held-out images, or else some of those trained on. Few images stand several times."""
         pool = [(subject.framing, image) for subject in self._subjects for image in subject.held_out]
         count = max(FEWEST_VALIDATION_ROWS, len(pool))
@@ -185,7 +185,7 @@ class Schedule:
         for position in range(count):
             framing, image = pool[order[position % len(pool)]]
             view = framing.typical_view(image)
-            rows.append(Row(view, image.entry.captions[0], 1 / count, position, _unmasked(view, framing.concept)))
+            rows.append(Sample(view, image.entry.captions[0], 1 / count, position, _unmasked(view, framing.concept)))
         return rows
 
     def _cycles_of(self, subject: Subject, number: int, token: str | None) -> list[_Cycle]:
@@ -201,7 +201,7 @@ class Schedule:
         class_views = [framing.views(image) for image in subject.class_images]
         return [own, _Cycle(class_views, plain, length, (self.seed, Stream.CLASS_IMAGES, number))]
 
-    def _pick(self, epoch: int, number: int) -> list[Row]:
+    def _pick(self, epoch: int, number: int) -> list[Sample]:
         subject = bisect_right(self._starts, number) - 1
         return [cycle.row(epoch, number - self._starts[subject]) for cycle in self._cycles[subject]]
 
@@ -230,8 +230,8 @@ def _in_steps(picks: Indices, buckets: Indices, size: int) -> Indices:
 
 
 def split(
-    rows: Sequence[Row], most: int, shape: Callable[[Row], Hashable] = lambda row: row.view.size
-) -> list[list[Row]]:
+    rows: Sequence[Sample], most: int, shape: Callable[[Sample], Hashable] = lambda row: row.view.size
+) -> list[list[Sample]]:
     """A step's rows as batches of one shape each."""
     return [chunk for bucket in _by_size(rows, shape) for chunk in chunks(bucket, most)]
 

@@ -2,16 +2,16 @@
 
 import os
 
+from dreamtune.distributed.rank import Rank
 from dreamtune.dropin.flags import Given
-from dreamtune.dropin.shared import Job
+from dreamtune.dropin.translation import Job
 from dreamtune.errors import DreamtuneError
-from dreamtune.ranks import Place
 from dreamtune.settings import HardwareSettings
 
 
 def asked_processes(launch: Given, given: Given) -> int:
     several = launch["multi_gpu"] or given["distributed"]
-    if (launched := Place.launched().size) > 1:
+    if (launched := Rank.launched().size) > 1:
         return launched
     if launch["num_machines"] > 1:
         raise DreamtuneError("For several machines, keep the launcher, and put -m dreamtune before the script's name.")
@@ -29,7 +29,7 @@ def asked_processes(launch: Given, given: Given) -> int:
 def fit_to_devices(job: Job, launch: Given) -> None:
     from dreamtune.runtime.device import Runtime, devices
 
-    options, notes, launched = job.options, job.given.notes, Place.launched().size
+    options, notes, launched = job.options, job.given.notes, Rank.launched().size
     allowed = devices(_device(launch, job.cards or launch["gpu_ids"] or "all"))
     # On a CPU processes gain little, and on Windows they would risk a network library for it.
     room = (os.cpu_count() or 1) if allowed[0].type == "cpu" and os.name != "nt" else len(allowed)
@@ -47,7 +47,7 @@ def fit_to_devices(job: Job, launch: Given) -> None:
         options["device"] = "cpu"
     elif [device.index for device in allowed] not in ([None], list(range(len(allowed)))):
         options["device"] = f"{allowed[0].type}:{','.join(str(device.index) for device in allowed[:processes])}"
-    runtime = Runtime.choose(HardwareSettings(device=str(allowed[Place.launched().local_rank % len(allowed)])))
+    runtime = Runtime.choose(HardwareSettings(device=str(allowed[Rank.launched().local_rank % len(allowed)])))
     if options.get("engine") != "mindspore" and not runtime.runs_well_in(options["precision"]):
         notes.append(f"{runtime.describe()} has no usable {options['precision']}. Training in {runtime.precision}.")
         options["precision"] = "auto"

@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dreamtune.api.train import run_training
-from dreamtune.console import reporting
-from dreamtune.dropin import diffusers, forks, kohya, pinkney
+from dreamtune.distributed.rank import Rank
+from dreamtune.dropin.diffusers import forks
+from dreamtune.dropin.diffusers import scripts as diffusers
 from dreamtune.dropin.flags import LAUNCHER, Flag, Given, Parser, needless, refused
 from dreamtune.dropin.hardware import asked_processes, fit_to_devices
-from dreamtune.dropin.shared import Job, Tool
+from dreamtune.dropin.kohya import scripts as kohya
+from dreamtune.dropin.pinkney import scripts as pinkney
+from dreamtune.dropin.translation import Job, Tool
 from dreamtune.errors import DreamtuneError
-from dreamtune.events import Reporter
-from dreamtune.ranks import Place
+from dreamtune.progress.console import reporting
+from dreamtune.progress.reporter import Reporter
 from dreamtune.run.finding import beside, moved_out
 from dreamtune.run.layout import Layout
 from dreamtune.settings import Settings
@@ -77,7 +80,7 @@ def run_script(words: Sequence[str | Path], *, reporter: Reporter | None = None)
         translation = translate([str(word) for word in words])
         for note in translation.notes:
             reporter.say(note)
-        if Place.launched().leads and translation.settings.output == beside(translation.layout.root):
+        if Rank.launched().is_main and translation.settings.output == beside(translation.layout.root):
             moved_out(translation.layout.root, reporter)
         reporter.say(f"The same training as a native command:\n  {native_command(translation.settings)}")
         return run_training(translation.settings, translation.layout, reporter)

@@ -1,1 +1,1 @@
-"""Which prompts a run is tried on, how its pictures are scored, and which checkpoint that recommends."""
+"""Which prompts a run is tried on, how its images are scored, and which checkpoint that recommends."""

@@ -1,4 +1,4 @@
-"""Pictures and prompts as unit vectors, whose products are the scores."""
+"""Images and prompts as unit vectors, whose products are the scores."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.pretrained import load_image_processor, load_tokenizer, load_weights
+from dreamtune.hub.pretrained import load_image_processor, load_tokenizer, load_weights
 
 BATCH = 16
 
@@ -39,7 +39,7 @@ class Dino:
 
 
 class Clip(Dino):
-    """Puts text in the same space as pictures."""
+    """Puts text in the same space as images."""
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         super().__init__(folder, device)

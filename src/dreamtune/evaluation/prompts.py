@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
+from dreamtune.data.sheets import spaced
 from dreamtune.data.views import View
 from dreamtune.data.wording import word_pattern
-from dreamtune.sheets import spaced
 
 # The first asks for just what was trained. The others show whether the subject can still be put somewhere new.
 SCENES = ("", "in deep snow", "on a busy street at night", "in a meadow of flowers")
@@ -14,7 +14,7 @@ SCENES = ("", "in deep snow", "on a busy street at night", "in a meadow of flowe
 
 @dataclass(frozen=True)
 class Trial:
-    """A prompt, and the training pictures that its pictures should resemble."""
+    """A prompt, and the training images that its images should resemble."""
 
     prompt: str
     meaning: str  # the prompt as CLIP reads it

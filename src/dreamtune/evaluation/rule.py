@@ -27,7 +27,7 @@ def recommend(base: Row, rows: Sequence[Row]) -> tuple[int, str]:
     key = next((key for key in ("likeness", "clip_i") if base.get(key) is not None), None)
     if not key:
         step, words = _by_loss(rows)
-        return step, f"No picture could be scored, so this is {words}."
+        return step, f"No image could be scored, so this is {words}."
     name, best = "likeness" if key == "likeness" else TITLES[key], max(row[key] for row in rows)
     if best - base[key] <= NOISE:
         near = [row for row in rows if row[key] >= best - NOISE]

@@ -15,7 +15,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.evaluation.encoders import Clip, Dino
 from dreamtune.evaluation.prompts import Trial
 from dreamtune.evaluation.rule import TITLES
-from dreamtune.families.pretrained import load_pretrained
+from dreamtune.hub.pretrained import load_pretrained
 from dreamtune.settings.evaluate import NO_MODEL, EvaluateSettings
 
 Reconstructions = Callable[[Sequence[View]], Sequence[Path]]

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.source import Source
-from dreamtune.runtime.tensors import Tensors, save_tensors
-from dreamtune.runtime.weight_files import WeightFile
+from dreamtune.models.source import Source
+from dreamtune.tensors.named import Tensors, save_tensors
+from dreamtune.tensors.weight_files import WeightFile
 
 WORD = "dreamtune.token"
 SDXL_KEYS = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}

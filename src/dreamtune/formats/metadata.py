@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from dreamtune.families.source import Source
+from dreamtune.models.source import Source
 from dreamtune.settings import Resolved
 
 STABILITY = "https://github.com/Stability-AI/generative-models"
@@ -20,7 +20,7 @@ def model_metadata(source: Source, title: str, size: tuple[int, int] | None = No
     width, height = size or source.size(None)
     return {
         "modelspec.sai_model_spec": "1.0.1",
-        "modelspec.architecture": _names(source.family, source.v_prediction)[1],
+        "modelspec.architecture": _names(source.family.name, source.v_prediction)[1],
         "modelspec.implementation": STABILITY,
         "modelspec.title": title,
         "modelspec.resolution": f"{width}x{height}",
@@ -36,12 +36,12 @@ def family_metadata(family: str) -> dict[str, str]:
 
 def lora_metadata(source: Source, settings: Resolved, step: int, images: int) -> dict[str, str]:
     size = source.size(settings.resolution, settings.height)
-    version, architecture = _names(source.family, source.v_prediction)
+    version, architecture = _names(source.family.name, source.v_prediction)
     values = {
         "ss_output_name": settings.name,
         "ss_sd_model_name": source.title,
         "ss_base_model_version": version,
-        "ss_v2": source.family == "sd2",
+        "ss_v2": source.family.name == "sd2",
         "ss_network_module": "networks.lora" if settings.method == "lora" else "lycoris.kohya",
         "ss_clip_skip": settings.clip_skip,
         "ss_network_dim": settings.rank,
@@ -56,6 +56,6 @@ def lora_metadata(source: Source, settings: Resolved, step: int, images: int) ->
         "ss_max_train_steps": settings.steps,
         "ss_seed": settings.seed,
         "modelspec.architecture": f"{architecture}/lora",
-        "modelspec.implementation": STABILITY if source.family == "sdxl" else "diffusers",
+        "modelspec.implementation": STABILITY if source.family.name == "sdxl" else "diffusers",
     }
     return model_metadata(source, settings.name, size) | {key: str(value) for key, value in values.items()}

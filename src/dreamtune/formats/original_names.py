@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dreamtune.runtime.tensors import Tensors
+from dreamtune.tensors.named import Tensors
 
 Renames = Mapping[str, str]
 

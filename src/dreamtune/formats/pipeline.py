@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dreamtune.families.parts import NETWORKS
-from dreamtune.families.source import INDEX, Source
 from dreamtune.files import read_text
-from dreamtune.runtime.tensors import Tensors, save_tensors
+from dreamtune.models.source import INDEX, Source
+from dreamtune.models.sources.parts import NETWORKS
+from dreamtune.tensors.named import Tensors, save_tensors
 
 PATH_KEYS = ("_name_or_path", "name_or_path", "special_tokens_map_file")
 

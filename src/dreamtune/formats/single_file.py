@@ -7,15 +7,15 @@ from pathlib import Path
 
 import torch
 
-from dreamtune.families.parts import VOCABULARY
-from dreamtune.families.published import TOKENIZER
-from dreamtune.families.single_file import EMA, EMBEDDED, FORMAT, PREFIXES, UNET, ema_name
-from dreamtune.families.source import Source
 from dreamtune.files import read_text
 from dreamtune.formats.original_names import original_weights
 from dreamtune.formats.pipeline import index_without_extras, shareable, shareable_text
-from dreamtune.runtime.tensors import Tensors, prefixed, save_pickle, save_tensors
-from dreamtune.runtime.weight_files import METADATA, WeightFile
+from dreamtune.models.source import Source
+from dreamtune.models.sources.parts import VOCABULARY
+from dreamtune.models.sources.published import TOKENIZER
+from dreamtune.models.sources.single_file import EMA, EMBEDDED, FORMAT, PREFIXES, UNET, ema_name
+from dreamtune.tensors.named import Tensors, prefixed, save_pickle, save_tensors
+from dreamtune.tensors.weight_files import METADATA, WeightFile
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def write_single_file(
         return prefixed(prefix, original_weights(part, tensors, source.config(part), open_clip=open_clip))
 
     tensors: dict[str, torch.Tensor] = {}
-    for part, prefix in PREFIXES[source.family].items():
+    for part, prefix in PREFIXES[source.family.name].items():
         tensors |= renamed(part, prefix, weights(part))
     if average:
         tensors |= {ema_name(name): tensor for name, tensor in renamed("unet", UNET, average.unet).items()}

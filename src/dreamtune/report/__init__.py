@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from dreamtune.errors import first_line
 from dreamtune.evaluation.rule import LOSS
 from dreamtune.evaluation.table import absences, step_name, table
-from dreamtune.events import Reporter
+from dreamtune.progress.reporter import Reporter
 from dreamtune.report.charts import chart
 from dreamtune.report.pictures import embedded, evaluation_grid, preview_grid
 from dreamtune.report.usage import usage

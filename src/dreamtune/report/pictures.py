@@ -10,8 +10,8 @@ from typing import Any
 from PIL import Image
 
 from dreamtune.data.examples import in_threads
+from dreamtune.data.sheets import spaced
 from dreamtune.run.folder import RunFolder
-from dreamtune.sheets import spaced
 
 MOST_STEPS, MOST_ROWS, SIDE = 8, 8, 256
 
@@ -19,7 +19,7 @@ MOST_STEPS, MOST_ROWS, SIDE = 8, 8, 256
 @dataclass(frozen=True)
 class Grid:
     steps: list[int]
-    rows: list[tuple[str, list[str]]]  # a prompt, and its picture at each step; "" where there is none
+    rows: list[tuple[str, list[str]]]  # a prompt, and its image at each step; "" where there is none
 
 
 def preview_grid(run: RunFolder) -> Grid:
@@ -28,7 +28,7 @@ def preview_grid(run: RunFolder) -> Grid:
 
 
 def by_prompt(pictures: Sequence[Path]) -> dict[str, list[Path]]:
-    """A run may be continued with other prompts, so each picture is asked for its own."""
+    """A run may be continued with other prompts, so each image is asked for its own."""
     found: dict[str, list[Path]] = {}
     for path in pictures:
         if (prompt := _prompt(path)) is not None:
@@ -59,7 +59,7 @@ def _grid(columns: Mapping[int, Mapping[str, Sequence[Path]]]) -> Grid:
         for column in columns.values()
     ]
     cells = list(dict.fromkeys(cell for column in found for cell in column))
-    # Every prompt's first picture comes before any prompt's second.
+    # Every prompt's first image comes before any prompt's second.
     shown = sorted(sorted(cells, key=lambda cell: cell[1])[:MOST_ROWS], key=cells.index)
     rows = [(cell[0], list(in_threads(_thumbnail, [column.get(cell) for column in found]))) for cell in shown]
     return Grid(list(columns), rows)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from dreamtune.families.locate import SHORT_NAMES
 from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE
+from dreamtune.models.sources.locate import SHORT_NAMES
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.written import Result
-from dreamtune.runtime.weight_files import WeightFile
 from dreamtune.settings import Resolved
 from dreamtune.settings.recipes import folder_name
+from dreamtune.tensors.weight_files import WeightFile
 
 UNREAD_BY_DIFFUSERS = {"dora": "diffusers would drop DoRA's magnitudes", "lokr": "diffusers cannot read this LoKr"}
 

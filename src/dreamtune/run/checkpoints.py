@@ -2,12 +2,12 @@
 
 from functools import partial
 
-from dreamtune.events import Reporter
 from dreamtune.files import remove_files, replacing
 from dreamtune.formats.names import STATE_FILE
+from dreamtune.progress.reporter import Reporter
 from dreamtune.run.folder import RunFolder, result_files
 from dreamtune.run.ledger import Ledger
-from dreamtune.runtime.weight_files import DamagedError
+from dreamtune.tensors.weight_files import DamagedError
 from dreamtune.training.checkpoints import read_state, write_state
 from dreamtune.training.exports import Snapshot
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.events import Reporter
 from dreamtune.files.records import write_record
+from dreamtune.progress.reporter import Reporter
 from dreamtune.run.branching import Branch, branches, can_branch, new_branch
 from dreamtune.run.folder import FORMAT, IDENTITY_FILE, RunFolder, shaping_values
 from dreamtune.run.images import describe_changes, record_images

@@ -12,7 +12,7 @@ from dreamtune.settings.file import RATES, without_rivals
 from dreamtune.settings.presets import PLAIN
 
 if TYPE_CHECKING:
-    from dreamtune.runtime.team import Team
+    from dreamtune.distributed.world import World
 
 # Options that may change while a run stays the same run, but must not change by themselves.
 HELD = ("preset", "steps", "batch_size", "accumulate", "hold_out", "no_previews")
@@ -26,15 +26,15 @@ class Stored(NamedTuple):
     reached: int  # the step of its newest checkpoint
 
 
-def plan_in(run: RunFolder, given: Settings, settle: Callable[[Settings], Plan], team: "Team") -> Plan:
+def plan_in(run: RunFolder, given: Settings, settle: Callable[[Settings], Plan], world: "World") -> Plan:
     """The plan of the run that the folder holds, if the command is that run's, and otherwise a new run's."""
     plan = settle(given)
-    if found := team.gather(_read(run) if team.leads else None)[0]:
+    if found := world.gather(_read(run) if world.is_main else None)[0]:
         stored = Stored(*found)
         for defaults in (stored.defaults, {}):
             candidate = _as_before(given, defaults, stored, settle)
-            same = team.leads and candidate is not None and _continues(candidate, stored)
-            if team.any(same)[0] and candidate:
+            same = world.is_main and candidate is not None and _continues(candidate, stored)
+            if world.any(same)[0] and candidate:
                 return _going_on(candidate, stored, _defaults(given, candidate.settings) | stored.defaults)
         if given.from_checkpoint:
             plan = _as_before(given, _still_fitting(given, stored), stored, settle) or plan

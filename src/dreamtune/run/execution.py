@@ -11,10 +11,12 @@ from dreamtune.data.cache import Cache
 from dreamtune.data.examples import Example
 from dreamtune.data.schedule import Schedule
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.generation import Generation
-from dreamtune.families.prediction import check_prediction
-from dreamtune.families.registry import open_model
 from dreamtune.files import digest
+from dreamtune.memory.generation import Generation
+from dreamtune.memory.planner import STEP_DOWN, Numerics, Planner
+from dreamtune.models.registry import open_model
+from dreamtune.models.sources.prediction import check_prediction
+from dreamtune.progress.stopping import Watch
 from dreamtune.run.branching import changed_since
 from dreamtune.run.checkpoints import newest_good
 from dreamtune.run.claim import claim
@@ -32,9 +34,7 @@ from dreamtune.runtime.memory import (
     memory_advice,
     out_of_memory,
 )
-from dreamtune.stopping import Watch
 from dreamtune.training.checkpoints import Resumption, numerics
-from dreamtune.training.planner import STEP_DOWN, Numerics, Planner
 from dreamtune.training.prior import class_examples
 from dreamtune.training.records import Records
 from dreamtune.training.trainer import Trainer
@@ -48,9 +48,9 @@ def carry_out(plan: Plan, watch: Watch, claimed: Callable[[RunFolder], None]) ->
     """`claimed` is called with the run once the folder is its own, and with any run that has moved aside for it."""
     settings = plan.settings
     runtime = plan.runtime
-    runtime.team.connect(runtime.device)
+    runtime.world.connect(runtime.device)
     attempt = _Attempt(plan, watch, claimed)
-    if runtime.team.leads:  # it reads the UNet, so a run that cannot fit is refused first
+    if runtime.world.is_main:  # it reads the UNet, so a run that cannot fit is refused first
         check_prediction(plan.source, watch)
     with tf32_products(settings.tf32), Cache(settings.cache_gb * 1e9) as cache:
         while True:
@@ -60,7 +60,7 @@ def carry_out(plan: Plan, watch: Watch, claimed: Callable[[RunFolder], None]) ->
             except RuntimeError as error:
                 if not out_of_memory(error):
                     raise
-                if runtime.team.size > 1:  # the others may be anywhere, and cannot be called back
+                if runtime.world.size > 1:  # the others may be anywhere, and cannot be called back
                     advice = f"Go on with --memory-gb {attempt.memory.peak * STEP_DOWN / GIB:.1f}, for a leaner plan."
                     raise DreamtuneError(f"{runtime.device} ran out of memory. {advice}") from error
                 within_cap = not isinstance(error, torch.OutOfMemoryError)
@@ -73,10 +73,10 @@ class _Attempt:
         self._on_claim = claimed
         self._plan = plan
         self._watch = watch
-        self._team = plan.runtime.team
+        self._world = plan.runtime.world
         self._planner = _planner(plan)
         self._budget = budget_bytes(plan.runtime, plan.settings.memory_gb)
-        self._host = min(self._team.gather(free_host_bytes(plan.runtime)))
+        self._host = min(self._world.gather(free_host_bytes(plan.runtime)))
         self._failed: MemoryPlan | None = None
         self._claimed = False
         self.memory = self._choose(None)
@@ -86,7 +86,7 @@ class _Attempt:
         _check_agreed(plan, plan.identity())
         classes = self._class_images()
         _check_agreed(plan, {"class images": digest([[x.digest for x in images] for images in classes])})
-        start, fixed, changed = self._team.gather(self._claim(classes) if self._team.leads else None)[0]
+        start, fixed, changed = self._world.gather(self._claim(classes) if self._world.is_main else None)[0]
         if start:
             watch.say(f"Continuing from step {start:,}." if start < settings.steps else "This run has finished.")
             self.memory = self._choose(tuple(fixed) if fixed else None)
@@ -95,13 +95,13 @@ class _Attempt:
         schedule = Schedule(subjects, total_batch=settings.total_batch, seed=settings.seed, token=settings.token)
         model = open_model(plan.source, plan.runtime, memory)
         resumption = Resumption(start, plan.run.checkpoint(start), frozenset(changed))
-        keeping = keeping_records(plan, start, watch) if self._team.leads else nullcontext(Records())
+        keeping = keeping_records(plan, start, watch) if self._world.is_main else nullcontext(Records())
         with capped(plan.runtime, self._budget - memory.outside_allocator), keeping as records:
             self._announce()
             trainer = Trainer(model, schedule, cache, settings, records, watch, resumption)
             self._planner.apply_recomputation(model)
             trainer.warm_up()
-            self._team.wait()  # on the host, where a process that has failed by now is missed
+            self._world.wait()  # on the host, where a process that has failed by now is missed
             trainer.train()
 
     def _announce(self) -> None:
@@ -150,7 +150,7 @@ class _Attempt:
             try:
                 return self._class_images_within(self._budget)
             except RuntimeError as error:
-                if not out_of_memory(error) or self._team.size > 1:
+                if not out_of_memory(error) or self._world.size > 1:
                     raise
             self._watch.say("The device ran out of memory. Going on with the class images, one at a time.")
             return self._class_images_within(0)
@@ -191,7 +191,7 @@ def _check_agreed(plan: Plan, facts: dict[str, Any]) -> None:
         "validate_every",
         "shard",
     )
-    first, *others = plan.runtime.team.gather(facts | {name: getattr(settings, name) for name in pauses})
+    first, *others = plan.runtime.world.gather(facts | {name: getattr(settings, name) for name in pauses})
     for rank, other in enumerate(others, 1):
         if differing := sorted(name for name in {*first, *other} if first.get(name) != other.get(name)):
             raise DreamtuneError(f"Processes 0 and {rank} must do the same run, but differ in {', '.join(differing)}.")

@@ -11,12 +11,12 @@ from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from dreamtune.events import Reporter
 from dreamtune.files import naming, remove_files, scratch
 from dreamtune.files.aside import move_all
 from dreamtune.files.paths import first_free, nearest_folder, numbered
 from dreamtune.files.records import read_versioned, write_record
 from dreamtune.files.writing import make_lasting
+from dreamtune.progress.reporter import Reporter
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.migration import written_before_ledgers
 from dreamtune.run.written import Entry, Result, Stamp, Written

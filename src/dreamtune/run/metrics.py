@@ -11,11 +11,11 @@ from pathlib import Path
 from torch import Tensor
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.events import Reporter
 from dreamtune.files import naming, replacing
+from dreamtune.progress.reporter import Reporter
 from dreamtune.run.trackers import Tracker
 from dreamtune.runtime.readback import Readback
-from dreamtune.training.health import ADVICE
+from dreamtune.training.breakdown import ADVICE
 
 MOST_SKIPPED_IN_A_ROW = 25  # more than fp16 needs to halve its loss scale all the way down
 NO_VALIDATION = b'"validation_loss": null'

@@ -10,8 +10,8 @@ from dreamtune.files.records import read_record
 from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER
 from dreamtune.run.folder import REPORT_FILE, SCORES_FILE, SHEET_FILE, RunFolder
 from dreamtune.run.written import Entry, Result, Stamp, Written
-from dreamtune.runtime.unmapped import read_metadata
 from dreamtune.settings.file import SETTINGS_FILE
+from dreamtune.tensors.unmapped import read_metadata
 
 PUBLISHED_FILE = "published.json"
 INDEX = "model_index.json"

@@ -13,8 +13,8 @@ from dreamtune.data.schedule import Subject, epoch_length
 from dreamtune.data.views import Framing
 from dreamtune.data.wording import completed
 from dreamtune.errors import counted
-from dreamtune.families.source import Source
 from dreamtune.files import digest, file_digest
+from dreamtune.models.source import Source
 from dreamtune.run.folder import RunFolder, shaping_values
 from dreamtune.run.images import data_digest
 from dreamtune.run.layout import Layout

@@ -8,11 +8,12 @@ from dreamtune.data.dataset import Dataset, read_dataset, refuse_broken
 from dreamtune.data.schedule import epoch_length
 from dreamtune.data.views import Framing
 from dreamtune.data.wording import completed, word_pattern
+from dreamtune.engines.mindspore.limits import refuse_lacking
 from dreamtune.errors import DreamtuneError, counted, listed
-from dreamtune.events import Reporter
-from dreamtune.families.locate import locate
-from dreamtune.families.source import Source
 from dreamtune.files import cache_root, check_writable, user_path
+from dreamtune.models.source import Source
+from dreamtune.models.sources.locate import locate
+from dreamtune.progress.reporter import Reporter
 from dreamtune.run.base_model import plan_with_base
 from dreamtune.run.continuation import plan_in
 from dreamtune.run.destination import check_inputs_are_safe, check_names
@@ -24,18 +25,17 @@ from dreamtune.run.starting import read_start, review_start, settings_from_start
 from dreamtune.settings import Resolved, Settings
 from dreamtune.settings.presets import PLAIN
 from dreamtune.settings.recipes import held_out, resolve
-from dreamtune.training.mindspore.limits import refuse_lacking
 
 if TYPE_CHECKING:
+    from dreamtune.distributed.world import World
     from dreamtune.runtime.device import Runtime
-    from dreamtune.runtime.team import Team
 
 LEAST_PRODIGY_RATE = 0.1
 PATHS = ("class_dir", "mask_dir", "metadata", "dataset_cache", "log_dir")
 PATHS_OR_IDS = ("data", "vae", "tokenizer")
 
 
-def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, team: "Team | None" = None) -> Plan:
+def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, world: "World | None" = None) -> Plan:
     given = replace(given, **_anchored(vars(given)), concepts=tuple(t | _anchored(t) for t in given.concepts))
     run = folder_for(given)
     given = replace(given, output=run.path)
@@ -45,7 +45,7 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, team: 
     source = locate(given.model, given)
     for note in source.notes:
         reporter.say(note)
-    runtime = _runtime(given, team)
+    runtime = _runtime(given, world)
     given = replace(given, model=source.name)
     start = read_start(source, given, reporter)
 
@@ -57,10 +57,10 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, team: 
         return plan
 
     def plan_for(base: Source) -> Plan:
-        return plan_in(run, given, partial(settle, base), runtime.team)
+        return plan_in(run, given, partial(settle, base), runtime.world)
 
     _check(settle(source, given), run)  # before the probe, which reads the UNet
-    plan = plan_with_base(run, source, plan_for, runtime.team, reporter)
+    plan = plan_with_base(run, source, plan_for, runtime.world, reporter)
     refuse_lacking(plan.settings)  # a stored run may have begun under another engine
     review_start(start, source, given, plan.settings, reporter)
     if plan.settings.has_adapter and plan.settings.preset == PLAIN and not given.preset:
@@ -91,19 +91,19 @@ def _patterns_leave_out_text(source: Source, settings: Resolved) -> bool:
     return set(source.text_encoders) <= bare_parts(source, settings)
 
 
-def _runtime(given: Settings, team: "Team | None") -> "Runtime":
+def _runtime(given: Settings, world: "World | None") -> "Runtime":
     # Importing torch takes seconds, so the likelier mistakes are reported first.
+    from dreamtune.engines.mindspore import host
     from dreamtune.runtime.device import Runtime
-    from dreamtune.runtime.health import eight_bit_problem, idle_card_problem
-    from dreamtune.training.libraries import check_optimizer
-    from dreamtune.training.mindspore import host
+    from dreamtune.runtime.installation import eight_bit_problem, idle_card_problem
+    from dreamtune.training.library_optimizers import check_optimizer
 
     if given.engine == "mindspore":
         return host.start(given)
     # It tries the first card, on which the other processes must leave no context.
-    if given.device == "auto" and not (team and team.local_rank) and (problem := idle_card_problem()):
+    if given.device == "auto" and not (world and world.local_rank) and (problem := idle_card_problem()):
         raise DreamtuneError(f"{problem}\nOr add --device cpu to train without the card, which is far slower.")
-    runtime = Runtime.choose(given, team) if team else Runtime.choose(given)
+    runtime = Runtime.choose(given, world) if world else Runtime.choose(given)
     if given.optimizer == "adamw8bit" and (problem := eight_bit_problem(runtime.device)):
         raise DreamtuneError(problem)
     if given.optimizer_arg:
@@ -119,7 +119,7 @@ def _settle(
     tables = tuple(table | {"hold_out": number} for table, number in zip(given.concepts, held, strict=False))
     settings = resolve(
         replace(given, precision=runtime.precision, concepts=tables, hold_out=given.hold_out if tables else held[0]),
-        family=source.family,
+        family=source.family.name,
         resolution=source.size(given.resolution)[0],
         images=sum(epoch_length(n - spared, x) for n, spared, x in zip(counts, held, concepts, strict=True)),
         captioned=any(dataset.captioned for dataset in datasets),

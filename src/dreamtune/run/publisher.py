@@ -9,7 +9,7 @@ from dreamtune.run.folder import result_files
 from dreamtune.run.layout import Files, Layout, Series
 from dreamtune.run.ledger import Ledger, read_ledger
 from dreamtune.run.written import Result
-from dreamtune.sampling import Picture
+from dreamtune.sampling.sampler import GeneratedImage
 from dreamtune.settings import Resolved
 from dreamtune.training.exports import Snapshot
 
@@ -63,7 +63,7 @@ class Publisher:
         for series in self._layout.series:
             self._prune(series, step)
 
-    def preview(self, picture: Picture, step: int, index: int) -> None:
+    def preview(self, picture: GeneratedImage, step: int, index: int) -> None:
         if self._layout.preview:
             self._ledger.write(self._path(self._layout.preview, step, index), picture.write, step)
 

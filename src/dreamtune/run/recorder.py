@@ -7,7 +7,8 @@ from pathlib import Path
 from torch import Tensor
 
 from dreamtune.errors import counted
-from dreamtune.events import Reporter
+from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.stopping import Stopped
 from dreamtune.run.checkpoints import save_checkpoint
 from dreamtune.run.folder import METRICS_FILE, SAMPLES
 from dreamtune.run.ledger import Ledger, read_ledger
@@ -16,8 +17,7 @@ from dreamtune.run.plan import Plan
 from dreamtune.run.publisher import Publisher
 from dreamtune.run.state import note_activity
 from dreamtune.run.trackers import Tracker, tracking
-from dreamtune.sampling import Picture
-from dreamtune.stopping import Stopped
+from dreamtune.sampling.sampler import GeneratedImage
 from dreamtune.training.exports import Snapshot
 from dreamtune.training.records import Records
 
@@ -73,7 +73,7 @@ class RunRecords(Records):
         if checkpoint or self._publisher.wants_checkpoint(snapshot.step):
             save_checkpoint(self._ledger, snapshot)
 
-    def previews(self, step: int, pictures: Sequence[Picture]) -> None:
+    def previews(self, step: int, pictures: Sequence[GeneratedImage]) -> None:
         for index, unlabelled in enumerate(pictures):
             picture = unlabelled.made_with(step)
             self._ledger.write(self._run.path / SAMPLES / f"step-{step:06d}-{index + 1}.png", picture.write, step)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.locate import locate
-from dreamtune.families.matching import matching
-from dreamtune.families.prediction import with_prediction
-from dreamtune.families.single_file import predicting
-from dreamtune.families.source import INDEX, Source
 from dreamtune.files import file_digest, user_path
 from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, embedding_beside
+from dreamtune.models.source import INDEX, Source
+from dreamtune.models.sources.locate import locate
+from dreamtune.models.sources.matching import matching
+from dreamtune.models.sources.prediction import with_prediction
+from dreamtune.models.sources.single_file import predicting
 from dreamtune.run.finding import find_run, plain_path, writer_of
 from dreamtune.run.folder import CHECKPOINTS, RunFolder
 from dreamtune.run.ledger import read_ledger
@@ -103,7 +103,7 @@ def _with_lora(selected: Selected, path: Path, wanted: Selection) -> Selected:
     """A run's adapter comes with the token and the clip skip that it was trained with."""
     run, weights = _weights_at(path)
     source = selected.source
-    if run and not wanted.clip_skip and source.family != "sdxl":
+    if run and not wanted.clip_skip and source.family.has_clip_skip:
         source = replace(source, clip_skip=run.settings().clip_skip or source.clip_skip)
     file = _file(weights, LORA_FILE)
     embedding = selected.embedding if wanted.embedding else embedding_beside(file) or selected.embedding

@@ -4,9 +4,9 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any, get_args
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.events import Reporter
-from dreamtune.families.source import Source
 from dreamtune.formats.names import embedding_beside
+from dreamtune.models.source import Source
+from dreamtune.progress.reporter import Reporter
 from dreamtune.settings import Layers, Resolved, Settings
 from dreamtune.settings.presets import PLAIN
 

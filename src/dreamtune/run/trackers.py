@@ -15,8 +15,8 @@ import psutil
 from PIL import Image
 
 from dreamtune.errors import DreamtuneError, first_line, in_plain_words
-from dreamtune.events import Reporter
 from dreamtune.files import naming
+from dreamtune.progress.reporter import Reporter
 from dreamtune.run.folder import LOGS, MARK
 from dreamtune.run.layout import Layout
 from dreamtune.settings import Resolved

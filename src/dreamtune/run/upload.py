@@ -8,10 +8,10 @@ import yaml
 from huggingface_hub import CommitOperationAdd, HfApi
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.source import INDEX
 from dreamtune.formats.names import EMBEDDING_FILE
+from dreamtune.hub import requests as hub
+from dreamtune.models.source import INDEX
 from dreamtune.run.plan import METHODS, Plan
-from dreamtune.runtime import hub
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from dreamtune.files import digest, file_digest
 from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, STATE_FILE
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.ledger import read_ledger
-from dreamtune.runtime.unmapped import read_metadata
+from dreamtune.tensors.unmapped import read_metadata
 
 SHORT_DIGEST = 12
 

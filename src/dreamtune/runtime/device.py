@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dreamtune.distributed.world import ALONE, World
 from dreamtune.errors import DreamtuneError, counted, first_line
 from dreamtune.runtime.abilities import Abilities, abilities
-from dreamtune.runtime.team import ALONE, Team
-from dreamtune.runtime.tensors import Tensors
 from dreamtune.settings import HardwareSettings, Precision
+from dreamtune.tensors.named import Tensors
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Turing cards without tensor cores: fp16 is no faster there, and is known to give NaN.
@@ -27,15 +27,15 @@ FP16_UNSAFE_CARDS = re.compile(r"GTX 16\d\d|\bT(400|500|550|600|1000|1200|2000)\
 class Runtime:
     device: torch.device
     precision: Precision
-    team: Team = ALONE
+    world: World = ALONE
 
     @classmethod
-    def choose(cls, settings: HardwareSettings, team: Team = ALONE) -> "Runtime":
-        device = _own_device(settings.device, team)
+    def choose(cls, settings: HardwareSettings, world: World = ALONE) -> "Runtime":
+        device = _own_device(settings.device, world)
         if abilities(device).own_memory:
             torch.get_device_module(device).set_device(device)
         fastest = _fastest_safe(device)
-        runtime = cls(device, fastest if settings.precision == "auto" else settings.precision, team)
+        runtime = cls(device, fastest if settings.precision == "auto" else settings.precision, world)
         if runtime.precision == "bf16" != fastest and runtime.can.own_memory:
             raise DreamtuneError(f"{runtime.describe()} has no bf16. Leave --precision at auto.")
         return runtime
@@ -145,16 +145,16 @@ def devices(name: str) -> list[torch.device]:
     return [by_name[device] for device in dict.fromkeys(wanted)]
 
 
-def _own_device(name: str, team: Team) -> torch.device:
+def _own_device(name: str, world: World) -> torch.device:
     allowed = devices(name)
     if allowed[0].type == "cpu":
         return allowed[0]
-    if team.local_rank >= len(allowed) or ("," in name and team.local_size < len(allowed)):
+    if world.local_rank >= len(allowed) or ("," in name and world.local_size < len(allowed)):
         raise DreamtuneError(
             f"Each process takes one device, and --device {name} has {', '.join(map(str, allowed))} "
-            f"for {team.local_size} on this machine. Give --processes {len(allowed)}."
+            f"for {world.local_size} on this machine. Give --processes {len(allowed)}."
         )
-    return allowed[team.local_rank]
+    return allowed[world.local_rank]
 
 
 def _fastest_safe(device: torch.device) -> Precision:

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.tensors import Tensors
+from dreamtune.tensors.named import Tensors
 
 Replay = Callable[[], None]
 

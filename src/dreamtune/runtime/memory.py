@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from dreamtune.distributed.world import World
 from dreamtune.errors import DreamtuneError, counted
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.team import Team
 
 GIB = 2**30
 # What PyTorch's allocator does not see. These are allowances, and no card has confirmed them.
@@ -22,7 +22,7 @@ OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC(ATION)?_FAILED")
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    rows: int = 1  # images in one pass
+    micro_batch: int = 1  # images in one pass
     recomputed: int = 0  # how many blocks are checkpointed, largest first
     graphs: int = 0  # how many shapes of batch may be captured
     eager_beside_graphs: bool = False  # whether there is room for a pass outside the graphs' memory
@@ -32,7 +32,7 @@ class MemoryPlan:
     eight_bit: bool = False
     bf16_weights: bool = False
     previews: bool = True
-    drawing_rows: int = 4  # pictures of 512 x 512 drawn at once
+    images_at_once: int = 4  # images of 512 x 512 drawn at once
     decode_in_strips: bool = False
     decode_alone: bool = False  # the UNet is released before the VAE decodes
     peak: float = 0  # estimated bytes on the device
@@ -44,12 +44,12 @@ class MemoryPlan:
         """The bytes of `peak` that the driver takes: a graph for each shape, and one for the update."""
         return GRAPH_BYTES * (self.graphs + 1) if self.graphs else 0
 
-    def pictures_at_once(self, size: tuple[int, int]) -> int:
-        return max(1, self.drawing_rows * 512 * 512 // (size[0] * size[1]))
+    def batch_to_generate(self, size: tuple[int, int]) -> int:
+        return max(1, self.images_at_once * 512 * 512 // (size[0] * size[1]))
 
     def describe(self) -> str:
         measures = {
-            f"{counted(self.rows, 'image')} a pass": True,
+            f"{counted(self.micro_batch, 'image')} a pass": True,
             "CUDA graphs": self.graphs,
             f"{counted(self.recomputed, 'block')} recomputed": self.recomputed,
             "weights and optimizer sharded": self.sharded,
@@ -64,7 +64,7 @@ class MemoryPlan:
 
 def free_host_bytes(runtime: Runtime) -> float:
     """This process's share."""
-    return psutil.virtual_memory().available / runtime.team.local_size
+    return psutil.virtual_memory().available / runtime.world.local_size
 
 
 def free_bytes(runtime: Runtime) -> float:
@@ -76,7 +76,7 @@ def free_bytes(runtime: Runtime) -> float:
 
 def budget_bytes(runtime: Runtime, most_gib: float | None) -> float:
     """What every process has free, or the user's limit if that is less."""
-    free: float = min(runtime.team.gather(free_bytes(runtime)))
+    free: float = min(runtime.world.gather(free_bytes(runtime)))
     return min(free, most_gib * GIB) if most_gib else free
 
 
@@ -108,9 +108,9 @@ class SharedOutOfMemoryError(torch.OutOfMemoryError):
 
 
 @contextmanager
-def running_out_together(team: Team, plan: MemoryPlan) -> Iterator[None]:
+def running_out_together(world: World, plan: MemoryPlan) -> Iterator[None]:
     """If one process runs out of memory within this, all raise, so that the leader can save and does not wait."""
-    if team.size == 1 or plan.sharded:  # other shards wait inside a pass, where no word can reach them
+    if world.size == 1 or plan.sharded:  # other shards wait inside a pass, where no word can reach them
         yield
         return
     ran_out = False
@@ -120,7 +120,7 @@ def running_out_together(team: Team, plan: MemoryPlan) -> Iterator[None]:
         if not out_of_memory(error):
             raise
         ran_out = True
-    if team.any(ran_out) == [True]:
+    if world.any(ran_out) == [True]:
         raise SharedOutOfMemoryError("A process ran out of memory.")
 
 

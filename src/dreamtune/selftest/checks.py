@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from dreamtune.errors import first_line
-from dreamtune.events import Reporter
 from dreamtune.files import scratch
+from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.device import Runtime
 from dreamtune.selftest.trials import ROUNDING_GIB, Outcome, Trial, TrialError, run_apart
 

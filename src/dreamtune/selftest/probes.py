@@ -1,6 +1,6 @@
 """Reporters that watch a trial, and fill in its outcome."""
 
-from dreamtune.events import Reporter
+from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import GIB
 from dreamtune.selftest.trials import Outcome, Plan

@@ -9,9 +9,9 @@ import diffusers
 import torch
 import transformers
 
-from dreamtune.families.parts import NETWORKS
-from dreamtune.families.published import SCHEDULER, TOKENIZER, Config, pipeline_index
-from dreamtune.runtime.libraries import import_quietly, quiet
+from dreamtune.hub.silence import import_quietly, quiet
+from dreamtune.models.sources.parts import NETWORKS
+from dreamtune.models.sources.published import SCHEDULER, TOKENIZER, Config, pipeline_index
 
 import_quietly("bitsandbytes")  # before diffusers does, and it asks the Hub for kernels
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from dreamtune.errors import first_line
-from dreamtune.families.published import CONFIGS
 from dreamtune.miniature.drawing import CHARACTER, COLOURS, Canvas
+from dreamtune.models.sources.published import CONFIGS
 from dreamtune.run.folder import METRICS_FILE
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import GIB

@@ -6,13 +6,13 @@ from typing import Literal
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.settings.options import option
-from dreamtune.settings.shared import MODEL, OUTPUT, PICTURE, Concept, Drawing, MemorySettings, ModelChoice
+from dreamtune.settings.shared import MODEL, OUTPUT, PICTURE, Concept, MemorySettings, ModelChoice, SamplingOptions
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckSettings(Concept):
     json: bool = option(False, OUTPUT, "Print only JSON: every image, and every file that is skipped.")
-    dump: Path | None = option(None, OUTPUT, "Write each picture into this folder, as training will see it.")
+    dump: Path | None = option(None, OUTPUT, "Write each image into this folder, as training will see it.")
     sheet: Path | None = option(None, OUTPUT, "A PNG file for the contact sheet. Default: in the cache.")
 
 
@@ -28,7 +28,7 @@ class Selection(ModelChoice):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SampleSettings(MemorySettings, Drawing, Selection):
+class SampleSettings(MemorySettings, SamplingOptions, Selection):
     prompt: tuple[str, ...] = option((), PICTURE, "What to draw. Repeatable.")
     output: Path | None = option(None, OUTPUT, "Folder for the PNGs. Default: the run's samples folder, or samples.")
 

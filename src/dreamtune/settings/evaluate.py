@@ -5,19 +5,19 @@ from typing import Literal
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.settings.options import option
-from dreamtune.settings.shared import MODEL, OUTPUT, PICTURE, Drawing, MemorySettings
+from dreamtune.settings.shared import MODEL, OUTPUT, PICTURE, MemorySettings, SamplingOptions
 
 NO_MODEL = "none"
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(MemorySettings, Drawing):
+class EvaluateSettings(MemorySettings, SamplingOptions):
     run: str = option("", MODEL, "A run folder.")
     checkpoint: tuple[int, ...] = option((), MODEL, "Score only the checkpoint of this step. Repeatable.")
     dino_model: str = option("facebook/dinov2-small", MODEL, "Judges likeness: a Hub id, a folder, or none.")
     clip_model: str = option("openai/clip-vit-base-patch32", MODEL, "Judges prompt following. The same choices.")
     prompt: tuple[str, ...] = option((), PICTURE, "Repeatable. Default: four, made from the run's own.")
-    count: int = option(4, PICTURE, "Pictures of each prompt.", least=1)
+    count: int = option(4, PICTURE, "Images of each prompt.", least=1)
     identifier: str | None = option(None, PICTURE, "A word to hide from CLIP. Default: the run's token or trigger.")
     current_images: bool = option(False, PICTURE, "Compare with the images as they are now, even if they changed.")
     keep: Literal["best", "last"] | None = option(

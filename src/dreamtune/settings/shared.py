@@ -30,7 +30,7 @@ GROUPS = (
     "Data",
     "Model",
     "Adapter and token",
-    "Picture",
+    "GeneratedImage",
     "Length and batch",
     "Prior preservation",
     "Captions",
@@ -167,10 +167,10 @@ class Concept(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Drawing(Options):
+class SamplingOptions(Options):
     negative_prompt: str = option("", PICTURE, "What to steer away from.")
-    count: int = option(1, PICTURE, "Pictures of each prompt.", least=1)
-    seed: int = option(0, PICTURE, "Of a prompt's first picture; the next ones count up.", least=0, below=2**63)
+    count: int = option(1, PICTURE, "Images of each prompt.", least=1)
+    seed: int = option(0, PICTURE, "Of a prompt's first image; the next ones count up.", least=0, below=2**63)
     steps: int = option(25, PICTURE, "Denoising steps.", least=1, below=1000)
     guidance: float | None = option(None, PICTURE, "Default: 7.5, or 5 for SDXL.", least=0)
     resolution: int | None = option(None, PICTURE, "Default: the run's or the model's.", least=64, below=8193)
@@ -178,5 +178,5 @@ class Drawing(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Preview(Drawing):
+class Preview(SamplingOptions):
     prompt: str = option("", PICTURE, "What to draw.")

@@ -72,12 +72,12 @@ class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
     sample_prompt: tuple[str, ...] = option(
         (), PREVIEWS, "Generate a preview of this prompt. Repeatable. Default: the run's own.", free=True
     )
-    sample_count: int = option(1, PREVIEWS, "Pictures of each prompt.", least=1, free=True, needs="sample_prompt")
+    sample_count: int = option(1, PREVIEWS, "Images of each prompt.", least=1, free=True, needs="sample_prompt")
     sample_every: int | None = option(
         None, PREVIEWS, "Steps between previews. Default: with checkpoints.", least=1, free=True
     )
     sample_first: bool = option(False, PREVIEWS, "Generate them before training too.", free=True)
-    previews: tuple[Table, ...] = option((), PREVIEWS, "Prompts, each with the picture options of sample.", free=True)
+    previews: tuple[Table, ...] = option((), PREVIEWS, "Prompts, each with the image options of sample.", free=True)
 
     processes: int = option(1, HARDWARE, "Train on this many devices of this machine.", least=1, below=65537, free=True)
     shard: bool = option(

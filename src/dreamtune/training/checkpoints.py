@@ -7,9 +7,9 @@ import torch
 
 from dreamtune.files import check_format
 from dreamtune.formats.names import STATE_FILE
-from dreamtune.runtime.lazy_tensors import LazyTensors
-from dreamtune.runtime.tensors import CHECKSUM, Tensors, checksum, save_tensors, under
-from dreamtune.runtime.weight_files import DamagedError, WeightFile
+from dreamtune.tensors.lazy import LazyTensors
+from dreamtune.tensors.named import CHECKSUM, Tensors, checksum, save_tensors, under
+from dreamtune.tensors.weight_files import DamagedError, WeightFile
 
 FORMAT = 1
 

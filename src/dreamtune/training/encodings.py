@@ -12,14 +12,14 @@ from torch import Tensor
 
 from dreamtune.data.cache import Cache
 from dreamtune.data.examples import in_threads
-from dreamtune.data.schedule import Row, chunks
+from dreamtune.data.schedule import Sample, chunks
 from dreamtune.data.views import View
 from dreamtune.errors import DreamtuneError, counted, listed
-from dreamtune.events import Reporter
-from dreamtune.families.registry import Model
 from dreamtune.files import digest
-from dreamtune.runtime.tensors import Tensors, as_pixels, unstack
+from dreamtune.models.model import Model
+from dreamtune.progress.reporter import Reporter
 from dreamtune.settings import Resolved
+from dreamtune.tensors.named import Tensors, as_pixels, unstack
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Encodings:
         self._text_encoder = digest(*text, model.runtime.dtype, device)
         self.tokens = lru_cache(MOST_TOKENIZED)(partial(model.tokenize, most=self._most_tokens))
 
-    def fill(self, rows: Iterable[Row], reporter: Reporter) -> None:
+    def fill(self, rows: Iterable[Sample], reporter: Reporter) -> None:
         """Then releases the encoders that the step has no use for."""
         model, views, masked, captions = self._model, dict[View, None](), dict[View, None](), dict[str, None]()
         for row in rows:
@@ -92,7 +92,7 @@ class Encodings:
                     raise DreamtuneError(f"{task} gave values that are not numbers. {advice}")
                 yield save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
 
-        made = self._model.runtime.team.share_out([name for name in by_key if name in absent], make)
+        made = self._model.runtime.world.share_out([name for name in by_key if name in absent], make)
         for name, content in reporter.track(task, made, len(absent)):
             self._cache.put(name, load(content))
 

@@ -8,17 +8,17 @@ import torch
 
 from dreamtune.adapters.methods import TOKEN, Trainable
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.loading import stored_weights, updated
-from dreamtune.families.source import Source
 from dreamtune.formats import lora as lora_files
 from dreamtune.formats.embedding import write_embedding
 from dreamtune.formats.metadata import lora_metadata, model_metadata
 from dreamtune.formats.names import Format
 from dreamtune.formats.pipeline import write_network, write_pipeline
 from dreamtune.formats.single_file import Average, write_single_file
+from dreamtune.models.source import Source
+from dreamtune.models.sources.loading import stored_weights, updated
 from dreamtune.runtime.device import DTYPES
-from dreamtune.runtime.tensors import Tensors, under
 from dreamtune.settings import Resolved
+from dreamtune.tensors.named import Tensors, under
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Snapshot:
             elif detail:
                 lora = {place: layer for place, layer in lora.items() if place[0].startswith(detail)}
             metadata = lora_metadata(source, self.settings, self.step, self.images) | dict(extra or {})
-            lora_files.write_lora(path, lora, layout, source.family, metadata)
+            lora_files.write_lora(path, lora, layout, source.family.name, metadata)
 
     def _unaveraged(self, part: str) -> Tensors:
         return self._on_base(part, under("weights/", self.state))

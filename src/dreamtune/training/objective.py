@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.registry import Model
-from dreamtune.runtime.tensors import Tensors
+from dreamtune.models.model import Model
 from dreamtune.settings import Settings
+from dreamtune.tensors.named import Tensors
 
 MOST_SNR = 1000
 
@@ -36,7 +36,7 @@ class Objective:
         if not self.timesteps:
             raise DreamtuneError(f"--min-timestep must be below {len(kept)}, this model's number of timesteps.")
 
-    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    def sample_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> dict[str, Tensor]:
         """The random inputs for one image."""
         settings, timestep = self._settings, torch.tensor(self.timesteps[rng.integers(len(self.timesteps))])
         noise = normal(rng, shape) + settings.noise_offset * normal(rng, (shape[0], 1, 1))

@@ -12,10 +12,10 @@ from torch.optim.adamw import adamw
 from dreamtune.adapters.methods import TOKEN
 from dreamtune.runtime.abilities import abilities
 from dreamtune.runtime.memory import MemoryPlan
-from dreamtune.runtime.tensors import Tensors, overwrite
 from dreamtune.settings import Resolved
+from dreamtune.tensors.named import Tensors, overwrite
 from dreamtune.training.joining import joined, neighbours
-from dreamtune.training.libraries import library_optimizer
+from dreamtune.training.library_optimizers import library_optimizer
 
 GROUP_STATE = ("d", "d_max", "d_numerator", "k")  # what Prodigy keeps beside its settings
 

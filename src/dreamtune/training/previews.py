@@ -5,10 +5,10 @@ from statistics import fmean
 from time import perf_counter
 
 from dreamtune.errors import DreamtuneError, first_line
-from dreamtune.events import Reporter
-from dreamtune.families.registry import Model
+from dreamtune.models.model import Model
+from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.memory import out_of_memory
-from dreamtune.sampling import Picture, Prompt, Sampler
+from dreamtune.sampling.sampler import GeneratedImage, Prompt, Sampler
 from dreamtune.settings import Resolved
 from dreamtune.training.records import Records
 
@@ -39,12 +39,12 @@ class Previews:
         regular = step % (settings.sample_every or settings.checkpoint_every) == 0 or step == settings.steps
         return bool(self._wanted) and (regular if step else settings.sample_first)
 
-    def draw(self, step: int, records: Records) -> None:
+    def generate(self, step: int, records: Records) -> None:
         """A preview that fails is not worth a run, unless other processes wait for this one's slices."""
-        team = self._model.runtime.team
+        world = self._model.runtime.world
         sharded = self._model.plan.sharded
-        wanted = team.leads and self._fits(step, records)
-        if not (team.any(wanted)[0] if sharded else wanted):
+        wanted = world.is_main and self._fits(step, records)
+        if not (world.any(wanted)[0] if sharded else wanted):
             return
         began = perf_counter()
         try:
@@ -57,7 +57,7 @@ class Previews:
             self._model.release("vae")
         self._seconds.append(perf_counter() - began)
 
-    def _generate_within_memory(self) -> list[Picture]:
+    def _generate_within_memory(self) -> list[GeneratedImage]:
         """If memory runs out, this preview and the later ones take the leanest way. Training keeps its plan."""
         model = self._model
         try:
@@ -65,14 +65,14 @@ class Previews:
         except RuntimeError as error:
             if not out_of_memory(error) or model.plan.sharded:
                 raise
-        model.plan = replace(model.plan, drawing_rows=1, decode_in_strips=True)
+        model.plan = replace(model.plan, images_at_once=1, decode_in_strips=True)
         model.runtime.reclaim()
         return self._generate()
 
-    def _generate(self) -> list[Picture]:
-        pictures: list[Picture] = []
+    def _generate(self) -> list[GeneratedImage]:
+        pictures: list[GeneratedImage] = []
         for preview, prompt in zip(self._wanted, self._frozen or self._encode(), strict=True):
-            pictures += Sampler(self._model, preview).draw(prompt)
+            pictures += Sampler(self._model, preview).generate(prompt)
         return pictures
 
     def _fits(self, step: int, records: Records) -> bool:

@@ -15,10 +15,10 @@ from dreamtune.data.dataset import refuse_broken
 from dreamtune.data.examples import Example, inspect
 from dreamtune.data.folder import Folder
 from dreamtune.errors import DreamtuneError, counted
-from dreamtune.events import Reporter
-from dreamtune.families.registry import Model
 from dreamtune.files import cache_root, digest, remove_drafts, replacing
-from dreamtune.sampling import Prompt, Sampler
+from dreamtune.models.model import Model
+from dreamtune.progress.reporter import Reporter
+from dreamtune.sampling.sampler import Prompt, Sampler
 from dreamtune.settings import Concept, Preview
 
 FIRST_SEED = 2**32  # clear of the seeds that people sample with
@@ -32,18 +32,18 @@ def class_examples(base: Model, concept: Concept, reporter: Reporter) -> list[Ex
         return []
     folder = concept.class_dir or cache_root() / "class-images" / digest(base.source.identity(), prompt)[:32]
     folder.mkdir(parents=True, exist_ok=True)
-    team, lock = base.runtime.team, FileLock(cache_root() / "locks" / f"{digest(folder.resolve())[:32]}.lock")
-    with lock if team.leads else nullcontext():
-        if team.leads:
+    world, lock = base.runtime.world, FileLock(cache_root() / "locks" / f"{digest(folder.resolve())[:32]}.lock")
+    with lock if world.is_main else nullcontext():
+        if world.is_main:
             remove_drafts(folder)
-        team.wait()  # the others look only once it holds the lock
+        world.wait()  # the others look only once it holds the lock
         usable, blank = _present(folder, prompt, wanted, reporter)
         for _ in range(ROUNDS):
-            if team.any(len(usable) < wanted) == [True]:
+            if world.any(len(usable) < wanted) == [True]:
                 _generate(base, prompt, folder, wanted - len(usable), reporter)
                 usable, blank = _present(folder, prompt, wanted, Reporter())
     if len(usable) < wanted:
-        raise DreamtuneError(f'The model keeps drawing blank pictures for "{prompt}". Try --precision fp32.')
+        raise DreamtuneError(f'The model keeps drawing blank images for "{prompt}". Try --precision fp32.')
     if blank:
         reporter.say(f"Passed over {counted(blank, 'blank class image')} in {folder}.")
     return usable
@@ -65,7 +65,7 @@ def _present(folder: Path, prompt: str, wanted: int, reporter: Reporter) -> tupl
 
 
 def _shows(path: Path, prompt: str) -> bool:
-    """False of a picture that dreamtune generated for another prompt."""
+    """False of an image that dreamtune generated for another prompt."""
     if not re.fullmatch(r"class-\d+\.png", path.name):
         return True
     with suppress(OSError), Image.open(path) as image:
@@ -76,7 +76,7 @@ def _shows(path: Path, prompt: str) -> bool:
 def _generate(base: Model, text: str, folder: Path, missing: int, reporter: Reporter) -> None:
     names = (f"class-{number:05d}.png" for number in count())
     free = list(islice((name for name in names if not (folder / name).exists()), missing))
-    made = base.runtime.team.share_out(free, partial(_supply, base, text, folder, reporter))
+    made = base.runtime.world.share_out(free, partial(_supply, base, text, folder, reporter))
     for name, content in reporter.track("Making class images", made, missing):
         if not (folder / name).exists():  # processes may share the folder
             with replacing(folder / name, shared=True) as draft:
@@ -94,5 +94,5 @@ def _draw(base: Model, text: str, seeds: list[int], reporter: Reporter) -> Itera
     base.release("unet")  # of an earlier round, as the text encoders may not fit beside it
     prompt = Prompt.encode(base, text)
     base.release(*base.source.text_encoders)
-    for picture in Sampler(base, Preview(), for_training=True).draw(prompt, seeds=seeds, reporter=reporter):
+    for picture in Sampler(base, Preview(), for_training=True).generate(prompt, seeds=seeds, reporter=reporter):
         yield picture.png()

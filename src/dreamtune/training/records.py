@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from dreamtune.sampling import Picture
+from dreamtune.sampling.sampler import GeneratedImage
 from dreamtune.training.exports import Snapshot
 
 
@@ -44,7 +44,7 @@ class Records:
 
     def save(self, snapshot: Snapshot, *, checkpoint: bool) -> None: ...
 
-    def previews(self, step: int, pictures: Sequence[Picture]) -> None: ...
+    def previews(self, step: int, pictures: Sequence[GeneratedImage]) -> None: ...
 
     def end(self, *, stopped: bool) -> list[Path]:
         """Returns the paths of the result."""

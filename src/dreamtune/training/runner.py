@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from dreamtune.distributed.gradient_sync import GradientSync
+from dreamtune.distributed.world import ALONE
 from dreamtune.errors import first_line
-from dreamtune.events import Reporter
+from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.graphs import Recorded, Recorder, shapes
 from dreamtune.runtime.memory import running_out_together
-from dreamtune.runtime.team import ALONE
-from dreamtune.runtime.tensors import Tensors
-from dreamtune.training.exchange import Exchange
+from dreamtune.tensors.named import Tensors
 from dreamtune.training.step import Step
 
 Pair = tuple[Tensors, Tensors]  # two different batches of one shape
@@ -28,11 +28,11 @@ LOSS_TOLERANCE, NORM_TOLERANCE = 0.01, 0.05
 class StepRunner:
     """Takes whole steps. Shapes without a graph run eagerly, as all do until `capture` is called."""
 
-    def __init__(self, step: Step, reporter: Reporter, exchange: Exchange | None = None) -> None:
+    def __init__(self, step: Step, reporter: Reporter, gradient_sync: GradientSync | None = None) -> None:
         self._step = step
         self._plan = step.plan
         self._reporter = reporter
-        self.exchange = exchange or Exchange([], ALONE)
+        self.gradient_sync = gradient_sync or GradientSync([], ALONE)
         self.graphs: dict[object, Recorded] = {}
         self._update: Callable[[], None] = step.update
 
@@ -40,11 +40,11 @@ class StepRunner:
         unforeseen = self.graphs and any(shapes(batch) not in self.graphs for batch in batches)
         if unforeseen and not self._plan.eager_beside_graphs:
             self._give_up("a new shape of batch has come, and there is no room for it beside the graphs")
-        with running_out_together(self._step.runtime.team, self._plan):
+        with running_out_together(self._step.runtime.world, self._plan):
             self._accumulate(batches[:-1])
-            with self.exchange.last_pass():
-                self._accumulate(batches[-1:], eager=self.exchange.overlaps)
-        self.exchange.finish()
+            with self.gradient_sync.last_pass():
+                self._accumulate(batches[-1:], eager=self.gradient_sync.overlaps)
+        self.gradient_sync.finish()
         self._step.rate_factor.fill_(rate_factor)
         self._update()
 

@@ -10,8 +10,8 @@ from dreamtune.adapters.methods import Trainable
 from dreamtune.errors import DreamtuneError
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import MemoryPlan
-from dreamtune.runtime.tensors import Tensors, overwrite, prefixed, under
 from dreamtune.settings import Resolved
+from dreamtune.tensors.named import Tensors, overwrite, prefixed, under
 from dreamtune.training.optimizers import gradients, is_text, make_optimizer
 
 FIRST_LOSS_SCALE, CLEAN_STEPS_TO_DOUBLE = 2.0**16, 2000

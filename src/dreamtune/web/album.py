@@ -12,8 +12,8 @@ from dreamtune.data.examples import Entry, inspect
 from dreamtune.data.folder import Folder
 from dreamtune.data.views import Framing
 from dreamtune.errors import DreamtuneError
-from dreamtune.events import Reporter
 from dreamtune.files import may_be_hub_id, read_text, replacing, user_path
+from dreamtune.progress.reporter import Reporter
 from dreamtune.settings import Concept
 
 THUMBNAIL = (384, 384)

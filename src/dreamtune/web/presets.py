@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from dreamtune.families.locate import SHORT_NAMES
+from dreamtune.models.sources.locate import SHORT_NAMES
 from dreamtune.settings.method import PresetName
 
 

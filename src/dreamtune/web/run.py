@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.formats.names import MODEL_FOLDER, STATE_FILE
+from dreamtune.progress.stopping import NAMES
 from dreamtune.run.folder import FAILURE_FILE, METRICS_FILE, SAMPLES, RunFolder
 from dreamtune.run.history import History
 from dreamtune.settings.file import SETTINGS_FILE, read_settings
-from dreamtune.stopping import NAMES
 from dreamtune.web.jobs import Job, modified, read_note
 
 JOBS, FORM_FILE, TRIED, EXPORTS = ".web", "form.json", "tried", "exports"

@@ -8,10 +8,10 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
-from dreamtune.console import reporting
 from dreamtune.errors import DreamtuneError
-from dreamtune.events import Reporter
 from dreamtune.files import check_writable
+from dreamtune.progress.console import reporting
+from dreamtune.progress.reporter import Reporter
 from dreamtune.settings.ui import UiSettings
 
 

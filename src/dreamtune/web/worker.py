@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import dreamtune
-from dreamtune.console import ConsoleReporter
 from dreamtune.errors import DreamtuneError, first_line
+from dreamtune.progress.console import ConsoleReporter
 from dreamtune.web.jobs import CALLS, LOG, PLAN, PROGRESS, Job, read_note, write_note
 
 NOTE_EVERY_SECONDS = 0.5

@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.events import Reporter
-from dreamtune.families.source import Source
 from dreamtune.formats.lora import cloneofsimo, kohya, peft
 from dreamtune.formats.lora.layers import Lora, LoraLayer, Place, family_of_lora, low_rank, tensors_of, with_tensors
-from dreamtune.runtime.tensors import save_pickle, save_tensors
-from dreamtune.runtime.weight_files import WeightFile
+from dreamtune.models.source import Source
+from dreamtune.progress.reporter import Reporter
+from dreamtune.tensors.named import save_pickle, save_tensors
+from dreamtune.tensors.weight_files import WeightFile
 
 __all__ = [
     "Lora",

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.source import Source
 from dreamtune.formats.lora.layers import Layer, Lora, low_rank, pair_up
-from dreamtune.runtime.tensors import Tensors
+from dreamtune.models.source import Source
+from dreamtune.tensors.named import Tensors
 
 KEY = r"(?P<name>(unet|text_encoder):\d+):(?P<role>down|up)"
 BLOCKS = "dreamtune.blocks"  # lets our own files be read back without their base model

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.runtime.tensors import Tensors
+from dreamtune.tensors.named import Tensors
 
 Place = tuple[str, str]  # a network, and diffusers' path of a module in it (with no "text_model.")
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from dreamtune.formats.lora.layers import Lora, LoraLayer, PlainLora, pair_up
-from dreamtune.runtime.tensors import Tensors
+from dreamtune.tensors.named import Tensors
 
 FILE = "pytorch_lora_weights.safetensors"
 CONFIG = "lora_adapter_metadata"  # the header entry in which diffusers looks for an alpha

@@ -5,8 +5,8 @@ from typing import Any
 
 from nicegui import ui
 
+from dreamtune.data.sheets import spaced
 from dreamtune.evaluation.table import absences, table
-from dreamtune.sheets import spaced
 from dreamtune.web.library import Library
 from dreamtune.web.pages.downloads import Download
 from dreamtune.web.pages.parts import FIELD, JobLine, Problem, Region, box, button, card

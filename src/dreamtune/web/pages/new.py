@@ -8,7 +8,7 @@ from typing import Any
 from nicegui import ui
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.families.locate import SHORT_NAMES
+from dreamtune.models.sources.locate import SHORT_NAMES
 from dreamtune.settings import Concept, Settings
 from dreamtune.settings.command_line import native_command
 from dreamtune.settings.presets import DEFAULT
@@ -17,7 +17,6 @@ from dreamtune.web.files import Files, run_url
 from dreamtune.web.jobs import read_note
 from dreamtune.web.library import Library
 from dreamtune.web.pages.fields import Form
-from dreamtune.web.pages.gallery import Gallery
 from dreamtune.web.pages.parts import (
     FIELD,
     Problem,
@@ -30,6 +29,7 @@ from dreamtune.web.pages.parts import (
     command_box,
     heading,
 )
+from dreamtune.web.pages.photos import Gallery
 from dreamtune.web.pages.picker import Picker
 from dreamtune.web.presets import BASES, OTHER, SUBJECTS, TRIGGER, short_name
 from dreamtune.web.run import Run

@@ -6,9 +6,9 @@ from typing import Any
 
 from nicegui import html, ui
 
-from dreamtune.console import reporting
 from dreamtune.errors import DreamtuneError, counted
-from dreamtune.events import Reporter
+from dreamtune.progress.console import reporting
+from dreamtune.progress.reporter import Reporter
 from dreamtune.web.jobs import Job
 from dreamtune.web.run import State, Status
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from nicegui import ui
 
+from dreamtune.data.sheets import spaced
 from dreamtune.evaluation.rule import LOSS
-from dreamtune.sheets import spaced
 from dreamtune.web.pages.parts import Region, box, busy, card, progress_words
 from dreamtune.web.pages.pictures import picture_table, step_name
 from dreamtune.web.run import Run, Status

@@ -1,0 +1,1 @@
+"""Justin Pinkney's stable-diffusion."""

@@ -1,0 +1,1 @@
+"""What can run the training step in place of PyTorch."""

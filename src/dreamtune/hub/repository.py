@@ -1,0 +1,140 @@
+"""A set of model files: a folder here, or a repository on the Hub that is fetched file by file."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.files import file_digest, may_be_hub_id, read_text, user_path
+from dreamtune.hub import requests as hub
+
+T = TypeVar("T")
+
+WITHDRAWN = {
+    r"stabilityai/(stable-diffusion-2.*)": r"sd2-community/\1",
+    r"runwayml/(stable-diffusion-v1-5)": r"stable-diffusion-v1-5/\1",
+}
+# Half-precision weights once lived on a branch of this name, and old commands still ask for it.
+FP16 = "fp16"
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    files: Collection[str]
+    fetch: Callable[[str], Path]  # the local path of one of the files
+    hub_id: str | None = None
+    pickles: bool = True  # whether .bin weights may be used
+    notes: tuple[str, ...] = ()
+    remote: Collection[str] = ()  # those of the files that `fetch` would have to download
+    checksums: Mapping[str, str] = field(default_factory=dict)  # the SHA-256 of files, where the Hub lists it
+    upstream: Callable[[], "Repository | None"] | None = None  # of a copy in the cache: asks the Hub for its files
+
+    def whole(self) -> "Repository":
+        """For a copy in the cache, all that the Hub has, if it can be reached. Otherwise this one."""
+        if self.upstream and (listed := self.upstream()):
+            return replace(listed, name=self.name, pickles=self.pickles, notes=self.notes)
+        return self
+
+    def digest(self, file: str) -> str:
+        """Its SHA-256, if possible without downloading it."""
+        return self.checksums.get(file) or file_digest(self.fetch(file))
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        if file not in self.files:
+            raise DreamtuneError(f"{self.name} is not a whole model: it has no {file}.")
+        try:
+            return dict(json.loads(read_text(self.fetch(file))))
+        except (ValueError, TypeError) as error:
+            raise DreamtuneError(f"{file} of {self.name} is not valid JSON: {error}") from error
+
+
+def folder(root: Path, name: str | None = None) -> Repository:
+    files = {path.relative_to(root).as_posix() for pattern in ("[!.]*", "*/[!.]*") for path in root.glob(pattern)}
+    return Repository(name or str(root.absolute()), files, root.joinpath)
+
+
+def find(name: str, read: Callable[[Repository], T], revision: str | None = None) -> T:
+    """Reads a folder or a Hub id. A copy in the Hub's cache that `read` accepts is used with no network call."""
+    if (path := user_path(name)).is_dir():
+        notes = (f"{name} is a folder, so it has no revision {revision}. It is used as it is.",) * bool(revision)
+        return read(replace(folder(path), notes=notes))
+    if not may_be_hub_id(name):
+        raise DreamtuneError(f"There is no model {name}. Give a folder, a single file, a Hub id, sd15, sd21 or sdxl.")
+    mirror = next((re.sub(old, new, name) for old, new in WITHDRAWN.items() if re.fullmatch(old, name)), None)
+    revisions = [revision, None] if revision == FP16 else [revision]
+
+    def explained(found: Repository, branch: str | None) -> Repository:
+        mirrored = found.hub_id == mirror
+        notes = [f"{name} was withdrawn from the Hub. Using its mirror {mirror}, safetensors only."] * mirrored
+        notes += [f"{found.hub_id} has no {revision} branch here. Using its main one."] * (branch != revision)
+        return replace(found, name=name, pickles=not mirrored, notes=tuple(notes))
+
+    for repo in filter(None, (name, mirror)):
+        for branch in revisions:
+            for cached in _cached(repo, branch):
+                try:
+                    return read(explained(cached, branch))
+                except DreamtuneError:
+                    continue  # an interrupted download
+    return read(explained(*_online(mirror or name, revisions)))
+
+
+def _cached(repo: str, revision: str | None) -> Iterator[Repository]:
+    for file in ("model_index.json", "config.json", "tokenizer_config.json"):
+        if path := _in_cache(repo, revision, file):
+            commit = path.parent.name
+            yield replace(folder(path.parent), hub_id=repo, upstream=cache(partial(_upstream, repo, commit)))
+
+
+def _upstream(repo: str, commit: str) -> Repository | None:
+    """By commit, so that what is downloaded joins the cached files and is of the same version."""
+    try:
+        return _online(repo, [commit])[0]
+    except DreamtuneError:
+        return None
+
+
+def _in_cache(repo: str, revision: str | None, file: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    path = try_to_load_from_cache(repo, file, revision=revision)
+    return Path(path) if isinstance(path, str) else None
+
+
+def _online(repo: str, revisions: list[str | None]) -> tuple[Repository, str | None]:
+    from huggingface_hub.errors import RevisionNotFoundError
+
+    revision, *fallbacks = revisions
+    try:
+        files = hub.list_files(repo, revision)
+    except Exception as error:  # HTTP, connection and offline-mode errors share no base class
+        if fallbacks and isinstance(error, RevisionNotFoundError):
+            return _online(repo, fallbacks)
+        reason = hub.explain(error, repo)
+        raise DreamtuneError(f"{repo} is not a folder here, and the Hub did not supply it. {reason}") from error
+    # Such a branch often holds only pickles, where the main one has the same weights as safetensors.
+    if fallbacks and not any(file.endswith(".safetensors") for file in files):
+        return _online(repo, fallbacks)
+    repository = Repository(
+        repo,
+        files,
+        cache(partial(_download, repo, revision)),
+        hub_id=repo,
+        remote={file for file in files if not _in_cache(repo, revision, file)},
+        checksums={file: checksum for file, checksum in files.items() if checksum},
+    )
+    return repository, revision
+
+
+def _download(repo: str, revision: str | None, file: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hub.retried(lambda: hf_hub_download(repo, file, revision=revision)))
+    except Exception as error:
+        raise DreamtuneError(f"Could not download {file} of {repo}. {hub.explain(error, repo)}") from error

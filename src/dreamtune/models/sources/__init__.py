@@ -1,0 +1,1 @@
+"""Finds a base model, recognises it, and reads its weights."""

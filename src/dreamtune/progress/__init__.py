@@ -1,0 +1,1 @@
+"""What a command tells whoever is watching, and how they stop it."""

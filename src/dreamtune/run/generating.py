@@ -1,0 +1,56 @@
+"""Opens what was selected, ready to generate with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dreamtune.adapters.lora import apply_lora
+from dreamtune.data.images import Size
+from dreamtune.formats.embedding import read_embedding
+from dreamtune.formats.lora import read_lora
+from dreamtune.formats.lora.layers import tensors_of
+from dreamtune.memory.generation import Generation
+from dreamtune.models.model import Model
+from dreamtune.models.registry import open_model
+from dreamtune.progress.reporter import Reporter
+from dreamtune.run.selection import Selected
+from dreamtune.runtime.device import Runtime
+from dreamtune.runtime.memory import budget_bytes, capped
+from dreamtune.settings import MemorySettings
+from dreamtune.tensors.named import overwrite
+from dreamtune.training.checkpoints import trained_weights
+
+ADAPTER_BYTES = 7  # for each of its values, at most: fp32 for a DoRA, and the copy that a pass casts
+
+
+@contextmanager
+def generating_with(
+    selected: Selected, hardware: MemorySettings, size: Size, reporter: Reporter, strength: float = 1.0
+) -> Iterator[Model]:
+    """Yields the model, planned for images of this size. Each network gets its trained weights as it loads."""
+    source = selected.source
+    runtime = Runtime.choose(hardware)
+    lora = read_lora(selected.lora, source, reporter) if selected.lora else {}
+    word = read_embedding(selected.embedding, source) if selected.embedding else None
+    trained = trained_weights(selected.checkpoint)
+    source.download()
+    budget = budget_bytes(runtime, hardware.memory_gb)
+    values = sum(tensor.numel() for layer in lora.values() for tensor in tensors_of(layer).values())
+    plan = Generation(source, runtime, size).choose(budget, adapter_bytes=ADAPTER_BYTES * values)
+    model = open_model(source, runtime, plan)
+
+    def adapt(model: Model, part: str) -> None:
+        if part in trained:
+            weights = model.network(part).state_dict()
+            overwrite({name: weights[name] for name in trained[part]}, trained[part])
+        apply_lora(model, {place: layer for place, layer in lora.items() if place[0] == part}, strength)
+
+    model.after_load = adapt
+    with capped(runtime, budget):
+        try:
+            for foreign in {part for part, _ in lora} - set(source.networks):
+                adapt(model, foreign)  # it would never load, and this says that the LoRA does not fit
+            if word:
+                model.add_word(*word)
+            yield model
+        finally:
+            model.release(*source.networks)

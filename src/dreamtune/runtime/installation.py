@@ -1,0 +1,72 @@
+"""Finds what is wrong with an installation, and says how to mend it."""
+
+import os
+import shutil
+import subprocess
+
+import torch
+
+from dreamtune.errors import first_line
+from dreamtune.hub.silence import import_quietly
+
+CUDA_BUILD = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu130"
+OLD_CUDA_BUILD = 'pip install --force-reinstall "torch<2.15" --index-url https://download.pytorch.org/whl/cu126'
+
+
+def nvidia_cards() -> list[tuple[str, float]]:
+    """The name and compute capability of each card that the driver knows, whether or not PyTorch does."""
+    rows = [line.partition(",") for line in _ask_driver("name,compute_cap")]
+    return [
+        (name.strip(), float(level) if level.strip().replace(".", "").isdigit() else 7.5) for name, _, level in rows
+    ]
+
+
+def nvidia_driver() -> str | None:
+    """Its version, if there is one."""
+    return next(iter(_ask_driver("driver_version")), None)
+
+
+def _ask_driver(fields: str) -> list[str]:
+    """A line of comma-separated answers for each card."""
+    if not (tool := shutil.which("nvidia-smi")) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return []
+    query = [tool, f"--query-gpu={fields}", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=20, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [line.strip() for line in answer.splitlines() if line.strip()]
+
+
+def idle_card_problem() -> str | None:
+    """An NVIDIA card that this PyTorch cannot use."""
+    try:
+        if torch.cuda.is_available() and torch.ones(1, device="cuda").add(1).item():
+            return None
+    except RuntimeError:
+        pass  # built without code for this card
+    if not (cards := nvidia_cards()):
+        return None
+    name, capability = cards[0]
+    # CUDA 13 dropped the cards from before Turing.
+    fix = CUDA_BUILD if capability >= 7.5 else OLD_CUDA_BUILD
+    if not torch.version.cuda:
+        return f"This computer has an {name}, but PyTorch {torch.__version__} is built for the CPU only. Run: {fix}"
+    return f"PyTorch {torch.__version__} cannot use the {name}. Update the NVIDIA driver, and if that fails, run: {fix}"
+
+
+def eight_bit_problem(device: torch.device) -> str | None:
+    """Takes a real step, as a broken native library shows only then."""
+    try:
+        import_quietly("bitsandbytes")
+        from bitsandbytes.optim import AdamW8bit
+
+        weight = torch.nn.Parameter(torch.ones(8192, device=device))
+        weight.grad = torch.ones_like(weight)
+        AdamW8bit([weight], lr=0.5, weight_decay=0).step()
+        if not 0.4 < weight.mean().item() < 0.6:
+            raise ArithmeticError("it computed a wrong update")
+    except Exception as error:  # import, loader and kernel failures share no base class
+        fix = "Run: pip install --upgrade bitsandbytes."
+        return f"8-bit AdamW does not work on {device}. {fix} The cause: {first_line(error)}"
+    return None

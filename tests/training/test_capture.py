@@ -1,0 +1,278 @@
+"""Graph capture without a GPU: the step reads nothing back, and survives being frozen as a CUDA graph freezes it."""
+
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.counts import HOST_READS
+from dreamtune.memory import planner
+from dreamtune.runtime.device import Runtime
+from dreamtune.runtime.graphs import CudaRecorder
+from dreamtune.training import batcher as batcher
+from dreamtune.training import runner
+from dreamtune.training import trainer as trainer_module
+from dreamtune.training.step import Step
+from tests.helpers import RECIPES, identical, losses, result
+
+
+class NoHostOperations(TorchDispatchMode):
+    """Refuses every operator that makes a GPU wait, sends it data from the host, or draws a random number."""
+
+    operators = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.operators += 1
+        assert not HOST_READS & set(operator.tags), operator
+        assert operator is not torch.ops.aten.lift_fresh.default, "a tensor made from host data"
+        assert torch.Tag.nondeterministic_seeded not in operator.tags or "attention" in str(operator), operator
+        return operator(*args, **kwargs or {})
+
+
+class NoHostMethods(TorchFunctionMode):
+    """The reads that bypass the dispatcher on a CPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function.__name__ not in ("tolist", "numpy", "cpu", "__array__", "__repr__", "__format__"), function
+        return function(*args, **kwargs or {})
+
+
+class Tape(TorchDispatchMode):
+    """Like a CUDA graph, replays the same operators on the same memory with the same Python values."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        outputs = operator(*args, **kwargs or {})
+        if not operator.is_view:
+            # Aliases pin today's memory, and holding the tensors themselves would change how autograd reuses them.
+            frozen = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}, outputs))
+            self.calls.append((operator, *frozen))
+        return outputs
+
+    @torch.no_grad()
+    def replay(self):
+        for operator, args, kwargs, outputs in self.calls:
+            for old, new in zip(tree_leaves(outputs), tree_leaves(operator(*args, **kwargs)), strict=True):
+                if torch.is_tensor(old) and new is not None and old.data_ptr() != new.data_ptr():
+                    old.data.copy_(new)
+
+
+class TapeRecorder:
+    def __init__(self):
+        self.replays = []
+
+    def session(self):
+        return nullcontext()
+
+    def record(self, work):
+        with Tape() as tape:
+            work()
+        return lambda: self.replays.append(tape.replay())
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    """Makes the CPU a device with graphs."""
+    recorder = TapeRecorder()
+    monkeypatch.setattr(Runtime, "has_graphs", True)
+    monkeypatch.setattr(trainer_module, "CudaRecorder", lambda _: recorder)
+    return recorder
+
+
+@pytest.mark.parametrize(
+    "offence", [torch.Tensor.item, bool, torch.Tensor.tolist, torch.nonzero, torch.rand_like, lambda _: torch.tensor(1)]
+)
+def test_the_guards_catch_what_they_should(offence):
+    with pytest.raises(AssertionError), NoHostMethods(), NoHostOperations():
+        offence(torch.ones(()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("sd15", {"precision": "bf16"}),
+        ("sd21-v", {"method": "full", "train_text_encoder": True, "precision": "fp16", "ema": True, "min_snr": 5}),
+        ("sdxl", {"train_text_encoder": True, "gradient_checkpointing": True, "layers": "all", "method": "lokr"}),
+        ("sdxl", RECIPES),
+    ],
+)
+def test_the_step_reads_nothing_back_to_the_host(trainer, tiny, kind, options):
+    ours = trainer(model=tiny(kind), **options)
+    batches = ours.batcher.batches(0)
+    with NoHostMethods(), NoHostOperations() as guard:
+        ours.runner(batches, 0.5)
+    assert guard.operators > 2000
+    assert ours.step.metrics[0] > 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {
+            "schedule": "linear",
+            "warmup_steps": 2,
+            "ema": True,
+            "accumulate": 2,
+            "sample_prompt": "x",
+            "sample_every": 7,
+        },
+        {"precision": "fp16", "train_text_encoder": True, "gradient_checkpointing": True},
+        {"method": "full", "optimizer": "adamw8bit"},
+        RECIPES,
+        {"method": "lokr", "optimizer": "lion", "shuffle_tags": True, "prompt": "a, b, " * 30},
+    ],
+)
+@pytest.mark.slow
+def test_a_captured_run_equals_an_eager_one(train, recorder, listener, options):
+    eager = train(output="eager", steps=12, eager=True, **options)
+    assert not recorder.replays
+    captured = train(output="captured", steps=12, **options)
+    assert "without a CUDA graph" not in listener.said
+    assert len(recorder.replays) >= 8
+    assert torch.equal(losses(captured), losses(eager))
+    assert identical(result(captured), result(eager))
+
+
+def test_capture_after_resume_and_with_the_update_left_out(train, recorder, monkeypatch):
+    eager = train(output="eager", steps=20, eager=True)
+    train(steps=10)
+    monkeypatch.setattr(runner, "MOST_BYTES_TO_COPY", 0)
+    assert identical(result(train(steps=20)), result(eager))
+
+
+def test_short_batches_get_graphs_of_their_own(train, recorder):
+    captured, plain = (train(output=str(eager), steps=16, batch_size=3, eager=eager) for eager in (False, True))
+    assert losses(captured) == pytest.approx(losses(plain), rel=1e-4)
+    assert len(recorder.replays) > 32
+
+
+def test_without_room_for_an_eager_pass_every_shape_gets_a_graph(trainer, recorder):
+    """Of five photos, two have a shape of their own. In 12 steps those are used too seldom to earn a graph."""
+    ours = trainer(steps=12)
+    assert not ours.model.plan.eager_beside_graphs
+    assert len(ours.runner.graphs) == 3
+
+
+def test_with_more_shapes_than_graphs_the_plan_has_room_for_an_eager_pass(trainer, recorder, monkeypatch):
+    every = trainer(steps=30).model.plan
+    monkeypatch.setattr(planner, "MOST_GRAPHS", 2)
+    ours = trainer(steps=30)
+    plan = ours.model.plan
+    assert (plan.eager_beside_graphs, len(ours.runner.graphs)) == (True, 2)
+    assert plan.peak - plan.outside_allocator > every.peak - every.outside_allocator
+
+
+def test_a_batch_finds_its_graph_whatever_the_order_of_its_tensors(trainer, recorder, listener):
+    ours = trainer(steps=12, crop="center")
+    (batch,) = ours.batcher.batches(0)
+    recorder.replays.clear()
+    ours.runner([dict(reversed(batch.items()))], 1.0)
+    assert len(recorder.replays) == 2  # the pass and the update
+    assert "without a CUDA graph" not in listener.said
+
+
+def test_an_unforeseen_shape_ends_the_graphs_and_changes_nothing(train, recorder, listener, monkeypatch):
+    eager = train(output="eager", steps=6, eager=True)
+    monkeypatch.setattr(batcher, "LOOK_AHEAD", 1)
+    monkeypatch.setattr(batcher, "FEWEST_USES_TO_CAPTURE", 1)
+    assert identical(result(train(steps=6)), result(eager))
+    assert "a new shape of batch has come" in listener.said
+
+
+@pytest.mark.parametrize("version", ["2.11.0", "2.13.0", "2.14.1"])
+@pytest.mark.parametrize("invalidated", [True, False])
+def test_a_failed_capture_leaves_the_allocator_as_it_was(monkeypatch, version, invalidated):
+    """The books that each release's CUDAGraph.cpp keeps: whether the pool is being recorded to, and its users."""
+    books = SimpleNamespace(recording=False, users=0, ended=False)
+
+    def end_recording(*_):
+        if not books.recording:
+            raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+        books.recording = False
+
+    def release(*_):
+        books.users -= 1
+
+    def pool():
+        if not books.ended:
+            raise RuntimeError("Called CUDAGraph::pool() without a preceding successful capture.")
+
+    @contextmanager
+    def graph(*_, **__):
+        books.recording = True
+        books.users += 1
+        try:
+            yield
+        finally:
+            if not invalidated or version >= "2.13":
+                end_recording()
+            if invalidated:
+                raise torch.AcceleratorError("CUDA error: operation failed due to a previous error during capture")
+            books.ended = True
+
+    def work():
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    monkeypatch.setattr("dreamtune.runtime.graphs._capture_stream", lambda _: None)
+    for name, value in {
+        "graph": graph,
+        "CUDAGraph": lambda: SimpleNamespace(pool=pool),
+        "graph_pool_handle": tuple,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", end_recording, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_releasePool", release, raising=False)
+    with pytest.raises(RuntimeError):
+        CudaRecorder(Runtime(torch.device("cuda:0"), "bf16")).record(work)
+    if books.ended or version >= "2.14":  # the graph's destructor
+        release()
+    assert (books.recording, books.users) == (False, 0)
+
+
+def freeze_the_rate(monkeypatch, recorder):
+    update = Step.update
+
+    def reads_the_rate(self):
+        shared, self.rate_factor = self.rate_factor, torch.full((), float(self.rate_factor.numpy()))
+        update(self)
+        self.rate_factor = shared
+
+    monkeypatch.setattr(Step, "update", reads_the_rate)
+
+
+def freeze_the_inputs(monkeypatch, recorder):
+    accumulate = Step.accumulate
+    frozen = lambda batch: {name: torch.from_numpy(value.numpy().copy()) for name, value in batch.items()}  # noqa: E731
+    monkeypatch.setattr(Step, "accumulate", lambda self, batch: accumulate(self, frozen(batch)))
+
+
+def fail_midway(monkeypatch, recorder):
+    def record(work):
+        work()
+        raise RuntimeError("operation not permitted when stream is capturing\nand ten more lines")
+
+    recorder.record = record
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "reason"),
+    [(freeze_the_rate, "disagreed"), (freeze_the_inputs, "disagreed"), (fail_midway, "not permitted")],
+)
+def test_a_bad_capture_is_noticed_and_undone(train, recorder, listener, monkeypatch, sabotage, reason):
+    run = partial(train, steps=12, schedule="linear")
+    eager = run(output="eager", eager=True)
+    sabotage(monkeypatch, recorder)
+    listener.said = ""
+    assert identical(result(run(output="captured")), result(eager))
+    _memory, _count, warning, _done = listener.said.splitlines()
+    assert "without a CUDA graph" in warning
+    assert reason in warning

@@ -1,0 +1,86 @@
+"""The miniature model really learns, judged by counting pixels."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import dreamtune
+from benchmarks.learning import CHARACTERS, matches, portrait
+from dreamtune.api.demo import CAPTION, NEW_BACKGROUNDS, POSES, write_pictures
+from dreamtune.miniature.drawing import CHARACTER, COLOURS
+from dreamtune.models.sources.locate import SHORT_NAMES
+from dreamtune.run.folder import RunFolder
+from tests.helpers import distance
+
+QUIET = dreamtune.Reporter()
+BRIEF = {"model": "miniature", "preset": "plain", "rank": 8, "layers": "transformer", "lr": 1e-3, "steps": 300}
+BRIEF |= {"batch_size": 5, "schedule": "cosine", "no_previews": True}
+
+
+def draw(source, prompt, count):
+    files = dreamtune.sample(source, prompt=prompt, count=count, guidance=3, output="drawn", reporter=QUIET)
+    return [np.asarray(Image.open(file), dtype=float) for file in files]
+
+
+def nearest_colours(picture):
+    palette = COLOURS | {"teal": CHARACTER.colour}
+    gaps = np.linalg.norm(picture[:, :, None] - np.array(list(palette.values())), axis=-1)
+    return np.array(list(palette))[gaps.argmin(axis=-1)]
+
+
+def is_the_character(picture):
+    """A teal body with dark eyes, and a red ear on either side above it."""
+    names = nearest_colours(picture)
+    ears = min((names[:32, :32] == "red").sum(), (names[:32, 32:] == "red").sum())
+    return (names[20:52, 16:48] == "teal").mean() > 0.4 and ears > 40 and (names[22:42, 16:48] == "black").sum() > 40
+
+
+def background(picture):
+    names, counts = np.unique(nearest_colours(picture)[-4:], return_counts=True)
+    return names[counts.argmax()]
+
+
+def test_the_miniature_is_small_and_follows_its_captions():
+    assert sum(file.stat().st_size for file in Path(SHORT_NAMES["miniature"]).rglob("*")) < 10_000_000
+    pairs = [("red", "blue"), ("yellow", "purple"), ("black", "pink"), ("green", "white")]
+    pictures = draw("miniature", [f"a {colour} square on {behind}" for colour, behind in pairs], 1)
+    assert [(nearest_colours(picture)[32, 32], background(picture)) for picture in pictures] == pairs
+
+
+@pytest.mark.slow
+def test_with_the_defaults_the_demo_teaches_a_character_that_appears_on_new_backgrounds():
+    sheet = dreamtune.demo("demo", reporter=QUIET)
+    assert not set(NEW_BACKGROUNDS) & set(POSES)
+    prompts = [CAPTION.format(name) for name in NEW_BACKGROUNDS]
+    before, after = draw("miniature", prompts, 4), draw("demo", prompts, 4)
+    assert sum(map(is_the_character, before)) == 0
+    assert sum(map(is_the_character, after)) >= 13
+    assert [background(picture) for picture in after] == [name for name in NEW_BACKGROUNDS for _ in range(4)]
+    assert distance(Image.open(sheet).crop((8, 362, 136, 490)).resize((64, 64)), after[0]) < 3
+    assert matches(after, CHARACTER) >= 12
+    assert max(RunFolder(Path("demo")).previews()) == 1500
+
+
+def test_the_benchmarks_judge_knows_the_character_from_the_others_and_from_near_misses():
+    creature = CHARACTER
+    changes = [{"trim": trim} for trim in ("horns", "hat", "feet", "wings")]
+    changes += [{part: COLOURS["grey"]} for part in ("colour", "trim_colour", "eye_colour")]
+    wrong = [replace(creature, **change) for change in changes] + [x for x in CHARACTERS.values() if x != creature]
+    assert matches([portrait(creature, COLOURS[colour], pose) for colour, pose in POSES.items()], creature) == 5
+    assert matches([portrait(other, COLOURS["blue"], POSES["blue"]) for other in wrong], creature) == 0
+
+
+@pytest.mark.slow
+def test_prior_preservation_keeps_the_class_from_drifting(tmp_path):
+    folder = write_pictures(tmp_path / "pictures")[0].parent
+    base, drift = draw("miniature", "a creature", 16), {}
+    for name, prior in {"without": {}, "with": {"class_prompt": "a creature", "class_images": 48}}.items():
+        run = dreamtune.train(folder, output=name, reporter=QUIET, **BRIEF | prior)
+        drawn = draw(run, "a creature", 16)
+        drift[name] = distance(drawn, base), sum(map(is_the_character, drawn))
+        assert sum(map(is_the_character, draw(run, CAPTION.format("yellow"), 8))) >= 6
+    assert drift["with"][0] < 0.8 * drift["without"][0]
+    assert drift["with"][1] < drift["without"][1] / 2
