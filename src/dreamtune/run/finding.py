@@ -55,8 +55,13 @@ def runs_at(folder: Path) -> list[RunFolder]:
     folder = plain_path(folder)
     if is_run(RunFolder(folder)):
         return [RunFolder(folder)]
-    candidates = [beside(unlinked(folder)), folder / MARK, *sorted(folder.glob(f"{MARK}/*"))]
-    return [RunFolder(path) for path in candidates if os.path.isdir(path) and is_run(RunFolder(path))]
+    return [run for run in possible_runs(folder) if is_run(run)]
+
+
+def possible_runs(output: Path) -> list[RunFolder]:
+    """The folders that would hold the runs of old commands with this output folder. None of them has been read."""
+    paths = [beside(unlinked(output)), output / MARK, *sorted(output.glob(f"{MARK}/*"))]
+    return [RunFolder(path) for path in paths if os.path.isdir(path)]
 
 
 def find_run(path: Path) -> RunFolder | None:
