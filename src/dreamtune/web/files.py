@@ -1,38 +1,56 @@
-"""The only files that are served: a run's pictures, weights and report, and thumbnails that a page has asked for."""
+"""All that is served of the disk: a run's pictures, weights and report, and thumbnails that a page has asked for."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
 from fastapi import APIRouter, HTTPException
-from fastapi.responses import FileResponse, Response
+from fastapi.responses import FileResponse, HTMLResponse, Response
 
 from dreamtune.data.examples import Entry
 from dreamtune.data.views import Framing
+from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
+from dreamtune.report import render
+from dreamtune.run.folder import CHECKPOINTS, RunFolder
+from dreamtune.runtime.weight_files import PICKLE_SUFFIXES
 from dreamtune.web.album import thumbnail
-from dreamtune.web.jobs import modified
 from dreamtune.web.library import Library
-from dreamtune.web.run import Run
+from dreamtune.web.offers import Offer, offer
+from dreamtune.web.run import Run, modified
 
-KINDS = {".png": "image/png", ".safetensors": "application/octet-stream", ".html": "text/html"}
+WEIGHT_SUFFIXES = (".safetensors", *PICKLE_SUFFIXES)
 MOST_THUMBNAILS = 5000
 
 
 def run_url(run: Run) -> str:
-    return f"/runs/{quote(run.name)}"
+    return f"/runs/{quote(run.key)}"
 
 
-def file_url(run: Run, path: Path) -> str:
+def report_url(run: Run) -> str:
+    return f"/reports/{quote(run.key)}"
+
+
+def picture_url(run: Run, path: Path) -> str:
     """The time makes a file that was written anew a new one to the browser."""
-    return f"/files/{quote(path.relative_to(run.path.parent).as_posix())}?at={modified(path):.3f}"
+    return f"/files/{quote(run.key)}/{quote(path.relative_to(run.folder.path).as_posix())}?at={modified(path):.3f}"
+
+
+def weights_url(run: Run, version: int, offered: Offer, name: str) -> str:
+    """The digest keeps a link from ever handing over other weights than it was made for."""
+    return f"/weights/{quote(run.key)}/{version}/{offered.digest}/{quote(name)}"
 
 
 class Files:
     def __init__(self, library: Library) -> None:
-        self._library, self.router = library, APIRouter()
+        self._library = library
         self._thumbnails: dict[str, partial[bytes | None]] = {}
-        self.router.get("/files/{name}/{path:path}")(self._run_file)
+        self.router = APIRouter()
+        self.router.get("/files/{key}/{path:path}")(self._picture)
+        self.router.get("/weights/{key}/{version:int}/{weights}/{name}")(self._weights)
+        self.router.get("/reports/{key}")(self._report)
         self.router.get("/thumbnails/{key}")(self._thumbnail)
 
     def thumbnail_url(self, entry: Entry, framing: Framing) -> str:
@@ -48,13 +66,51 @@ class Files:
             return Response(content, media_type="image/jpeg", headers={"Cache-Control": "private, max-age=86400"})
         raise HTTPException(404)
 
-    def _run_file(self, name: str, path: str) -> FileResponse:
+    def _picture(self, key: str, path: str) -> FileResponse:
         # Checked before the disk is: on Windows, merely looking at \\host\share contacts that host.
         plain = path.isprintable() and not {"", ".."} & {*path.split("/")} and not {"\\", ":"} & {*path}
-        if plain and (run := self._library.find(name)):
-            file = (run.path / path).resolve()
-            if file.is_relative_to(run.path.resolve()) and file.suffix in KINDS and file.is_file():
-                # A run may have come from someone else, so its report gets none of the page's rights.
-                headers = {"Content-Security-Policy": "sandbox"} if file.suffix == ".html" else {}
-                return FileResponse(file, media_type=KINDS[file.suffix], headers=headers)
+        if plain and path.endswith(".png"):
+            with self._reading(key) as folder:
+                if _lies_in(folder.path / path, folder.path):
+                    return FileResponse(folder.path / path, media_type="image/png")
         raise HTTPException(404)
+
+    def _weights(self, key: str, version: int, weights: str, name: str) -> FileResponse:
+        with self._reading(key) as folder:
+            offered = offer(folder, version)
+        file = offered.files.get(name)
+        if file and offered.digest == weights and file.suffix in WEIGHT_SUFFIXES and _belongs_to(file, folder):
+            return FileResponse(file, media_type="application/octet-stream", filename=name)
+        raise HTTPException(404)
+
+    def _report(self, key: str) -> HTMLResponse:
+        """Made now, as a run that was killed could not bring its report.html up to date."""
+        with self._reading(key) as folder:
+            page = render(folder)
+        # A run may have come from someone else, so its report gets none of the page's rights.
+        headers = {"Content-Security-Policy": "sandbox", "Cache-Control": "no-store"}
+        return HTMLResponse(page.encode(errors="replace"), headers=headers)
+
+    @contextmanager
+    def _reading(self, key: str) -> Iterator[RunFolder]:
+        """Yields a listed run's folder. What cannot be read of it is not found."""
+        if not (run := self._library.find(key)):
+            raise HTTPException(404)
+        try:
+            with run.reading():
+                yield run.folder
+        except DreamtuneError as error:
+            raise HTTPException(404, str(error)) from error
+
+
+def _belongs_to(file: Path, run: RunFolder) -> bool:
+    """Checkpoints may be linked to another drive."""
+    folders = [run.path, run.output, run.path / CHECKPOINTS, run.output / CHECKPOINTS]
+    return any(_lies_in(file, folder) for folder in folders)
+
+
+def _lies_in(file: Path, folder: Path) -> bool:
+    """Whether it is a file in the folder, with no link on the way from there."""
+    return (
+        file.is_relative_to(folder) and file.resolve() == folder.resolve() / file.relative_to(folder) and file.is_file()
+    )

@@ -1,9 +1,9 @@
 """A command in a process of its own. All that is known of it lies in a folder, so any later server can take it up."""
 
-import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,39 +13,21 @@ from typing import Any
 
 import psutil
 
-from dreamtune.files import replacing
+from dreamtune.files import digest, remove_drafts
+from dreamtune.files.records import read_record, write_record
+from dreamtune.run.finding import PAGE_FOLDER
+from dreamtune.run.folder import RunFolder
+from dreamtune.run.state import KILLED, read_status
 
-CALLS, PROCESS, PLAN, PROGRESS, OUTCOME, LOG = (
-    "calls.json",
-    "process.json",
-    "plan.json",
-    "progress.json",
-    "outcome.json",
-    "log.txt",
-)
+CALLS = "calls.json"
+PROCESS = "process.json"
+PLAN = "plan.json"
+PROGRESS = "progress.json"
+OUTCOME = "outcome.json"
+STANDING = "standing.json"
+LOG = "log.txt"
 LOG_TAIL_BYTES = 20_000
-VANISHED = "It ended without a word. The computer may have run out of memory, or been turned off."
-
-
-def read_note(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
-
-
-def write_note(path: Path, content: Mapping[str, Any]) -> None:
-    with replacing(path, durable=False, shared=True) as draft:
-        draft.write_text(json.dumps(content, default=str), encoding="utf-8")
-
-
-def modified(*paths: Path) -> float:
-    """When the newest of them was written; 0 if none exists."""
-    times = [0.0]
-    for path in paths:
-        with suppress(OSError):
-            times.append(path.stat().st_mtime)
-    return max(times)
+SECONDS_TO_DIE = 10
 
 
 @dataclass(frozen=True)
@@ -53,54 +35,71 @@ class JobState:
     running: bool = False
     activity: str = ""
     error: str = ""
+    under_way: bool = False  # training has taken the run's folder
 
 
 @dataclass(frozen=True)
 class Job:
-    folder: Path  # its name is the command's
+    run: RunFolder
+    command: str
+
+    @property
+    def folder(self) -> Path:
+        return self.run.path / PAGE_FOLDER / self.command
 
     def start(self, calls: Sequence[Mapping[str, Any]]) -> None:
         """Runs the command once for each set of options."""
+        self._note_standing()
         for name in (PROCESS, PLAN, PROGRESS, OUTCOME):
             (self.folder / name).unlink(missing_ok=True)
-        write_note(self.folder / CALLS, {"calls": calls})
+        remove_drafts(self.folder)
+        write_record(self.folder / CALLS, {"calls": calls})
+        # -P: a stray script in the working folder must not stand in for a library.
+        words = [sys.executable, "-P", "-u", "-m", "dreamtune.web.worker", str(self.run.path), self.command]
         with (self.folder / LOG).open("wb") as log:
-            # -P: a stray script in the working folder must not stand in for a library.
-            child = _detached(
-                [sys.executable, "-P", "-u", "-m", "dreamtune.web.worker", str(self.folder)], log.fileno()
-            )
-        write_note(self.folder / PROCESS, {"pid": child.pid, "created": psutil.Process(child.pid).create_time()})
+            child = _detached(words, log.fileno())
+        write_record(self.folder / PROCESS, {"pid": child.pid, "created": psutil.Process(child.pid).create_time()})
 
     def state(self) -> JobState:
         running = self._process() is not None  # asked first, as the outcome is the last thing that it writes
-        if outcome := read_note(self.folder / OUTCOME):
+        if outcome := read_record(self.folder / OUTCOME):
             return JobState(error=outcome["error"])
         if running:
-            return JobState(True, read_note(self.folder / PROGRESS).get("activity", "Starting"))
-        return JobState(error=VANISHED if self.started else "")
+            progress = read_record(self.folder / PROGRESS)
+            return JobState(True, progress.get("activity", "Starting"), under_way=progress.get("under_way", False))
+        return JobState(error=KILLED if (self.folder / PROCESS).exists() else "")
+
+    def is_latest(self) -> bool:
+        """Whether the run still stands as it did when the job was last heard of."""
+        return read_record(self.folder / STANDING) == self._standing()
 
     def kill(self) -> None:
         if process := self._process():
-            self.conclude()
+            self.note(OUTCOME, {"error": ""})
             with suppress(psutil.NoSuchProcess):
                 for each in [*process.children(recursive=True), process]:
                     with suppress(psutil.NoSuchProcess):
                         each.kill()
 
-    def conclude(self, error: str = "") -> None:
-        write_note(self.folder / OUTCOME, {"error": error})
+    def wait_until_dead(self) -> None:
+        deadline = time.monotonic() + SECONDS_TO_DIE
+        while self._process() and time.monotonic() < deadline:
+            time.sleep(0.02)
 
-    @property
-    def started(self) -> float:
-        return modified(self.folder / PROCESS)
+    def conclude(self, error: str) -> None:
+        if error and self.folder.is_dir():
+            with suppress(Exception):  # a run that cannot be read may be the very error
+                self._note_standing()
+        self.note(OUTCOME, {"error": error})
 
-    @property
-    def last_heard(self) -> float:
-        return modified(*(self.folder / name for name in (PROCESS, PROGRESS, OUTCOME, LOG)))
+    def note(self, name: str, content: Mapping[str, Any]) -> None:
+        """Writes nothing if the run has been deleted, as that would bring its folder back."""
+        if self.folder.is_dir():
+            write_record(self.folder / name, content)
 
     def plan(self) -> dict[str, str]:
         """Empty until the command has passed the checks that come before a model loads."""
-        return read_note(self.folder / PLAN)
+        return read_record(self.folder / PLAN)
 
     def log(self) -> str:
         with suppress(OSError), (self.folder / LOG).open("rb") as file:
@@ -110,12 +109,20 @@ class Job:
             return "\n".join(line.rstrip().rpartition("\r")[2] for line in lines).rstrip()
         return ""
 
+    def _standing(self) -> dict[str, str]:
+        status = read_status(self.run)
+        return {"digest": digest(status.state, status.step, status.reason, self.run.record())}
+
+    def _note_standing(self) -> None:
+        write_record(self.folder / STANDING, self._standing())
+
     def _process(self) -> psutil.Process | None:
-        note = read_note(self.folder / PROCESS)
+        note = read_record(self.folder / PROCESS)
         with suppress(KeyError, psutil.Error):
             process = psutil.Process(note["pid"])
             # Numbers are reused. The time of birth tells, unless the clock has been set since.
-            ours = process.create_time() == note["created"] or str(self.folder) in process.cmdline()
+            born_then = process.create_time() == note["created"]
+            ours = born_then or process.cmdline()[-2:] == [str(self.run.path), self.command]
             return process if ours and process.status() != psutil.STATUS_ZOMBIE else None
         return None
 

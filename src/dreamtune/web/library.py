@@ -1,7 +1,7 @@
 """The folder of runs."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import date
 from itertools import count
@@ -9,60 +9,82 @@ from pathlib import Path
 from typing import Any
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.files import digest
+from dreamtune.files.aside import first_free
+from dreamtune.files.records import write_record
 from dreamtune.run.destination import check_inputs_are_safe
-from dreamtune.run.folder import FAILURE_FILE, RunFolder
+from dreamtune.run.finding import PAGE_FOLDER, plain_path, possible_runs
+from dreamtune.run.folder import MARK, RunFolder
 from dreamtune.settings import Settings
 from dreamtune.settings.recipes import folder_name
-from dreamtune.web.jobs import write_note
-from dreamtune.web.run import JOBS, Run
+from dreamtune.web.run import Run
 
 UPLOADS = "dropped-photos"
 
 
 class Library:
     def __init__(self, root: Path) -> None:
-        self.root, self.uploads = root, root / UPLOADS
-        self._known: dict[Path, Run] = {}  # kept, so that each reads its metrics only once
+        self.root = plain_path(root)
+        self.uploads = self.root / UPLOADS
+        self._listed: dict[str, Run] = {}  # kept, so that each reads its metrics only once
 
     def runs(self) -> list[Run]:
         """Newest first."""
-        return sorted(filter(None, map(self._run, self.root.glob("*"))), key=lambda run: -run.changed)
+        found: dict[str, Run] = {}
+        seen: set[Path] = set()
+        for folder in self._folders():
+            key = _key(folder)
+            if key in found:
+                key = f"{key}:{digest(folder.path)[:8]}"
+            run = self._listed.get(key)
+            if not run or run.folder != folder:
+                run = Run(key, folder)
+            if run.present and (real := folder.path.resolve()) not in seen:
+                found[key] = run
+                seen.add(real)
+        self._listed = found
+        return sorted(found.values(), key=lambda run: -run.changed)
 
-    def find(self, name: str) -> Run | None:
-        """Looked up in the listing, so that no name leads anywhere else."""
-        return next((self._run(path) for path in self.root.glob("*") if path.name == name), None)
+    def find(self, key: str) -> Run | None:
+        """Looked up in the listing, so that no key leads anywhere else."""
+        if (run := self._listed.get(key)) and run.present:
+            return run
+        return next((run for run in self.runs() if run.key == key), None)
 
     def free_name(self, wanted: str) -> str:
-        stem = folder_name(wanted)[:50]
+        stem = folder_name(wanted)[:50].removesuffix(MARK)
         names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
-        return next(name for name in names if not (self.root / name).exists())
+        return next(name for name in names if self._is_free(self.root / name))
 
     def new_upload_folder(self) -> Path:
-        return next(path for n in count(1) if not (path := self.uploads / f"{date.today()}-{n}").exists())
+        return first_free(self.uploads / f"{date.today()}-{number}" for number in count(1))
 
     def settings(self, options: Mapping[str, Any]) -> Settings:
         """Those of a new run, if nothing speaks against them yet."""
         output = self.root / folder_name(options["name"])
         settings = Settings.from_mapping({**options, "output": output})
-        if output.exists() or output == self.uploads:
+        if output.suffix == MARK:
+            raise DreamtuneError(f"Only old commands' folders end in {MARK}. Choose another --name.")
+        if not self._is_free(output):
             raise DreamtuneError(f"There already is something called {output.name}. Choose another --name.")
         check_inputs_are_safe(settings, None)
         return settings
 
     def start(self, form: Mapping[str, Any]) -> Run:
         """The whole form is kept with the run, to fill in the next one from."""
-        run = Run(self.root / folder_name(form["options"]["name"]))
+        folder = RunFolder(self.root / folder_name(form["options"]["name"]))
+        run = Run(_key(folder), folder)
         self.settings(form["options"])
         self.check_idle()
-        write_note(run.form_file, form)
-        run.training.start([form["options"] | {"output": run.path}])
+        write_record(run.form_file, form)
+        run.training.start([form["options"] | {"output": str(folder.path)}])
         return run
 
     def withdraw(self, run: Run) -> None:
         """Frees the name of a run that was refused before it wrote anything."""
-        shutil.rmtree(run.path / JOBS, ignore_errors=True)
+        shutil.rmtree(run.folder.path / PAGE_FOLDER, ignore_errors=True)
         with suppress(OSError):
-            run.path.rmdir()
+            run.folder.path.rmdir()
 
     def check_idle(self) -> None:
         """A second model on the card would take the memory that the first has planned with."""
@@ -71,11 +93,19 @@ class Library:
             if any(job.state().running for job in jobs) or run.folder.busy():
                 raise DreamtuneError(f"{run.name} is at work, and two jobs would not fit. Wait for it, or stop it.")
 
-    def _run(self, path: Path) -> Run | None:
-        with suppress(OSError):
-            folder = RunFolder.within(path)
-            if folder or (path / JOBS).exists() or (path / FAILURE_FILE).exists() or RunFolder(path).busy():
-                if path not in self._known or (folder and self._known[path].folder != folder):
-                    self._known[path] = Run(path)
-                return self._known[path]
-        return None
+    def _is_free(self, path: Path) -> bool:
+        return not (path.exists() or path == self.uploads or possible_runs(path))
+
+    def _folders(self) -> Iterator[RunFolder]:
+        """Every folder that may hold a run. Some come twice."""
+        for path in [*sorted(self.root.glob("*/")), self.root]:
+            yield RunFolder(path)
+            with suppress(OSError):
+                yield from possible_runs(path)
+
+
+def _key(folder: RunFolder) -> str:
+    """The output folder's name, which outlasts a move out of it. Runs that share the folder add their own."""
+    if folder.path.parent.name == MARK:
+        return f"{folder.output.name}:{folder.path.name}"
+    return folder.output.name

@@ -1,135 +1,205 @@
-"""One run as the page sees it: its state, read from its folder, and what can be done with it."""
+"""One run on the page: its state as `dreamtune.run` has it, what the page's own jobs add, and what can be done."""
 
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import count
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from dreamtune.errors import DreamtuneError
-from dreamtune.formats.names import MODEL_FOLDER, STATE_FILE
-from dreamtune.run.folder import FAILURE_FILE, METRICS_FILE, SAMPLES, RunFolder
+from dreamtune.errors import DreamtuneError, first_line
+from dreamtune.events import Reporter
+from dreamtune.files.records import read_record
+from dreamtune.report import refresh_report
+from dreamtune.run.finding import PAGE_FOLDER, moved_out, unlinked
+from dreamtune.run.folder import MARK, METRICS_FILE, RunFolder
 from dreamtune.run.history import History
+from dreamtune.run.state import KILLED, STATE_RECORD, Status, attempt, holding, is_run, read_status
 from dreamtune.settings.file import SETTINGS_FILE, read_settings
 from dreamtune.stopping import NAMES
-from dreamtune.web.jobs import Job, modified, read_note
+from dreamtune.web.jobs import Job, JobState
+from dreamtune.web.tried import new_try
 
-JOBS, FORM_FILE, TRIED, EXPORTS = ".web", "form.json", "tried", "exports"
-RESULT = 0  # in place of a checkpoint's step
-State = Literal["training", "stopping", "stopped", "failed", "finished"]
+FORM_FILE = "form.json"
+GONE = "This run is gone. Its folder has been deleted or moved."
 
 
 @dataclass(frozen=True)
-class Status:
-    state: State
-    step: int = 0
-    steps: int = 0
+class LiveStatus(Status):
+    """While steps are being taken, `step` is the latest, which may not be saved yet."""
+
+    saved_step: int
     seconds_left: float | None = None
-    activity: str = ""  # what goes on while no steps are taken
-    error: str = ""
-    checkpoints: list[int] = field(default_factory=list)
-    previews: dict[int, list[Path]] = field(default_factory=dict)
+    activity: str = ""  # what the page's job does while it takes no steps
+    starting: bool = False  # the page's job does not hold the folder yet
+    stoppable: bool = False
+    stopping: bool = False
+
+
+def modified(*paths: Path) -> float:
+    """When the newest of them was written; 0 if none exists."""
+    times = [0.0]
+    for path in paths:
+        with suppress(OSError):
+            times.append(path.stat().st_mtime)
+    return max(times)
 
 
 class Run:
-    def __init__(self, path: Path) -> None:
-        self.path, self.name, self.folder = path, path.name, RunFolder.within(path) or RunFolder(path)
-        self.form_file = path / JOBS / FORM_FILE
-        self.training, self.sampling, self.scoring, self.converting = (
-            Job(path / JOBS / command) for command in ("train", "sample", "evaluate", "convert")
-        )
-        self._settings_file, self._metrics = self.folder.path / SETTINGS_FILE, self.folder.path / METRICS_FILE
-        self._stop_file = self.folder.path / NAMES[0]
-        self._history, self._reading = History(self._metrics), threading.Lock()
+    def __init__(self, key: str, folder: RunFolder) -> None:
+        self.key = key  # its name in addresses
+        self.folder = folder
+        self._history = History(folder.path / METRICS_FILE)
+        self._looking = threading.Lock()
 
     @property
-    def native(self) -> bool:
-        """Otherwise it belongs to an old command, whose result files only that command writes."""
-        return self.folder.path == self.path
+    def training(self) -> Job:
+        return Job(self.folder, "train")
+
+    @property
+    def sampling(self) -> Job:
+        return Job(self.folder, "sample")
+
+    @property
+    def scoring(self) -> Job:
+        return Job(self.folder, "evaluate")
+
+    @property
+    def converting(self) -> Job:
+        return Job(self.folder, "convert")
+
+    @property
+    def form_file(self) -> Path:
+        return self.folder.path / PAGE_FOLDER / FORM_FILE
+
+    @property
+    def present(self) -> bool:
+        """Whether the folder holds a run, even one that cannot be read, or one that the page has only just started."""
+        try:
+            return is_run(self.folder) or self.form_file.is_file()
+        except DreamtuneError:
+            return True
+        except OSError:
+            return False
+
+    @property
+    def name(self) -> str:
+        """Its key, if it cannot be read."""
+        with suppress(DreamtuneError):
+            return self.status().name
+        return self.key
 
     @property
     def changed(self) -> float:
-        return max(self.training.started, modified(self._settings_file, self._metrics))
+        """A time to show and to sort by."""
+        return modified(self.form_file, *(self.folder.path / x for x in (STATE_RECORD, SETTINGS_FILE, METRICS_FILE)))
 
     def options(self) -> dict[str, Any]:
         """Its resolved settings or, until there are any, what was asked for."""
         with suppress(DreamtuneError, OSError):
-            return read_settings(self._settings_file)
-        return dict(read_note(self.form_file).get("options", {}))
+            return read_settings(self.folder.path / SETTINGS_FILE)
+        return dict(read_record(self.form_file).get("options", {}))
 
-    def status(self) -> Status:
-        job, checkpoints, previews = self.training.state(), self.folder.checkpoint_steps(), self.folder.previews()
-        steps, saved = self.options().get("steps", 0), max(checkpoints, default=0)
-        finished, failure = steps in checkpoints, self.folder.path / FAILURE_FILE
-        if job.running or (not finished and not self.scoring.state().running and self.folder.busy()):
-            with self._reading:
-                self._history.refresh()
-                step, pace = (self._history.last or {}).get("step", saved), self._history.seconds_a_step
-            stepping = self._is_stepping() and step < steps
-            left = (steps - step) * pace if stepping and pace else None
-            state: State = "stopping" if modified(self._stop_file) > self.training.started else "training"
-            return Status(state, step, steps, left, "" if stepping else job.activity, "", checkpoints, previews)
-        error = job.error
-        if modified(self._settings_file, failure) > self.training.last_heard:  # the command line had it last
-            error = failure.read_text(encoding="utf-8", errors="replace") if failure.exists() else ""
-        state = "finished" if finished else "failed" if error else "stopped"
-        return Status(state, saved, steps, None, "", error, checkpoints, previews)
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Whatever is wrong with the run's records comes out as a DreamtuneError."""
+        if not self.present:
+            raise DreamtuneError(GONE)
+        try:
+            yield
+        except (OSError, LookupError, TypeError, ValueError, AttributeError) as error:
+            reason = f"{type(error).__name__}: {first_line(error)}"
+            raise DreamtuneError(f"The records in {self.folder.path} cannot be read ({reason}).") from error
+
+    def status(self) -> LiveStatus:
+        with self._looking, self.reading():
+            job = self.training.state()  # asked first, so that a job which ends meanwhile has left its traces
+            stored = read_status(self.folder)
+            status = LiveStatus(**vars(stored), saved_step=stored.step)
+            if stored.active:
+                return self._at_work(status, job)
+            if job.running and not job.under_way:
+                status = replace(status, state="preparing", reason="")
+                return replace(status, activity=job.activity, starting=True, stoppable=True)
+            if job.error and self.training.is_latest():
+                return self._with_error(status, job.error)
+            return status
 
     def curves(self, *keys: str) -> list[list[tuple[int, float]]]:
-        with self._reading:
+        with self._looking:
             self._history.refresh()
             return [self._history.curve(key, most=100) for key in keys]
 
     def stop(self) -> None:
-        if self.training.state().running and not self._is_stepping():
-            self.training.kill()  # there is nothing to save yet, and a download would not look for the file
-        elif self.folder.busy():
+        status = self.status()
+        if status.state == "preparing" and self.training.state().running:
+            self._end_at_once(status.name)  # there is nothing to save yet, and a download would not look for the file
+        elif status.stoppable:
             self._stop_file.touch()
 
     def resume(self, steps: int | None = None) -> None:
         """With `resume`, training refuses other photos or captions instead of starting afresh on them."""
-        before = {"config": self._settings_file} if self._settings_file.exists() else self.options()
-        self.training.start([before | {"output": self.path, "resume": True} | ({"steps": steps} if steps else {})])
+        self._make_ready()
+        settings_file = self.folder.path / SETTINGS_FILE
+        options = {"config": str(settings_file)} if settings_file.exists() else self.options()
+        if steps:
+            options |= {"steps": steps}
+        self.training.start([options | {"output": str(self.folder.path), "resume": True}])
 
     def sample(self, versions: Sequence[int], options: Mapping[str, Any]) -> None:
-        tried = self.path / SAMPLES / TRIED
-        folder = next(path for number in count(1) if not (path := tried / f"{number:04d}").exists())
-        shared = self._device() | {**options}
-        self.sampling.start([self._source(step) | shared | {"output": folder / str(step)} for step in versions])
+        self._make_ready()
+        folder = new_try(self.folder)
+        shared = self._device() | {**options, "source": str(self.folder.path)}
+        self.sampling.start([shared | {"checkpoint": x or None, "output": str(folder / str(x))} for x in versions])
 
     def score(self) -> None:
-        self.scoring.start([{"run": self.path} | self._device()])
-
-    def tries(self, most: int) -> list[dict[int, list[Path]]]:
-        """What `sample` drew, by version, newest first."""
-        folders = sorted(self.path.glob(f"{SAMPLES}/{TRIED}/[0-9]*"), reverse=True)[:most]
-        drawn = [{int(v.name): sorted(v.glob("*.png")) for v in f.glob("*") if v.name.isdecimal()} for f in folders]
-        return [found for each in drawn if (found := {step: paths for step, paths in each.items() if paths})]
-
-    def files(self, version: int) -> list[Path]:
-        """What there is to download. A full fine-tune has nothing until `convert` has made it a single file."""
-        folder = self.folder.checkpoint(version) if version else self.folder.path
-        if self.options().get("method") != "full":
-            return sorted(path for path in folder.glob("*.safetensors") if path.name != STATE_FILE)
-        export, made_from = self._export(version), modified(folder / STATE_FILE, folder / MODEL_FOLDER)
-        return [export] if modified(export) > made_from else []
+        self._make_ready()
+        self.scoring.start([{"run": str(self.folder.path)} | self._device()])
 
     def convert(self, version: int) -> None:
-        self._export(version).unlink(missing_ok=True)  # it was made from weights that have since been replaced
-        self.converting.start([self._source(version) | {"target": self._export(version), "dtype": "fp16"}])
+        self._make_ready()
+        self.converting.start([{"checkpoint": version or None}])
+
+    @property
+    def _stop_file(self) -> Path:
+        return self.folder.path / NAMES[0]
+
+    def _at_work(self, status: LiveStatus, job: JobState) -> LiveStatus:
+        stoppable = status.state != "scoring" or job.running  # `evaluate` takes no request to stop
+        stopping = stoppable and self._stop_file.exists()
+        status = replace(status, activity=job.activity, stoppable=stoppable, stopping=stopping)
+        if status.state != "training":
+            return status
+        self._history.refresh()
+        step = self._history.last["step"] if self._history.last else status.step
+        if step >= status.steps:
+            return replace(status, step=step)
+        pace = self._history.seconds_a_step
+        return replace(status, step=step, seconds_left=(status.steps - step) * pace if pace else None, activity="")
+
+    def _with_error(self, status: LiveStatus, error: str) -> LiveStatus:
+        """A job that failed before it took the folder leaves the state of the run there as it was."""
+        if is_run(self.folder):
+            return replace(status, reason=error)
+        return replace(status, state="killed" if error == KILLED else "failed", reason=error)
+
+    def _end_at_once(self, name: str) -> None:
+        with self._looking:  # until it is on record as stopped, it would be seen as killed
+            self.training.kill()
+            self.training.wait_until_dead()
+            if read_status(self.folder).state == "killed":
+                with holding(self.folder):
+                    with attempt(self.folder, name):
+                        pass  # an attempt that lives to say that it ended
+                    refresh_report(self.folder, Reporter())
+
+    def _make_ready(self) -> None:
+        """Refuses a run that is gone. One that an earlier release left in its output folder moves out of there."""
+        self.status()
+        if self.folder.path.name == MARK:
+            self.folder = moved_out(unlinked(self.folder.output), Reporter())
+            self._history = History(self.folder.path / METRICS_FILE)
 
     def _device(self) -> dict[str, Any]:
         """A run that had to do without the card goes on doing so."""
         return {"device": self.options().get("device", "auto")}
-
-    def _export(self, version: int) -> Path:
-        return self.path / EXPORTS / (f"model-{version}.safetensors" if version else "model.safetensors")
-
-    def _source(self, version: int) -> dict[str, Any]:
-        return {"source": self.path, "checkpoint": version or None}
-
-    def _is_stepping(self) -> bool:
-        """The metrics are written anew just before the first step."""
-        return modified(self._metrics) > max(self.training.started, modified(self._settings_file))

@@ -40,13 +40,13 @@ def build_site(library: Library) -> FastAPI:
         with frame():
             NewRun(library, files, draft)
 
-    @ui.page("/runs/{name}")
-    def one_run(name: str) -> None:
+    @ui.page("/runs/{key}")
+    def one_run(key: str) -> None:
         with frame():
-            if run := library.find(name):
+            if run := library.find(key):
                 RunPage(library, run)
             else:
-                ui.label(f"There is no run named {name}.").classes("empty")
+                ui.label(f"There is no run named {key}.").classes("empty")
 
     site = FastAPI(openapi_url=None)
     site.include_router(files.router)

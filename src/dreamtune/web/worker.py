@@ -1,4 +1,4 @@
-"""The process behind a `Job`: `python -m dreamtune.web.worker FOLDER`."""
+"""The process behind a `Job`: `python -m dreamtune.web.worker RUN_FOLDER COMMAND`."""
 
 import sys
 import time
@@ -8,53 +8,76 @@ from contextlib import suppress
 from pathlib import Path
 
 import dreamtune
-from dreamtune.console import ConsoleReporter
+from dreamtune.console import ConsoleReporter, reporting
 from dreamtune.errors import DreamtuneError, first_line
-from dreamtune.web.jobs import CALLS, LOG, PLAN, PROGRESS, Job, read_note, write_note
+from dreamtune.files.records import read_record
+from dreamtune.run.folder import RunFolder
+from dreamtune.web.exports import Exports
+from dreamtune.web.jobs import CALLS, LOG, PLAN, PROGRESS, Job
 
-NOTE_EVERY_SECONDS = 0.5
+NOTE_EVERY_SECONDS = 1
+LOADING = "Loading the base model. The first time, that is a long download"
 
 
 class JobReporter(ConsoleReporter):
     """The console is the job's log. The page is told the plan, and what is being done now."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__()
-        self._folder, self._noted = folder, 0.0
+        self._job = job
+        self._noted = 0.0
+        self._planned = False
+        self._under_way = False
 
     def plan(self, rows: Mapping[str, str]) -> None:
         super().plan(rows)
-        self._note("Loading the base model. The first time, that is a long download")
-        write_note(self._folder / PLAN, rows)
+        self._note(LOADING)
+        self._job.note(PLAN, rows)
+        self._planned = True
+
+    def say(self, message: str) -> None:
+        super().say(message)
+        self._heard()
 
     def progress(self, task: str, done: int, total: int, detail: str = "") -> None:
         super().progress(task, done, total, detail)
+        self._heard()
         if done == total:
             self._note("Working")
         elif not done or time.monotonic() - self._noted > NOTE_EVERY_SECONDS:
             self._note(f"{task}: {done:,} of {total:,}")
 
+    def _heard(self) -> None:
+        """Whatever training reports after its plan, it reports while it holds the folder."""
+        if self._planned and not self._under_way:
+            self._under_way = True
+            self._note(LOADING)
+
     def _note(self, activity: str) -> None:
         self._noted = time.monotonic()
-        with suppress(OSError):
-            write_note(self._folder / PROGRESS, {"activity": activity})
+        with suppress(OSError, DreamtuneError):
+            self._job.note(PROGRESS, {"activity": activity, "under_way": self._under_way})
 
 
-def work(folder: Path) -> str:
+def work(job: Job) -> str:
     """Returns what went wrong, if anything did."""
     try:
-        for options in read_note(folder / CALLS)["calls"]:
-            getattr(dreamtune, folder.name)(**options, reporter=JobReporter(folder))
+        for options in read_record(job.folder / CALLS)["calls"]:
+            with reporting(JobReporter(job)) as reporter:
+                if job.command == "convert":
+                    Exports(job.run).make(options["checkpoint"], job.folder, reporter)
+                else:
+                    getattr(dreamtune, job.command)(**options, reporter=reporter)
     except KeyboardInterrupt as stop:
         print(stop)
     except DreamtuneError as error:
         return str(error)
     except Exception as error:
         traceback.print_exc()
-        return f"Something unforeseen went wrong: {first_line(error)}\nThe details are in {folder / LOG}."
+        return f"Something unforeseen went wrong: {first_line(error)}\nThe details are in {job.folder / LOG}."
     return ""
 
 
 if __name__ == "__main__":
-    job = Job(Path(sys.argv[1]))
-    job.conclude(work(job.folder))
+    own_job = Job(RunFolder(Path(sys.argv[1])), sys.argv[2])
+    own_job.conclude(work(own_job))

@@ -6,12 +6,14 @@ from typing import Any
 from nicegui import ui
 
 from dreamtune.evaluation.table import absences, table
+from dreamtune.run.scores import recommendation, recommended_step
 from dreamtune.sheets import spaced
 from dreamtune.web.library import Library
+from dreamtune.web.offers import Offer
 from dreamtune.web.pages.downloads import Download
 from dreamtune.web.pages.parts import FIELD, JobLine, Problem, Region, box, button, card
 from dreamtune.web.pages.pictures import picture_table, step_name
-from dreamtune.web.run import Run, Status
+from dreamtune.web.run import LiveStatus, Run
 
 LEGEND = (
     "Likeness, DINO and CLIP-I say how like your photos the pictures are, and CLIP-T how well they follow a prompt. "
@@ -21,8 +23,14 @@ LEGEND = (
 
 class Compare:
     def __init__(self, library: Library, run: Run) -> None:
-        self._library, self._run, self._downloads = library, run, list[Download]()
-        self._status, self._suggested = Status("stopped"), list[int]()
+        self._library = library
+        self._run = run
+        self._downloads: dict[int, Download] = {}
+        self._suggested: list[int] = []
+        self._pictures: dict[int, list[Path]] = {}
+        self._scores: dict[str, Any] = {}
+        self._best: int | None = None
+        self._advice = ""
         with card(
             "Compare checkpoints", "The last is not always the best: in time, a model starts to copy its photos."
         ):
@@ -30,14 +38,30 @@ class Compare:
                 self._chosen = ui.select([], label="Checkpoints", value=[], multiple=True, on_change=self._redraw)
                 self._chosen.props(f"{FIELD} use-chips").classes("grow")
                 self._button = button("Score checkpoints", self._score, "insights")
-            self._problem, self._job, self._table = Problem(), JobLine(run.scoring, self._button), Region(self._draw)
+            self._problem = Problem()
+            self._job = JobLine(lambda: run.scoring, self._button)
+            self._table = Region(self._draw)
+            self._note = ui.label().classes("note")
 
-    def show(self, status: Status) -> None:
-        self._status = status
-        best = (self._run.folder.scores() or {}).get("recommended")
-        usual = {best, *spaced(status.checkpoints, 4)}
-        suggested = [step for step in status.checkpoints if step in usual]
-        names = {step: step_name(step) for step in status.checkpoints}
+    @property
+    def steps(self) -> list[int]:
+        """Those that are on show."""
+        return list(self._downloads)
+
+    def show(
+        self, status: LiveStatus, checkpoints: list[int], previews: dict[int, list[Path]], scores: dict[str, Any]
+    ) -> None:
+        self._scores = scores
+        self._best = recommended_step(scores, status)
+        self._advice = recommendation(scores, status) if scores else ""
+        # A run without previews has the pictures that scoring drew.
+        self._pictures = previews or {
+            row["step"]: [self._run.folder.path / names[0] for names in row["pictures"]]
+            for row in scores.get("checkpoints", [])
+        }
+        usual = {self._best, *spaced(checkpoints, 4)}
+        suggested = [step for step in checkpoints if step in usual]
+        names = {step: step_name(step) for step in checkpoints}
         if names != self._chosen.options or suggested != self._suggested:
             own_choice = [step for step in self._chosen.value if step in names]
             self._chosen.set_options(names, value=suggested if self._chosen.value == self._suggested else own_choice)
@@ -45,27 +69,26 @@ class Compare:
         self._button.visible = bool(names)
         self._job.refresh()
         self._redraw()
-        for download in self._downloads:
-            download.refresh()
+
+    def show_offers(self, offers: dict[int, Offer]) -> None:
+        for step in self._downloads.keys() & offers.keys():
+            self._downloads[step].refresh(offers[step])
 
     def _redraw(self) -> None:
-        folder, scores = self._run.folder, self._run.folder.scores() or {}
-        # A run without previews has the pictures that scoring drew.
-        pictures = self._status.previews or {
-            row["step"]: [folder.path / names[0] for names in row["pictures"]] for row in scores.get("checkpoints", [])
-        }
-        self._table.show({step: pictures.get(step, []) for step in sorted(self._chosen.value)}, scores)
+        columns = {step: self._pictures.get(step, []) for step in sorted(self._chosen.value)}
+        self._table.show(columns, self._scores, self._best)
+        self._note.text = "\n\n".join([self._advice, LEGEND, *absences(self._scores)]) if self._scores else ""
 
     def _score(self) -> None:
         with self._problem.catching():
             self._library.check_idle()
             self._run.score()
-        self.show(self._status)
+        self._job.refresh()
 
-    def _draw(self, columns: dict[int, list[Path]], scores: dict[str, Any]) -> None:
+    def _draw(self, columns: dict[int, list[Path]], scores: dict[str, Any], best: int | None) -> None:
         def head(step: int) -> None:
             ui.label(step_name(step))
-            if step == scores.get("recommended"):
+            if step == best:
                 ui.label("Recommended").classes("badge finished")
 
         def foot(step: int) -> None:
@@ -74,14 +97,11 @@ class Compare:
                     with box("line spread"):
                         ui.label(title).classes("quiet")
                         ui.label(cell)
-            self._downloads.append(Download(self._run, step))
+            self._downloads[step] = Download(self._run, step)
 
-        self._downloads = []
+        self._downloads = {}
         titles, cells = table(scores) if scores else ([], {})
         if not columns:
             ui.label("Checkpoints appear here as training saves them.").classes("empty")
             return
         picture_table(self._run, columns, head, foot)
-        if scores:
-            advice = f"Recommended: step {scores['recommended']:,}. {scores['rule']}"
-            ui.label("\n\n".join([advice, LEGEND, *absences(scores)])).classes("note")

@@ -1,11 +1,11 @@
 """Buttons that hand over a run's weights."""
 
-from pathlib import Path
+from nicegui import ui
 
 from dreamtune.formats.names import EMBEDDING_FILE
-from dreamtune.report.usage import embedding_name
-from dreamtune.web.files import file_url
+from dreamtune.web.files import weights_url
 from dreamtune.web.jobs import JobState
+from dreamtune.web.offers import Offer
 from dreamtune.web.pages.parts import Problem, Region, busy, button, link_button
 from dreamtune.web.run import Run
 
@@ -13,24 +13,31 @@ from dreamtune.web.run import Run
 class Download(Region):
     def __init__(self, run: Run, version: int, *, main: bool = False) -> None:
         super().__init__(self._buttons, "line")
-        self._run, self._version, self._main, self._asked = run, version, main, False
-        self.refresh()
+        self._run = run
+        self._version = version
+        self._main = main
+        self._asked = False
+        self._offered = Offer()
 
-    def refresh(self) -> None:
-        self.show(self._run.files(self._version), self._run.converting.state())
+    def refresh(self, offered: Offer) -> None:
+        self._offered = offered
+        self.show(offered, self._run.converting.state())
 
-    def _buttons(self, files: list[Path], job: JobState) -> None:
-        run = self._run
-        for file in files:
-            # Other programs know these by their names.
-            embedding = file.name == EMBEDDING_FILE
-            stem = embedding_name(run.options().get("token", run.name)) if embedding else run.name
-            name = f"{stem}-{self._version}{file.suffix}" if self._version else stem + file.suffix
-            text = "Download embedding" if embedding else "Download"
-            link_button(text, file_url(run, file), "download", main=self._main, download=name)
-        if not files and job.running:
+    def _buttons(self, offered: Offer, job: JobState) -> None:
+        ui.label(offered.note).classes("hint")
+        models = [file for file in offered.files.values() if file.name != EMBEDDING_FILE]
+        for name, file in offered.files.items():
+            if file not in models:
+                text = "Download embedding"
+            elif len(models) > 1:
+                text = f"Download {name}"
+            else:
+                text = "Download"
+            url = weights_url(self._run, self._version, offered, name)
+            link_button(text, url, "download", main=self._main, download=name)
+        if offered.needs_export and job.running:
             busy("Making the file")
-        elif not files and run.options().get("method") == "full":
+        elif offered.needs_export:
             button("Make a single file", self._convert, "inventory_2", main=self._main)
             self._problem = Problem(job.error if self._asked else "")
 
@@ -39,4 +46,4 @@ class Download(Region):
         with self._problem.catching():
             if not self._run.converting.state().running:
                 self._run.convert(self._version)
-        self.refresh()
+        self.refresh(self._offered)

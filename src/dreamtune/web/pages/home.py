@@ -1,42 +1,64 @@
 """The list of runs."""
 
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from nicegui import run as threads
 from nicegui import ui
 
-from dreamtune.web.files import file_url, run_url
+from dreamtune.errors import DreamtuneError
+from dreamtune.web.files import picture_url, run_url
 from dreamtune.web.library import Library
-from dreamtune.web.pages.parts import Region, badge, box, heading, link_button, picture, progress_words
+from dreamtune.web.pages.parts import (
+    Region,
+    badge,
+    box,
+    heading,
+    link_button,
+    picture,
+    progress_words,
+    result_words,
+    state_word,
+)
 from dreamtune.web.presets import BASES, short_name
-from dreamtune.web.run import Run, Status
+from dreamtune.web.run import LiveStatus, Run
+
+
+@dataclass(frozen=True)
+class Summary:
+    name: str
+    state: str
+    brief: str
+    about: str = ""
+    cover_url: str = ""
 
 
 class Home:
     def __init__(self, library: Library) -> None:
-        self._library, self._cards = library, list[Region]()
+        self._library = library
+        self._cards: list[Region] = []
         self._region = Region(self._draw)
         ui.timer(2, self._refresh)
 
     async def _refresh(self) -> None:
-        found = await threads.io_bound(lambda: {run: run.status() for run in self._library.runs()})
+        found = await threads.io_bound(lambda: {run_url(run): summarise(run) for run in self._library.runs()})
         self._region.show(list(found))
-        for region, (run, status) in zip(self._cards, found.items(), strict=True):
-            region.show(run, status)
+        for region, summary in zip(self._cards, found.values(), strict=True):
+            region.show(summary)
 
-    def _draw(self, runs: list[Run]) -> None:
+    def _draw(self, urls: list[str]) -> None:
         self._cards = []
-        if not runs:
+        if not urls:
             _welcome()
             return
         with box("line spread"):
             heading("Your models", 1)
             link_button("New model", "/new", "add", main=True)
         with box("runs"):
-            for run in runs:
-                with ui.link(target=run_url(run)).classes("card run"):
-                    self._cards.append(Region(_summary, ""))
+            for url in urls:
+                with ui.link(target=url).classes("card run"):
+                    self._cards.append(Region(_draw_summary, ""))
 
 
 def _welcome() -> None:
@@ -47,21 +69,45 @@ def _welcome() -> None:
         link_button("Train your first model", "/new", "add", main=True)
 
 
-def _summary(run: Run, status: Status) -> None:
+def _draw_summary(summary: Summary) -> None:
     with box("cover"):
-        if status.previews:
-            picture(file_url(run, status.previews[max(status.previews)][0]), "Its latest preview")
+        if summary.cover_url:
+            picture(summary.cover_url, "Its latest preview")
         else:
             ui.icon("image")
     with box("titles"):
         with box("line spread"):
-            ui.label(run.name).classes("strong")
-            badge(status.state)
-        ui.label(status.error.partition("\n")[0] or status.activity or progress_words(status)).classes("brief")
-        ui.label(description(run)).classes("hint")
+            ui.label(summary.name).classes("strong")
+            badge(summary.state)
+        ui.label(summary.brief).classes("brief")
+        ui.label(summary.about).classes("hint")
 
 
-def description(run: Run) -> str:
-    model = short_name(run.options().get("model", ""))
-    when = run.changed and f"{datetime.fromtimestamp(run.changed):%d %b %Y, %H:%M}".lstrip("0")
-    return " · ".join(filter(None, [BASES[model].title if model in BASES else Path(model).name, when or ""]))
+def summarise(run: Run) -> Summary:
+    """What the list says of a run, even of one that cannot be read."""
+    try:
+        with run.reading():
+            status = run.status()
+            previews = run.folder.previews()
+            cover_url = picture_url(run, previews[max(previews)][0]) if previews else ""
+            return Summary(status.name, state_word(status), _brief(status), description(run, status), cover_url)
+    except DreamtuneError:
+        return Summary(run.key, "unreadable", "Open it to see why.")
+
+
+def _brief(status: LiveStatus) -> str:
+    if status.state == "finished":
+        return result_words(status)
+    return status.reason.partition("\n")[0] or status.activity or progress_words(status)
+
+
+def description(run: Run, status: LiveStatus) -> str:
+    """Its folder, unless the name says that, its base model, and when it last changed."""
+    words = []
+    if (place := run.folder.output.name) != status.name:
+        words.append(f"In {place}")
+    if model := short_name(run.options().get("model", "")):
+        words.append(BASES[model].title if model in BASES else Path(model).name)
+    if changed := run.changed:
+        words.append(f"{datetime.fromtimestamp(changed):%d %b %Y, %H:%M}".lstrip("0"))
+    return " · ".join(words)

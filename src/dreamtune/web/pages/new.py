@@ -9,12 +9,12 @@ from nicegui import ui
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.families.locate import SHORT_NAMES
+from dreamtune.files.records import read_record
 from dreamtune.settings import Concept, Settings
 from dreamtune.settings.command_line import native_command
 from dreamtune.settings.presets import DEFAULT
 from dreamtune.settings.train import TABLES
 from dreamtune.web.files import Files, run_url
-from dreamtune.web.jobs import read_note
 from dreamtune.web.library import Library
 from dreamtune.web.pages.fields import Form
 from dreamtune.web.pages.gallery import Gallery
@@ -36,7 +36,7 @@ from dreamtune.web.run import Run
 
 
 def form_like(run: Run) -> dict[str, Any]:
-    form = read_note(run.form_file) or {"options": run.options()}
+    form = read_record(run.form_file) or {"options": run.options()}
     options = form["options"]
     subject = options["preset"] if options.get("preset") in SUBJECTS else DEFAULT
     own = {"name": None, "restart_at": None, "model": short_name(options.get("model", Settings.model))}

@@ -7,10 +7,10 @@ from typing import Any
 from nicegui import html, ui
 
 from dreamtune.console import reporting
-from dreamtune.errors import DreamtuneError, counted
+from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.web.jobs import Job
-from dreamtune.web.run import State, Status
+from dreamtune.web.run import LiveStatus
 
 FIELD = "outlined stack-label hide-bottom-space no-error-icon"
 
@@ -62,8 +62,12 @@ def picture(url: str, alt: str) -> ui.element:
     return image
 
 
-def badge(state: State) -> None:
-    ui.label(state.capitalize()).classes(f"badge {state}")
+def state_word(status: LiveStatus) -> str:
+    return "stopping" if status.stopping else status.state
+
+
+def badge(word: str) -> None:
+    ui.label(word.capitalize()).classes(f"badge {word}")
 
 
 def busy(text: str) -> None:
@@ -80,9 +84,12 @@ def command_box(command: str) -> None:
         copy.props('flat round dense size=sm aria-label="Copy the command"')
 
 
-def progress_words(status: Status) -> str:
-    if status.state == "finished":
-        return counted(status.steps, "step")
+def result_words(status: LiveStatus) -> str:
+    """Empty if there is no result."""
+    return f"Result: {status.result.describe()}" if status.result else ""
+
+
+def progress_words(status: LiveStatus) -> str:
     words = [f"Step {status.step:,} of {status.steps:,}"] if status.steps else []
     if status.seconds_left is not None:
         words.append(f"about {_duration(status.seconds_left)} left")
@@ -132,16 +139,21 @@ class Problem(ui.label):
 class JobLine:
     """What a job is doing, a way to end it, and why it failed. `starter` is disabled meanwhile."""
 
-    def __init__(self, job: Job, starter: ui.button) -> None:
-        self._job, self._starter = job, starter
+    def __init__(self, job: Callable[[], Job], starter: ui.button) -> None:
+        """`job` is asked each time, as the run's folder may move."""
+        self._job = job
+        self._starter = starter
         with box("line") as self._line:
             self._activity = Region(busy)
-            ui.button("Cancel", on_click=job.kill).props("flat dense no-caps")
-        self._line.visible, self._problem = False, Problem()
+            ui.button("Cancel", on_click=lambda: job().kill()).props("flat dense no-caps")
+        self._line.visible = False
+        self._problem = Problem()
 
     def refresh(self) -> None:
-        state = self._job.state()
-        self._line.visible, self._starter.enabled, self._problem.text = state.running, not state.running, state.error
+        state = self._job().state()
+        self._line.visible = state.running
+        self._starter.enabled = not state.running
+        self._problem.text = state.error
         self._activity.show(state.activity)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from nicegui import ui
 
 from dreamtune.report.pictures import by_prompt
-from dreamtune.web.files import file_url
+from dreamtune.web.files import picture_url
 from dreamtune.web.pages.parts import box, picture
 from dreamtune.web.run import Run
 
@@ -52,5 +52,5 @@ def picture_row(run: Run, paths: Sequence[Path]) -> None:
 
 
 def _linked(run: Run, path: Path, prompt: str) -> None:
-    with ui.link(target=file_url(run, path), new_tab=True).classes("drawn"):
-        picture(file_url(run, path), prompt)
+    with ui.link(target=picture_url(run, path), new_tab=True).classes("drawn"):
+        picture(picture_url(run, path), prompt)

@@ -9,7 +9,7 @@ from dreamtune.evaluation.rule import LOSS
 from dreamtune.sheets import spaced
 from dreamtune.web.pages.parts import Region, box, busy, card, progress_words
 from dreamtune.web.pages.pictures import picture_table, step_name
-from dreamtune.web.run import Run, Status
+from dreamtune.web.run import LiveStatus, Run
 
 CURVES = {"loss": "Training loss", LOSS: "Validation loss"}
 MOST_PREVIEWS = 7
@@ -31,10 +31,13 @@ class Progress:
                     self._chart, "visible", value=False
                 )
 
-    def show(self, status: Status, curves: list[list[tuple[int, float]]]) -> None:
-        self._words.text, self._bar.value = progress_words(status), status.step / (status.steps or 1)
-        self._activity.show("Saving, then stopping" if status.state == "stopping" else status.activity)
-        self._previews.show({step: status.previews[step] for step in spaced([*status.previews], MOST_PREVIEWS)})
+    def show(self, status: LiveStatus, previews: dict[int, list[Path]], curves: list[list[tuple[int, float]]]) -> None:
+        self._words.text = progress_words(status)
+        if 0 < status.saved_step < status.step:
+            self._words.text += f" · saved at step {status.saved_step:,}"
+        self._bar.value = status.step / (status.steps or 1)
+        self._activity.show("Saving, then stopping" if status.stopping else status.activity)
+        self._previews.show({step: previews[step] for step in spaced([*previews], MOST_PREVIEWS)})
         series = [
             {
                 "name": name,

@@ -1,23 +1,18 @@
 """Drawing pictures with a run's result or its checkpoints."""
 
-from pathlib import Path
-
 from nicegui import ui
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.settings import SampleSettings
 from dreamtune.web.library import Library
+from dreamtune.web.offers import RESULT
 from dreamtune.web.pages.fields import Form
-from dreamtune.web.pages.parts import FIELD, JobLine, Problem, Region, box, button, card
+from dreamtune.web.pages.parts import FIELD, JobLine, Problem, Region, box, button, card, result_words
 from dreamtune.web.pages.pictures import picture_row, picture_table, step_name
-from dreamtune.web.run import RESULT, Run, Status
+from dreamtune.web.run import LiveStatus, Run
+from dreamtune.web.tried import Drawn
 
-MOST_SHOWN = 10
 MORE_OPTIONS = ("negative_prompt", "count", "seed", "strength", "guidance", "steps", "resolution", "height")
-
-
-def version_name(version: int) -> str:
-    return "The result" if version == RESULT else step_name(version)
 
 
 class Trying:
@@ -33,23 +28,21 @@ class Trying:
             self._problem = Problem()
             with box("line"):
                 draw = button("Draw", self._start, "brush", main=True)
-            self._job = JobLine(run.sampling, draw)
+            self._job = JobLine(lambda: run.sampling, draw)
         self._drawn = Region(self._draw)
         prompts = [*run.options().get("sample_prompt", []), run.options().get("prompt", "")]
         self._form.fill({"prompt": prompts[:1]})
 
-    def show(self, status: Status) -> None:
-        versions = [RESULT] * (status.state == "finished") + status.checkpoints[::-1]
-        if versions != list(self._chosen.options):
-            kept = [version for version in self._chosen.value if version in versions]
+    def show(self, status: LiveStatus, checkpoints: list[int], tries: list[list[Drawn]]) -> None:
+        names = {step: step_name(step) for step in reversed(checkpoints)}
+        if status.result:
+            names = {RESULT: result_words(status)} | names
+        if names != self._chosen.options:
+            kept = [version for version in self._chosen.value if version in names]
             untouched = kept == list(self._chosen.options)[:1]
-            names = {version: version_name(version) for version in versions}
-            self._chosen.set_options(names, value=versions[:1] if untouched or not kept else kept)
-        self._show_job()
-
-    def _show_job(self) -> None:
+            self._chosen.set_options(names, value=list(names)[:1] if untouched or not kept else kept)
         self._job.refresh()
-        self._drawn.show(self._run.tries(MOST_SHOWN))
+        self._drawn.show(tries)
 
     def _start(self) -> None:
         with self._problem.catching():
@@ -59,19 +52,22 @@ class Trying:
                 raise DreamtuneError(
                     "Choose a checkpoint to draw with. There is one once training has saved or stopped."
                 )
-            SampleSettings.from_mapping(options | {"source": self._run.path})
+            SampleSettings.from_mapping(options | {"source": self._run.folder.path})
             self._library.check_idle()
             self._run.sample(self._chosen.value, options)
         if self._form.blame(self._problem.text):
             self._problem.text = ""
-        self._show_job()
+        self._job.refresh()
 
-    def _draw(self, tries: list[dict[int, list[Path]]]) -> None:
-        for drawn in tries:
-            columns = dict(sorted(drawn.items(), key=lambda column: (column[0] == RESULT, column[0])))
+    def _draw(self, tries: list[list[Drawn]]) -> None:
+        for sets in tries:
             with box("card stack"):
-                if len(columns) > 1:
-                    picture_table(self._run, columns, lambda version: ui.label(version_name(version)))
-                else:
-                    ui.label(version_name(*columns)).classes("strong")
-                    picture_row(self._run, *columns.values())
+                self._draw_try(sets)
+
+    def _draw_try(self, sets: list[Drawn]) -> None:
+        if len(sets) > 1:
+            columns = {index: drawn.images for index, drawn in enumerate(sets)}
+            picture_table(self._run, columns, lambda index: ui.label(sets[index].label))
+        else:
+            ui.label(sets[0].label).classes("strong")
+            picture_row(self._run, sets[0].images)

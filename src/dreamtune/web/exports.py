@@ -1,0 +1,77 @@
+"""The single files that the page makes of a full fine-tune. A record says which they are, and of which weights."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from itertools import chain
+from pathlib import Path
+
+import dreamtune
+from dreamtune.errors import DreamtuneError
+from dreamtune.events import Reporter
+from dreamtune.files import scratch
+from dreamtune.files.aside import first_free, move, numbered
+from dreamtune.files.records import read_record, write_record
+from dreamtune.run.finding import PAGE_FOLDER
+from dreamtune.run.folder import RunFolder
+from dreamtune.run.state import read_status
+from dreamtune.run.weights import SHORT_DIGEST, Weights, checkpoint_weights, result_weights
+from dreamtune.run.written import Stamp
+from dreamtune.runtime.unmapped import read_metadata
+from dreamtune.settings.recipes import folder_name
+
+EXPORTS = "exports"
+EXPORTS_RECORD = "exports.json"
+
+
+@dataclass(frozen=True)
+class Export:
+    weights: str  # the digest of those that it was made from
+    stamp: Stamp
+
+
+class Exports:
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._folder = run.path / EXPORTS
+        self._record = run.path / PAGE_FOLDER / EXPORTS_RECORD
+
+    def of(self, weights: Weights) -> Path | None:
+        """The file that was made from these weights, if there is one and it is unchanged."""
+        return next((file for file, export in self._own().items() if export.weights == weights.digest), None)
+
+    def make(self, checkpoint: int | None, workspace: Path, reporter: Reporter) -> None:
+        """Makes a checkpoint's file, or else the result's."""
+        self._remove_stale()  # first, as the new file may need their room
+        name = folder_name(read_status(self._run).name)
+        with scratch(workspace) as folder:
+            draft = folder / f"{name}.safetensors"
+            dreamtune.convert(self._run.path, draft, checkpoint=checkpoint, dtype="fp16", reporter=reporter)
+            # The file is asked, as training may have moved on since the button was pressed.
+            header = read_metadata(draft)
+            weights = header["dreamtune.weights"]
+            step = header.get("dreamtune.step", "unknown")
+            usual = self._folder / f"{name}-step-{step}-{weights[:SHORT_DIGEST]}.safetensors"
+            file = first_free(chain([usual], numbered(usual, 2)))
+            # Noted first: a file that is not noted could never be removed.
+            self._write(self._own() | {file: Export(weights, Stamp.of(draft))})
+            move(draft, file)
+
+    def _remove_stale(self) -> None:
+        current = {checkpoint_weights(self._run, step).digest for step in self._run.checkpoint_steps()}
+        with suppress(DreamtuneError):  # there is no result
+            current.add(result_weights(self._run).digest)
+        for file, export in self._own().items():
+            if export.weights not in current:
+                with suppress(PermissionError):  # Windows, while it is being downloaded
+                    file.unlink()
+
+    def _own(self) -> dict[Path, Export]:
+        """The files that the page made, and that are still as it made them."""
+        noted = {
+            self._folder / Path(name).name: Export(values["weights"], Stamp(*values["stamp"]))
+            for name, values in read_record(self._record).items()
+        }
+        return {file: export for file, export in noted.items() if export.stamp.fits(file)}
+
+    def _write(self, exports: dict[Path, Export]) -> None:
+        write_record(self._record, {file.name: asdict(export) for file, export in exports.items()})
