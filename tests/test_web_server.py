@@ -13,7 +13,10 @@ from urllib.parse import urlsplit
 import pytest
 
 import dreamtune
-from tests.test_web import PATIENCE, png
+from dreamtune.files.records import write_record
+from dreamtune.run.folder import RunFolder
+from dreamtune.web.offers import RESULT, offer
+from tests.test_web import PATIENCE, mark_killed, png
 
 pytest.importorskip("nicegui")
 
@@ -61,7 +64,7 @@ def link(tmp_path_factory):
     for name in ("private.png", "runs/private.png", "runs/other/private.png", "runs/dog/samples/a.png"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(png())
-    for name in ("run.json", "notes.txt", "report.html"):
+    for name in ("dreamtune-failure.txt", "notes.txt", "report.html", "other.safetensors"):
         (folder / "runs/dog" / name).write_text("{}")
     (folder / "runs/dog/link.png").symlink_to(folder / "private.png")
     with serving(folder) as link:
@@ -102,11 +105,36 @@ def test_its_own_page_and_a_link_to_the_front_are_let_in(link):
 
 def test_it_serves_only_the_files_of_runs(link):
     assert ask(link, "/files/dog/samples/a.png").body == png()
-    assert "sandbox" in ask(link, "/files/dog/report.html").getheader("Content-Security-Policy")
     outside = ("dog/../private.png", "dog/%2e%2e/private.png", "dog/..%5cprivate.png", "../private.png", "dog/link.png")
     for path in (*outside, "./private.png", "other/private.png", "dog/notes.txt", "dog/a%00.png"):
         assert ask(link, f"/files/{path}").status == 404, path
-    assert ask(link, "/thumbnails/unknown").status == 404
+    for path in ("files/dog/report.html", "files/dog/other.safetensors", "reports/other", "thumbnails/unknown"):
+        assert ask(link, f"/{path}").status == 404, path
+
+
+def test_it_serves_a_runs_own_weights_and_a_report_that_is_up_to_date(train, tmp_path):
+    run = RunFolder(train(output=tmp_path / "runs/dog", name="rex", token="<rex>", prompt="a <rex>"))
+    (run.path / "checkpoints").rename(tmp_path / "drive")
+    (run.path / "checkpoints").symlink_to(tmp_path / "drive")
+    with serving(tmp_path) as link:
+        for version in (RESULT, 3):
+            offered = offer(run, version)
+            assert len(offered.files) == 2
+            for name, file in offered.files.items():
+                assert ask(link, f"/weights/dog/{version}/{offered.digest}/{name}").body == file.read_bytes()
+                assert ask(link, f"/weights/dog/{version}/{'0' * 12}/{name}").status == 404
+        assert ask(link, f"/weights/dog/3/{offered.digest}/state.safetensors").status == 404
+        file.symlink_to(file.rename(tmp_path / "private.safetensors"))
+        assert ask(link, f"/weights/dog/3/{offered.digest}/{name}").status == 404
+
+        assert b"finished" in ask(link, "/reports/dog").body
+        record = run.record()
+        record["settings"]["steps"] = 9
+        write_record(run.path / "run.json", record)
+        mark_killed(run.path)
+        report = ask(link, "/reports/dog")
+        assert b"killed" in report.body and b"3 of 9" in report.body
+        assert "sandbox" in report.getheader("Content-Security-Policy")
 
 
 def test_a_token_is_asked_for_everything(tmp_path):
