@@ -23,6 +23,7 @@ from dreamtune.evaluation.rule import recommend
 from dreamtune.families.locate import SHORT_NAMES
 from dreamtune.families.published import TOKENIZER
 from dreamtune.run.folder import RunFolder
+from dreamtune.run.scores import read_scores
 from dreamtune.settings.evaluate import EvaluateSettings
 from tests.helpers import PROMPT, distance, fingerprint, identical, metrics, photo, result, stock_pipeline
 
@@ -129,12 +130,12 @@ def test_only_new_pictures_are_drawn_and_all_move_aside_with_their_run(train, ev
     assert evaluate(run) == first
     assert fingerprint(run / "evaluation") == before
     train(steps=3, checkpoint_every=1)
-    assert "This leaves out 1 of" in (run / "report.html").read_text(encoding="utf-8")
+    assert "Score it again for a recommendation" in (run / "report.html").read_text(encoding="utf-8")
     assert evaluate(run)["checkpoints"][:2] == first["checkpoints"]
     assert [task for task in listener.totals if task.startswith("Drawing")] == ["Drawing with step 3"]
     assert evaluate(run, checkpoint=1, guidance=2)["checkpoints"][0]["dino"] != first["checkpoints"][0]["dino"]
     train(seed=1)
-    assert not RunFolder(run).scores()
+    assert not read_scores(RunFolder(run))
     assert all((run / "previous-1" / name).exists() for name in ("scores.json", "evaluation", "report.html"))
 
 
@@ -153,7 +154,7 @@ def test_a_score_without_its_model_is_missing_with_the_reason(train, evaluate, j
     main(["evaluate", str(run), "--dino-model", "none", "--clip-model", "nobody/clip", "--steps", "1", "--count", "1"])
     printed = capsys.readouterr().out
     assert "No CLIP-I, CLIP-T: nobody/clip is not a folder here" in printed
-    assert "Recommended: step 2. No picture could be scored" in printed
+    assert "Step 2 is recommended. No picture could be scored" in printed
     assert "Step 2 is recommended" in (run / "report.html").read_text(encoding="utf-8")
 
 
@@ -175,7 +176,7 @@ def test_default_prompts_hold_the_runs_token_which_clip_does_not_read(train, eva
     scores = evaluate(run, prompt=(), count=1, steps=1)
     plain = ["dog 0", "dog 1, in deep snow", "dog 2", "dog 4, in a meadow of flowers"]
     assert scores["prompts"] == [f"<rex>, {text}" for text in plain]
-    trials = recipe._trials(RunFolder(run).settings(), EvaluateSettings(run="run"), dreamtune.Reporter())
+    trials = recipe._trials(RunFolder(run), EvaluateSettings(run="run"), dreamtune.Reporter())
     assert [trial.meaning for trial in trials] == plain
 
 
@@ -255,11 +256,13 @@ def test_keep_best_changes_the_result_and_nothing_else(train, prefer_step_2, met
     for steps in (3, 4):
         run = train(steps=steps, keep="best", **options)
         assert identical(result(run), short)
-        assert RunFolder(run).scores()["kept"] == 2
+        assert read_scores(RunFolder(run))["kept"] == 2
         for file in (tmp_path / "2").glob("embedding.safetensors"):
             assert identical(load_file(run / file.name), load_file(file))
-    assert identical(result(train(steps=4, **options)), long)
-    assert RunFolder(run).scores()["kept"] is None
+    assert identical(result(train(steps=4, **options)), short)
+    dreamtune.evaluate(run, keep="last", reporter=dreamtune.Reporter())
+    assert identical(result(run), long)
+    assert read_scores(RunFolder(run))["kept"] is None
     assert not list(run.glob("previous-*"))
 
 
@@ -293,7 +296,7 @@ def test_the_papers_protocol_reads_its_prompts_from_the_dataset(photos, judges, 
         dreambooth.main(["dataset", "--model", "miniature", "--config", "quick.toml", *models])
         printed = capsys.readouterr().out
     assert "Training" not in printed
-    found = [RunFolder(run).scores() for run in sorted(Path("runs/dreambooth").glob("*/*"))]
+    found = [read_scores(RunFolder(run)) for run in sorted(Path("runs/dreambooth").glob("*/*"))]
     assert [scores["prompts"] for scores in found] == [["a sks cat asleep"], ["a sks tea cup on a shelf"]]
     means = (np.mean([scores["checkpoints"][0][key] for scores in found]) for key in ("dino", "clip_i", "clip_t"))
     assert "| Mean of 2 | {:.3f} | {:.3f} | {:.3f} |".format(*means) in printed

@@ -19,12 +19,12 @@ from dreamtune.run.state import Status, holding, read_status
 
 def status(run: str | Path, *, reporter: Reporter | None = None) -> dict[str, Any]:
     """Says how a run stands, and returns the same as plain values."""
-    with reporting(reporter) as reporter:
+    with reporting(reporter, computes=False) as reporter:
         folder = named_run(user_path(run))
         found = read_status(folder)
         if found.state == "killed" and folder.record():  # it had no chance to say so in its report
             with suppress(DreamtuneError), holding(folder):
-                write_report(folder, Reporter())
+                write_report(folder, reporter)
         values = _values(folder, found)
         reporter.plan(_rows(folder, found, values))
         return values

@@ -3,16 +3,24 @@
 from dreamtune.files.digests import digest, file_digest
 from dreamtune.files.paths import cache_root, may_be_hub_id, user_path
 from dreamtune.files.reading import check_format, read_json, read_text, read_toml, read_yaml
-from dreamtune.files.writing import InUseError, check_writable, remove_drafts, remove_files, replacing, scratch
+from dreamtune.files.writing import (
+    check_writable,
+    naming,
+    remove_drafts,
+    remove_files,
+    replacing,
+    scratch,
+    write_toml,
+)
 
 __all__ = [
-    "InUseError",
     "cache_root",
     "check_format",
     "check_writable",
     "digest",
     "file_digest",
     "may_be_hub_id",
+    "naming",
     "read_json",
     "read_text",
     "read_toml",
@@ -22,4 +30,5 @@ __all__ = [
     "replacing",
     "scratch",
     "user_path",
+    "write_toml",
 ]

@@ -12,7 +12,7 @@ from string import Formatter
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, scratch, user_path
-from dreamtune.files.aside import nearest_folder
+from dreamtune.files.paths import nearest_folder
 from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, STATE_FILE
 from dreamtune.run.finding import folder_for
 from dreamtune.run.folder import CHECKPOINTS, EVALUATION, SAMPLES, RunFolder, result_files

@@ -12,9 +12,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dreamtune.events import Reporter
-from dreamtune.files import remove_files, scratch
-from dreamtune.files.aside import first_free, move_all, nearest_folder, numbered
+from dreamtune.files import naming, remove_files, scratch
+from dreamtune.files.aside import move_all
+from dreamtune.files.paths import first_free, nearest_folder, numbered
 from dreamtune.files.records import read_versioned, write_record
+from dreamtune.files.writing import make_lasting
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.migration import written_before_ledgers
 from dreamtune.run.written import Entry, Result, Stamp, Written
@@ -79,7 +81,7 @@ class Ledger:
 
         Returns the path, or the one that was taken in its place because another program has the old file open.
         """
-        with scratch(nearest_folder(path)) as folder:
+        with naming(path), scratch(nearest_folder(path)) as folder:
             draft = folder / path.name
             make(draft)
             entry = Entry(_stamps(draft), step, form)
@@ -176,10 +178,7 @@ class Ledger:
 
 def _stamps(draft: Path) -> dict[str, Stamp]:
     """Of the draft's files, which are first made to last. A model's index comes last, as it makes the folder one."""
-    files = sorted(filter(Path.is_file, [draft, *draft.rglob("*")]), key=lambda file: (-len(file.parts), file))
-    for file in files:
-        with file.open("r+b") as opened:
-            os.fsync(opened.fileno())
+    files = sorted(make_lasting(draft), key=lambda file: (-len(file.parts), file))
     return {file.relative_to(draft).as_posix(): Stamp.of(file) for file in files}
 
 

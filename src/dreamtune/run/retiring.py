@@ -8,7 +8,8 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
-from dreamtune.files.aside import move_all, numbered
+from dreamtune.files.aside import move_all
+from dreamtune.files.paths import numbered
 from dreamtune.formats.names import STATE_FILE
 from dreamtune.run.finding import unlinked
 from dreamtune.run.folder import CHECKPOINTS, EVALUATION, IDENTITY_FILE, LOGS, MARK, METRICS_FILE, SAMPLES, RunFolder
@@ -20,10 +21,10 @@ from dreamtune.settings.file import SETTINGS_FILE
 RECORDS = (SETTINGS_FILE, METRICS_FILE, IDENTITY_FILE)
 
 
-def retire(run: RunFolder, after: int | None = None) -> Path | None:
+def retire(run: RunFolder, after: int | None = None) -> RunFolder | None:
     """Moves what the run wrote after that step, or all of it. Only its own files go.
 
-    Returns the output folder that they now have, or None if there was nothing to move.
+    Returns the run that they now make up, or None if there was nothing to move.
     """
     written = read_ledger(run)
     leaving = _leaving(written, after)
@@ -58,7 +59,7 @@ def retire(run: RunFolder, after: int | None = None) -> Path | None:
     if after is None:
         for file in records:
             file.unlink()
-    return aside
+    return twin
 
 
 def _leaving(written: Written, after: int | None) -> Written:
