@@ -9,7 +9,8 @@ import dreamtune
 from dreamtune.errors import DreamtuneError
 from dreamtune.events import Reporter
 from dreamtune.files import scratch
-from dreamtune.files.aside import first_free, move, numbered
+from dreamtune.files.aside import move
+from dreamtune.files.paths import first_free, numbered
 from dreamtune.files.records import read_record, write_record
 from dreamtune.run.finding import PAGE_FOLDER
 from dreamtune.run.folder import RunFolder

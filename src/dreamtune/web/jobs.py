@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from dreamtune.files import digest, remove_drafts
+from dreamtune.files import digest
 from dreamtune.files.records import read_record, write_record
 from dreamtune.run.finding import PAGE_FOLDER
 from dreamtune.run.folder import RunFolder
@@ -52,7 +52,6 @@ class Job:
         self._note_standing()
         for name in (PROCESS, PLAN, PROGRESS, OUTCOME):
             (self.folder / name).unlink(missing_ok=True)
-        remove_drafts(self.folder)
         write_record(self.folder / CALLS, {"calls": calls})
         # -P: a stray script in the working folder must not stand in for a library.
         words = [sys.executable, "-P", "-u", "-m", "dreamtune.web.worker", str(self.run.path), self.command]

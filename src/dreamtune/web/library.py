@@ -10,7 +10,7 @@ from typing import Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
-from dreamtune.files.aside import first_free
+from dreamtune.files.paths import first_free
 from dreamtune.files.records import write_record
 from dreamtune.run.destination import check_inputs_are_safe
 from dreamtune.run.finding import PAGE_FOLDER, plain_path, possible_runs

@@ -12,7 +12,7 @@ from dreamtune.events import Reporter
 from dreamtune.files.records import read_record
 from dreamtune.report import refresh_report
 from dreamtune.run.finding import PAGE_FOLDER, moved_out, unlinked
-from dreamtune.run.folder import MARK, METRICS_FILE, RunFolder
+from dreamtune.run.folder import METRICS_FILE, RunFolder
 from dreamtune.run.history import History
 from dreamtune.run.state import KILLED, STATE_RECORD, Status, attempt, holding, is_run, read_status
 from dreamtune.settings.file import SETTINGS_FILE, read_settings
@@ -196,7 +196,7 @@ class Run:
     def _make_ready(self) -> None:
         """Refuses a run that is gone. One that an earlier release left in its output folder moves out of there."""
         self.status()
-        if self.folder.path.name == MARK:
+        if self.folder.exposed:
             self.folder = moved_out(unlinked(self.folder.output), Reporter())
             self._history = History(self.folder.path / METRICS_FILE)
 

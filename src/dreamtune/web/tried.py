@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.files.aside import first_free
+from dreamtune.files.paths import first_free
 from dreamtune.run.folder import SAMPLES, RunFolder
 from dreamtune.run.ledger import read_ledger
 from dreamtune.run.weights import SHORT_DIGEST, checkpoint_weights, result_weights
