@@ -66,7 +66,7 @@ def _name(run: RunFolder, path: Path) -> str:
 
 def _path(run: RunFolder, name: str) -> Path:
     first, _, rest = name.partition("/")
-    return run.output / rest if first == IN_OUTPUT else run.path / name
+    return run.output / rest.lstrip("/") if first == IN_OUTPUT else run.path / name
 
 
 @dataclass(frozen=True)
