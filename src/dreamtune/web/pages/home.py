@@ -105,7 +105,7 @@ def description(run: Run, status: LiveStatus) -> str:
     """Its folder, unless the name says that, its base model, and when it last changed."""
     words = []
     if (place := run.folder.output.name) != status.name:
-        words.append(f"In {place}")
+        words.append(f"Folder: {place}")
     if model := short_name(run.options().get("model", "")):
         words.append(BASES[model].title if model in BASES else Path(model).name)
     if changed := run.changed:
