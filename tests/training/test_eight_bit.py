@@ -102,7 +102,8 @@ def test_a_run_begun_with_the_librarys_own_step_resumes_exactly(train, monkeypat
     monkeypatch.setattr(Planner, "choose", lambda *a, **k: replace(choose(*a, **k), bf16_weights=rounded))
     with monkeypatch.context() as patch:
         patch.setattr(eight_bit.AdamW8bit, "_prepare", lambda *_: [])
-        patch.setattr(eight_bit.AdamW8bit, "step", bitsandbytes.optim.AdamW8bit.step)
+        for kind in (eight_bit.RoundingAdamW8bit, eight_bit.AdamW8bit):  # torch gives each class a `step` of its own
+            patch.setattr(kind, "step", bitsandbytes.optim.AdamW8bit.step)
         unbroken = train(output="unbroken", steps=4, **options)
         train(steps=2, **options)
     resumed = train(steps=4, **options)

@@ -5,7 +5,7 @@ from typing import Any
 
 from dreamtune.adapters.lora import merged
 from dreamtune.errors import DreamtuneError
-from dreamtune.files import check_writable, file_digest, remove_drafts, replacing, user_path
+from dreamtune.files import check_writable, remove_drafts, replacing, user_path
 from dreamtune.formats import lora as lora_files
 from dreamtune.formats.metadata import family_metadata, model_metadata
 from dreamtune.formats.pipeline import write_pipeline
@@ -17,6 +17,7 @@ from dreamtune.models.sources.single_file import with_average
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.selection import Selected, select
+from dreamtune.run.weights import Weights, weights_of_file
 from dreamtune.runtime.device import DTYPES
 from dreamtune.settings import ConvertSettings, ModelChoice
 from dreamtune.tensors.named import Tensors
@@ -50,9 +51,12 @@ def convert(
         _check_target(target)
         if (path / lora_files.peft.FILE).is_file() and not (settings.merge or settings.checkpoint):
             path /= lora_files.peft.FILE
-        if path.is_file() and WeightFile(path).is_lora:
+        if not settings.checkpoint and path.is_file() and WeightFile(path).is_lora:
+            weights = weights_of_file(path)
+            if weights.note:
+                reporter.say(weights.note)
             base = locate(settings.model) if settings.model else None
-            written = _convert_lora(path, base, target, settings, reporter, {"dreamtune.weights": file_digest(path)})
+            written = _convert_lora(path, base, target, settings, reporter, _origin(weights))
         else:
             written = _convert_selected(select(settings), target, settings, reporter)
         reporter.say(f"Wrote {' and '.join(map(str, written))}")
@@ -79,13 +83,12 @@ def _convert_selected(selected: Selected, target: Path, settings: ConvertSetting
     if (skip := selected.source.clip_skip) > 1:
         reporter.say(f"It was trained with clip skip {skip}, which no file holds. Set that where you use it.")
     if selected.lora and not (settings.lora or settings.merge):
-        return _convert_lora(selected.lora, selected.source, target, settings, reporter, _origin(selected))
+        return _convert_lora(selected.lora, selected.source, target, settings, reporter, _origin(selected.weights))
     return _convert_model(selected, target, settings, reporter)
 
 
-def _origin(selected: Selected) -> dict[str, str]:
+def _origin(weights: Weights | None) -> dict[str, str]:
     """Header entries that say which trained weights a file was made from."""
-    weights = selected.weights
     facts = {"dreamtune.step": weights.step, "dreamtune.weights": weights.digest} if weights else {}
     return {key: str(value) for key, value in facts.items() if value}
 
@@ -140,7 +143,7 @@ def _convert_model(selected: Selected, target: Path, settings: ConvertSettings, 
 
     with replacing(target) as draft:
         if target.suffix.casefold() in FILE_SUFFIXES:
-            metadata = model_metadata(source, target.stem) | _origin(selected)
+            metadata = model_metadata(source, target.stem) | _origin(selected.weights)
             write_single_file(draft, source, weights, metadata)
         else:
             write_pipeline(draft, source, weights)

@@ -61,6 +61,11 @@ def select(wanted: Selection) -> Selected:
     return replace(selected, source=with_prediction(selected.source))
 
 
+def lora_file(path: Path) -> Path:
+    """The adapter's file that a path stands for: a run's result if it is a run's folder, and otherwise itself."""
+    return _file(_weights_at(plain_path(path))[1], LORA_FILE)
+
+
 def _selected(path: Path, wanted: Selection) -> Selected:
     is_model = (path / INDEX).exists()
     run = None if is_model and not wanted.checkpoint else find_run(path)

@@ -6,6 +6,7 @@ from pathlib import Path
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest, file_digest
 from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, STATE_FILE
+from dreamtune.run.finding import plain_path, writer_of
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.ledger import read_ledger
 from dreamtune.tensors.unmapped import read_metadata
@@ -59,3 +60,15 @@ def result_weights(run: RunFolder) -> Weights:
     spare = checkpoint_weights(run, result.step)
     note = f"{problem} The checkpoint of step {result.step:,} holds the same weights. {note}".strip()
     return Weights(spare.step, spare.digest, spare.paths, spare.usable, note)
+
+
+def weights_of_file(file: Path) -> Weights:
+    """The weights in a file, with their step if a run wrote it, and a note if that run has gone further."""
+    file = plain_path(file)
+    run = writer_of(file)
+    if not run:
+        return Weights(0, file_digest(file), [file], [file])
+    written = read_ledger(run)
+    is_result = file in written.intact_result() and not written.lacks_result()
+    note = result_weights(run).note if is_result else ""
+    return Weights(written.entries[file].step or 0, file_digest(file), [file], [file], note)

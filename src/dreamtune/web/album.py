@@ -20,7 +20,7 @@ THUMBNAIL = (384, 384)
 
 
 class Album:
-    """Lists the files and reads the captions. No picture is decoded until it is looked at."""
+    """Lists the files and reads the captions. No image is decoded until it is looked at."""
 
     def __init__(self, concept: Concept) -> None:
         self.root, self._concept = user_path(concept.data), concept
@@ -50,7 +50,7 @@ class Album:
             if str(file) in self._unreadable:
                 return f"{file.name} {self._unreadable[str(file)]}"
             if file in self._shared:
-                return f"{file.name} serves several pictures. Change it there."
+                return f"{file.name} serves several images. Change it there."
         return ""
 
     def set_caption(self, entry: Entry, text: str) -> None:

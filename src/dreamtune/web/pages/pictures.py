@@ -1,4 +1,4 @@
-"""Pictures side by side: a column for each version of the model, a row for each prompt."""
+"""Images side by side: a column for each version of the model, a row for each prompt."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, zip_longest
@@ -8,7 +8,7 @@ from typing import Any
 from nicegui import ui
 
 from dreamtune.report.pictures import by_prompt
-from dreamtune.web.files import file_url
+from dreamtune.web.files import picture_url
 from dreamtune.web.pages.parts import box, picture
 from dreamtune.web.run import Run
 
@@ -37,7 +37,7 @@ def picture_table(
                 if path:
                     _linked(run, path, prompt)
                 else:
-                    ui.label("No picture").classes("gap hint")
+                    ui.label("No image").classes("gap hint")
         if foot:
             cells(foot, "foot")
 
@@ -52,5 +52,5 @@ def picture_row(run: Run, paths: Sequence[Path]) -> None:
 
 
 def _linked(run: Run, path: Path, prompt: str) -> None:
-    with ui.link(target=file_url(run, path), new_tab=True).classes("drawn"):
-        picture(file_url(run, path), prompt)
+    with ui.link(target=picture_url(run, path), new_tab=True).classes("drawn"):
+        picture(picture_url(run, path), prompt)

@@ -1,0 +1,409 @@
+"""The parts of the web page that need no server."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from io import BytesIO
+from pathlib import Path
+
+import psutil
+import pytest
+from PIL import Image
+
+import dreamtune
+from dreamtune import DreamtuneError
+from dreamtune.data.views import Framing
+from dreamtune.files.records import read_record, write_record
+from dreamtune.run.folder import RunFolder
+from dreamtune.run.ledger import LEDGER_FILE
+from dreamtune.run.state import KILLED, STATE_RECORD, holding, read_status, scoring
+from dreamtune.settings import Concept
+from dreamtune.settings.presets import PRESETS
+from dreamtune.tensors.unmapped import read_metadata
+from dreamtune.web import uploads
+from dreamtune.web.album import Album, thumbnail
+from dreamtune.web.jobs import PROCESS, Job
+from dreamtune.web.library import Library
+from dreamtune.web.offers import RESULT, Offer, offer
+from dreamtune.web.presets import SUBJECTS
+from dreamtune.web.tried import tries
+from dreamtune.web.worker import work
+from tests.helpers import PROMPT, distance, fingerprint, photo
+
+OLD = "--pretrained_model_name_or_path=miniature --resolution=64 --output_dir=runs/out --device=cpu"
+DREAMBOOTH = f"train_dreambooth.py {OLD} --instance_data_dir=photos --instance_prompt=sks --learning_rate=1e-3"
+KOHYA = f"train_network.py {OLD} --train_data_dir=img --network_module=networks.lora --max_train_steps=1"
+QUICK = {"prompt": ["sks"], "steps": 1, "count": 1}
+PATIENCE = 300
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
+
+
+def png(seed=0):
+    photo(seed=seed).save(content := BytesIO(), "PNG")
+    return content.getvalue()
+
+
+def captions(folder):
+    images = dreamtune.check(folder, json=True)["images"]
+    return {os.path.basename(image["path"]): image["caption"] for image in images}
+
+
+def mark_killed(path):
+    write_record(path / STATE_RECORD, {"format": 1, "activity": "training", "unended": True})
+
+
+def exported(run, version=RESULT):
+    run.convert(version)
+    assert run.converting.state().error == ""
+    [file] = offer(run.folder, version).files.values()
+    return file
+
+
+def labels(run):
+    return [[drawn.label for drawn in sets] for sets in tries(run.folder, 10)]
+
+
+def album_and_entries(folder):
+    album = Album(Concept(data=str(folder)))
+    return album, {os.path.basename(entry.name): entry for entry in album.entries}
+
+
+@pytest.fixture
+def library(tmp_path):
+    library = Library(tmp_path / "runs")
+    yield library
+    for run in library.runs():
+        run.training.kill()
+
+
+@pytest.fixture
+def at_once(monkeypatch):
+    """A job is done by the time that it has been started, which spares each the import of torch."""
+
+    def work_here(words, log):
+        job = Job(RunFolder(Path(words[-2])), words[-1])
+        job.conclude(work(job))
+        return subprocess.Popen([sys.executable, "-S", "-c", ""])
+
+    monkeypatch.setattr("dreamtune.web.jobs._detached", work_here)
+
+
+@pytest.fixture
+def old(photos, listener):
+    shutil.copytree(photos, "img/1_sks dog")
+    return lambda command: dreamtune.run_script(shlex.split(command), reporter=listener)
+
+
+@pytest.fixture
+def form(photos):
+    options = {"data": str(photos), "prompt": PROMPT, "model": "miniature", "name": "dog", "device": "cpu"}
+    return {"options": options | {"steps": 100_000}}
+
+
+def test_without_nicegui_it_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "nicegui", None)
+    with pytest.raises(DreamtuneError, match=r'pip install "\.\[ui\]"'):
+        dreamtune.ui()
+
+
+@pytest.mark.parametrize("subject", PRESETS["sd1"])
+def test_every_preset_is_a_valid_run_that_uses_the_trigger_word(subject):
+    settings = dreamtune.Settings(data="photos", **SUBJECTS[subject].options("zwx", "{elf}"))
+    assert "zwx {elf}" in settings.prompt
+    assert settings.preset == subject
+    assert settings.shaping().keys() <= {"class_prompt"}
+    assert settings.class_prompt == ("a photo of a {elf}" if subject == "person" else None)
+
+
+@pytest.mark.windows
+@pytest.mark.parametrize(
+    "name", ["../../up.png", "..\\..\\up.png", "/up.png", "C:up.png", "con.png", ".a.png", "a\0.png"]
+)
+def test_a_dropped_file_lands_in_the_folder_whatever_its_name(tmp_path, name):
+    folder = tmp_path / "a" / "b" / "dropped"
+    stem, suffix = uploads.split_name(name)
+    assert uploads.store(folder, stem, [(suffix, png())]) == []
+    assert [path.parent for path in tmp_path.rglob("*.png")] == [folder]
+    assert len(captions(folder)) == 1
+
+
+def test_dropping_overwrites_nothing_and_keeps_pairs_together(tmp_path):
+    folder = tmp_path / "dropped"
+    for _ in range(2):
+        assert uploads.store(folder, "a", [(".png", png(1)), (".txt", b"first")]) == []
+    assert uploads.store(folder, "a", [(".png", png(2)), (".txt", b"second")]) == []
+    assert uploads.store(folder, "a", [(".jpg", png(3))]) == []
+    assert uploads.store(folder, "b", [(".png", png(4)), (".png", png(5))]) == []
+    assert uploads.store(folder, "b", [(".txt", b"late")]) == []
+    before = fingerprint(folder)
+    refused = uploads.store(folder, "a", [(".txt", b"third"), (".exe", b"MZ"), (".png", b"no picture")])
+    assert [line.partition(":")[0] for line in sorted(refused)] == ["a.exe", "a.png", "a.txt"]
+    assert fingerprint(folder) == before
+    assert captions(folder) == {"a.png": "first", "a-2.png": "second", "a-3.jpg": "", "b.png": "late", "b-2.png": ""}
+    uploads.remove(folder / "a.png")
+    assert "a.png" not in captions(folder)
+    assert [path.read_text() for path in folder.rglob("a.txt")] == ["first"]
+
+
+def test_training_reads_an_edited_caption(photos):
+    (photos / "0.caption").write_text("old")
+    photo().save(photos / "1.jpg")
+    album, entries = album_and_entries(photos)
+    for name, text in (("0.png", "new\nlines"), ("1.png", "one of two"), ("2.png", "draft"), ("2.png", "犬")):
+        album.set_caption(entries[name], text)
+    expected = {"0.png": "new lines", "1.png": "one of two", "1.jpg": "", "2.png": "犬", "3.png": "", "4.png": ""}
+    assert captions(photos) == expected
+
+
+def test_editing_never_costs_a_caption_that_is_kept_elsewhere(photos):
+    (photos / "metadata.jsonl").write_text(json.dumps({"file_name": "0.png", "text": "from the table"}))
+    (photos / "1.txt").write_bytes("café".encode("cp1252"))
+    (photos / "2.txt").write_text("for both")
+    photo().save(photos / "2.jpg")
+    album, entries = album_and_entries(photos)
+    (photos / "3.txt").write_text("written meanwhile")
+    before = fingerprint(photos)
+    for name, reason in (("0.png", "table"), ("1.png", "UTF-8"), ("2.png", "several"), ("3.png", "elsewhere")):
+        with pytest.raises(DreamtuneError, match=reason):
+            album.set_caption(entries[name], "new")
+    assert fingerprint(photos) == before
+
+
+def test_a_thumbnail_is_what_training_sees(photos, tmp_path):
+    concept = Concept(data=str(photos), crop="center")
+    dumped = dreamtune.check(photos, crop="center", resolution=384, dump=tmp_path / "dump", json=True)["images"][3]
+    shown = thumbnail(Album(concept).entries[3], Framing((384, 384), 8, concept))
+    assert distance(Image.open(BytesIO(shown)), Image.open(dumped["dump"])) < 2
+
+
+def test_runs_from_the_command_line_are_listed_with_their_state(library, train, listener, monkeypatch):
+    seen = []
+
+    def act(task, done, total, detail=""):
+        if task == "Training" and done == 2:
+            run = library.runs()[0]
+            seen.append(run.status())
+            if run.key == "failed":
+                raise DreamtuneError("The card caught fire.")
+            run.stop()
+            seen.append(run.status())
+
+    train(output=library.root / "finished")
+    monkeypatch.setattr(listener, "progress", act)
+    with pytest.raises(dreamtune.Stopped):
+        train(output=library.root / "stopped", steps=50)
+    with pytest.raises(DreamtuneError):
+        train(output=library.root / "failed", steps=50)
+    mark_killed(shutil.copytree(library.root / "stopped", library.root / "killed"))
+    (library.root / "no run").mkdir()
+    assert [(status.state, status.step, status.saved_step) for status in seen] == [("training", 2, 0)] * 3
+    assert [status.stopping for status in seen] == [False, True, False]
+    assert seen[0].seconds_left > 0
+    assert {run.key: (run.status().state, run.status().reason) for run in library.runs()} == {
+        "finished": ("finished", ""),
+        "stopped": ("stopped", ""),
+        "killed": ("killed", KILLED),
+        "failed": ("failed", "The card caught fire."),
+    }
+    run = library.find("stopped")
+    with holding(run.folder), scoring(run.folder):
+        assert (run.status().state, run.status().stoppable) == ("scoring", False)
+
+
+@pytest.mark.windows
+def test_a_job_can_be_stopped_before_it_trains_and_is_missed_if_it_dies(library, form):
+    run = library.start(form)
+    assert Library(library.root).find("dog").status().state == "preparing"
+    with pytest.raises(DreamtuneError, match="dog is at work"):
+        library.check_idle()
+    with pytest.raises(DreamtuneError, match="already"):
+        library.start(form)
+    run.stop()
+    assert run.status().state == "stopped"
+    run.resume()
+    psutil.Process(read_record(run.training.folder / PROCESS)["pid"]).kill()
+    wait_for(lambda: run.status().state == "killed")
+    assert run.status().reason == KILLED
+    write_record(run.training.folder / PROCESS, {"pid": os.getpid(), "created": 0})  # its number, used again
+    assert run.status().state == "killed"
+
+
+def test_a_job_that_is_stopped_while_it_holds_the_folder_counts_as_stopped(library, form):
+    form["options"] |= {"class_prompt": "a dog", "class_images": 1000}
+    run = library.start(form)
+    wait_for(lambda: read_status(run.folder).state == "preparing")
+    run.stop()
+    assert (run.status().state, run.status().reason) == ("stopped", "")
+    assert read_status(run.folder).state == "stopped"
+
+
+def test_a_refused_resume_loses_nothing_and_is_forgotten_once_the_run_moves_on(library, train, photos, at_once):
+    train(output=library.root / "dog")
+    run = library.find("dog")
+    before = fingerprint(run.folder.checkpoint(3))
+    (photos / "0.txt").write_text("another caption")
+    run.resume(steps=6)
+    assert "cannot be resumed: it differs in data" in run.status().reason
+    (photos / "0.txt").unlink()
+    photos.rename("elsewhere")
+    run.resume(steps=6)  # refused before it takes the folder
+    assert run.status().state == "finished"
+    assert str(photos) in run.status().reason
+    assert fingerprint(run.folder.checkpoint(3)) == before
+    Path("elsewhere").rename(photos)
+    train(output=run.folder.path, steps=4)
+    assert run.status().reason == ""
+
+
+def test_a_run_keeps_its_name_and_its_result_while_it_trains_longer(library, form, at_once, monkeypatch):
+    form["options"] |= {"name": "rex", "steps": 4, "no_previews": True}
+    run = library.start(form)
+    first = (run.folder.path / "lora.safetensors").read_bytes()
+    offered = []
+
+    def interrupt(self, task, done, total, detail=""):
+        if task == "Training" and done == 5:
+            offered.append(offer(run.folder, RESULT))
+            run.stop()
+
+    with monkeypatch.context() as patch:
+        patch.setattr("dreamtune.progress.console.ConsoleReporter.progress", interrupt)
+        run.resume(steps=12)
+    status = run.status()
+    assert (status.state, status.steps, status.result.describe()) == ("stopped", 12, "step 4, the last of 4")
+    assert offered == [offer(run.folder, RESULT)]
+    assert offered[0].files["rex.safetensors"].read_bytes() == first
+
+    run.resume()
+    assert (run.status().state, run.status().name) == ("finished", "rex")
+    header = read_metadata(offer(run.folder, RESULT).files["rex.safetensors"])
+    assert (header["ss_output_name"], header["ss_steps"]) == ("rex", "12")
+    assert "<title>rex " in (run.folder.path / "report.html").read_text(encoding="utf-8")
+
+
+def test_tried_images_are_labelled_by_the_weights_that_they_record(library, train, photos, at_once):
+    train(output=library.root / "dog", steps=2, checkpoint_every=1)
+    run = library.find("dog")
+    run.sample([RESULT, 1], QUICK)
+    assert labels(run) == [["Step 1", "Step 2, the result"]]
+    train(output=run.folder.path, steps=3, checkpoint_every=1)
+    assert labels(run) == [["Step 1", "Step 2"]]
+    photo(seed=9).save(photos / "0.png")
+    train(output=run.folder.path, steps=2, checkpoint_every=1)
+    assert labels(run) == [[f"Step {step}, from weights that are no longer this run's" for step in (1, 2)]]
+
+
+@pytest.mark.slow
+def test_an_old_commands_export_follows_its_weights_and_stays_out_of_its_output(library, old, photos, at_once):
+    output = old(f"{DREAMBOOTH} --max_train_steps=1")
+    [run] = library.runs()
+    assert (run.key, run.folder.path) == ("out", library.root / "out.dreamtune")
+    assert offer(run.folder, RESULT).needs_export
+    before = fingerprint(output)
+    first = exported(run)
+    run.sample([RESULT], QUICK)
+    assert labels(run) == [["Step 1, the result"]]
+    assert fingerprint(output) == before
+    assert first.name.endswith(f"-step-1-{offer(run.folder, RESULT).digest}.safetensors")
+    copy = Path(shutil.copy2(first, first.with_name("model.safetensors")))
+
+    old(f"{DREAMBOOTH} --max_train_steps=2")
+    assert offer(run.folder, RESULT).needs_export
+    second = exported(run)
+    assert read_metadata(second)["dreamtune.step"] == "2"
+    assert {*second.parent.iterdir()} == {second, copy}
+    exported(run, 2)
+
+    photo(seed=9).save(photos / "0.png")
+    old(f"{DREAMBOOTH} --max_train_steps=2")
+    assert offer(run.folder, RESULT).needs_export and offer(run.folder, 2).needs_export
+    second.write_text("the user's")
+    third = exported(run)
+    third.write_text("the user's too")
+    assert offer(run.folder, RESULT).needs_export
+    fourth = exported(run)
+    assert {*second.parent.iterdir()} == {copy, second, third, fourth}
+    assert third.read_text() == "the user's too"
+
+
+def test_kohyas_runs_share_a_folder_and_each_offers_the_file_that_it_wrote(library, old):
+    output = old(f"{KOHYA} --output_name=rex")
+    old(f"{KOHYA} --output_name=tom --save_model_as=ckpt")
+    for root in (library.root, output):
+        assert {run.key: run.name for run in Library(root).runs()} == {"out:rex": "rex", "out:tom": "tom"}
+    rex = library.find("out:rex").folder
+    tom = library.find("out:tom").folder
+    assert offer(rex, RESULT).files == {"rex.safetensors": output / "rex.safetensors"}
+    assert offer(tom, RESULT).files == {"tom.ckpt": output / "tom.ckpt"}
+
+    (output / "rex.safetensors").write_text("somebody else's")
+    assert offer(rex, RESULT).files == {"rex-1.safetensors": rex.path / "lora.safetensors"}
+    assert "not as the run wrote it" in offer(rex, RESULT).note
+    for file in rex.path.rglob("lora.safetensors"):
+        file.write_text("somebody else's")
+    assert offer(rex, RESULT).files == offer(rex, 1).files == {}
+    assert offer(rex, 2) == Offer()
+
+    write_record(rex.path / "run.json", {"format": 99})
+    assert library.find("out:tom").status().state == "finished"
+    assert len(library.runs()) == 2
+    with pytest.raises(DreamtuneError, match="Upgrade dreamtune"):
+        library.find("out:rex").status()
+
+
+def test_an_old_command_is_listed_and_keeps_the_card_while_it_makes_class_images(library, old, listener, monkeypatch):
+    def look(task, done, total, detail=""):
+        if "class" in task.casefold():
+            [run] = library.runs()
+            assert (run.key, run.status().state) == ("out", "preparing")
+            with pytest.raises(DreamtuneError, match="is at work"):
+                library.check_idle()
+            assert library.free_name("out") == "out-2"
+            run.stop()
+
+    monkeypatch.setattr(listener, "progress", look)
+    with pytest.raises(dreamtune.Stopped):
+        old(f"{DREAMBOOTH} --with_prior_preservation --class_data_dir=class --class_prompt=dog --num_class_images=2")
+    assert library.find("out").status().state == "stopped"
+
+
+def test_an_earlier_releases_run_leaves_the_output_folder_before_a_job_starts(library, old, at_once):
+    output = old(f"{DREAMBOOTH.replace('.py', '_lora.py')} --max_train_steps=1")
+    assert [run.folder.path for run in Library(output).runs()] == [library.root / "out.dreamtune"]
+    public = {*output.rglob("*")}
+    (library.root / "out.dreamtune").rename(output / ".dreamtune")
+    [run] = library.runs()
+    run.sample([RESULT], QUICK)
+    assert library.runs() == [run]
+    assert labels(run) == [["Step 1, the result"]]
+    assert {*output.rglob("*")} == public
+
+
+def test_a_damaged_run_spares_the_list_and_a_deleted_one_stays_deleted(library, train):
+    train(output=library.root / "dog")
+    damaged = shutil.copytree(library.root / "dog", library.root / "damaged")
+    write_record(damaged / LEDGER_FILE, {"format": 1})
+    assert {run.key for run in library.runs()} == {"dog", "damaged"}
+    with pytest.raises(DreamtuneError, match="cannot be read"):
+        library.find("damaged").status()
+    library.check_idle()
+
+    run = library.find("dog")
+    shutil.rmtree(run.folder.path)
+    for action in (run.status, run.stop, run.resume, run.score, lambda: run.convert(3), lambda: run.sample([3], QUICK)):
+        with pytest.raises(DreamtuneError, match="is gone"):
+            action()
+    run.sampling.conclude("It was at work just then.")
+    assert library.find("dog") is None
+    assert not run.folder.path.exists()
