@@ -1,5 +1,9 @@
 import hashlib
 import json
+import os
+import shutil
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -120,3 +124,28 @@ def scalars(folder):
     from benchmarks.events import read_scalars
 
     return {name: [value for _, value in entries] for name, entries in read_scalars(folder).items()}
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def killed_at(moves, monkeypatch, once=lambda: True):
+    """Leaves the folder `runs` as it was after that many renames in it, with no chance to tidy up."""
+    replace = os.replace
+    left = iter(range(moves))
+
+    def last_or_not(source, target):
+        if "runs" in Path(target).parts and once() and next(left, None) is None:
+            if not Path("frozen").exists():
+                shutil.copytree("runs", "frozen", ignore=shutil.ignore_patterns("*.lock"))
+            raise Killed
+        replace(source, target)
+
+    with monkeypatch.context() as patch, suppress(Killed):
+        patch.setattr(os, "replace", last_or_not)
+        yield
+    if Path("frozen").exists():
+        shutil.rmtree("runs")
+        Path("frozen").rename("runs")

@@ -1,15 +1,28 @@
 """`--from-checkpoint`, and the replaced tools' ways of saying it."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import dreamtune
 from dreamtune import DreamtuneError, Stopped
 from dreamtune.run.folder import RunFolder
-from tests.helpers import at_step, contents, identical, losses, metrics, relative_error, result
+from tests.helpers import (
+    at_step,
+    contents,
+    distance,
+    identical,
+    killed_at,
+    losses,
+    metrics,
+    relative_error,
+    result,
+    sha256,
+)
 
 
 def test_a_lower_rate_from_a_checkpoint_is_the_run_that_had_planned_it(train, listener):
@@ -122,3 +135,44 @@ def test_kohya_resumes_from_an_earlier_state(kohya, listener, flag):
         assert identical(load_file(folder / "rex.safetensors"), first)
     with pytest.raises(DreamtuneError, match="no checkpoint of step 9"):
         kohya(f"{flags} --resume=Lora/rex-step00000009-state")
+
+
+def test_going_back_to_an_epoch_of_another_length_overwrites_nothing(kohya, photos, listener):
+    flags = "--max_train_epochs=3 --save_every_n_epochs=1 --save_state"
+    before = {sha256(file) for file in kohya(flags).glob("*.safetensors")}
+    shutil.copy(photos / "1.png", "img/1_sks dog")
+    for _ in range(2):
+        lora = kohya(f"{flags} --resume=Lora/rex-000002-state")
+    assert before <= set(contents(lora).values())
+    assert "This run has finished" in listener.said
+    assert not (lora / "previous-2").exists()
+    with pytest.raises(DreamtuneError, match="belongs to another run"):
+        kohya(f"{flags} --resume=Lora/rex-000002-state --output_name=other")
+
+
+def test_every_checkpoint_that_diffusers_keeps_can_be_resumed(dreambooth):
+    dreambooth("train_dreambooth_lora.py", "--max_train_steps=7 --checkpointing_steps=2 --checkpoints_total_limit=2")
+    assert RunFolder(Path("out.dreamtune")).checkpoint_steps() == [4, 6, 7]
+
+
+@pytest.mark.slow
+def test_pinkney_goes_back_to_an_epochs_file_once_even_if_it_is_killed(photos, listener, monkeypatch):
+    for image in photos.glob("*.png"):
+        image.with_suffix(".txt").write_text("a caption")
+    words = ["main.py", "-t", "-b", Path(__file__).parents[1] / "finetune.yaml", "--finetune_from", "miniature"]
+    words += ["-l", "runs", "--max_steps", "4", "data.params.train.params.name=photos", "data.params.validation=null"]
+    words += ["data.params.batch_size=5", "lightning.modelcheckpoint.params.every_n_train_steps=1"]
+    out = dreamtune.run_script([*words, "lightning.modelcheckpoint.params.save_top_k=3"], reporter=listener)
+    expected = torch.load(out / "checkpoints/last.ckpt")["state_dict"]
+    back = ["main.py", "-t", "-r", out / "checkpoints/epoch=000001.ckpt", "--max_steps", "6"]
+    with killed_at(0, monkeypatch, once=lambda: "Continuing from step 2" in listener.said):
+        dreamtune.run_script(back, reporter=listener)
+    for _ in range(2):
+        dreamtune.run_script(back, reporter=listener)
+    assert "This run has finished" in listener.said
+    assert not back[3].exists()
+    assert [path.name for path in out.glob("previous-*")] == ["previous-1"]
+    assert identical(torch.load(out / "previous-1/checkpoints/last.ckpt")["state_dict"], expected)
+    options = {"prompt": "a star", "steps": 2, "reporter": listener}
+    from_file, from_state = (Image.open(*dreamtune.sample(out, checkpoint=step, **options)) for step in (None, 6))
+    assert distance(from_file, from_state) < 0.01

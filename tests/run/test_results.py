@@ -17,7 +17,7 @@ from dreamtune import DreamtuneError, Stopped
 from dreamtune.cli import main
 from dreamtune.run import destination, finding
 from dreamtune.run.folder import RunFolder
-from tests.helpers import at_step, contents, identical, photo, result, sha256, stock_pipeline
+from tests.helpers import at_step, contents, identical, killed_at, photo, result, sha256, stock_pipeline
 
 BRIEF = {"prompt": "a star", "steps": 1, "reporter": dreamtune.Reporter()}
 UNJUDGED = BRIEF | {"count": 1, "dino_model": "none", "clip_model": "none"}
@@ -312,3 +312,68 @@ def test_a_run_can_be_copied(train, listener):
     dreamtune.train(config=Path(copy, "settings.toml"), output=copy, reporter=listener)
     assert "This run has finished" in listener.said
     assert not [*Path().glob("*/previous-*"), *Path().glob("*/earlier-results")]
+
+
+def test_a_moved_runs_settings_go_on_with_it_where_it_is(train, listener):
+    copy = shutil.copytree(train(), Path("copy").absolute())
+    assert dreamtune.train(config="copy/settings.toml", steps=4, reporter=listener) == copy
+    assert [RunFolder(run).checkpoint_steps() for run in (Path("run"), copy)] == [[3], [3, 4]]
+
+
+def test_a_chosen_result_that_was_moved_away_is_written_again(train):
+    run = train(checkpoint_every=1)
+    dreamtune.evaluate(run, keep="best", checkpoint=1, **UNJUDGED)
+    moved = (run / "lora.safetensors").rename("moved.safetensors")
+    assert sha256(train(checkpoint_every=1) / "lora.safetensors") == sha256(moved)
+
+
+def test_a_checkpoints_lora_outlives_its_state_but_not_its_replacement(train):
+    run = train(checkpoint_every=1)
+    (expected,) = dreamtune.sample(run, checkpoint=1, **BRIEF)
+    (run / "checkpoints/step-000001/state.safetensors").unlink()
+    (found,) = dreamtune.sample(run / "checkpoints/step-000001/lora.safetensors", **BRIEF)
+    assert found.read_bytes() == expected.read_bytes()
+    shutil.copy(run / "lora.safetensors", run / "checkpoints/step-000002")
+    with pytest.raises(DreamtuneError, match="has been replaced"):
+        dreamtune.sample(run, checkpoint=2, **BRIEF)
+
+
+def test_a_model_that_is_not_the_folders_result_is_said_to_be_so(dreambooth, listener):
+    dreamtune.convert("miniature", "out", reporter=listener)
+    out = dreambooth("train_dreambooth_lora.py", "--max_train_steps=1 --checkpointing_steps=1")
+    dreamtune.sample(out, **BRIEF | {"reporter": listener})
+    assert "is not the result of the run there" in listener.said
+    (image,) = dreamtune.sample(out / "checkpoint-1", **BRIEF)
+    assert "Training step: 1," in Image.open(image).info["parameters"]
+
+
+def test_a_failed_run_that_moves_aside_stays_failed(train, listener):
+    with pytest.raises(DreamtuneError):
+        train(lr=1e30)
+    status = dreamtune.status(train() / "previous-1", reporter=listener)
+    assert (status["state"], "broke down" in status["reason"]) == ("failed", True)
+
+
+@pytest.mark.parametrize("moves", [3, 5, 7, 8, 10, 11])
+def test_a_kill_while_a_run_moves_aside_leaves_it_in_one_piece(train, listener, monkeypatch, moves):
+    run = train(output="runs/a", steps=2, checkpoint_every=1)
+    first = sha256(run / "lora.safetensors")
+    with killed_at(moves, monkeypatch):
+        train(output=run, steps=1, seed=1)
+    train(output=run, steps=1, seed=1)
+    status = dreamtune.status(run / "previous-1", reporter=listener)
+    assert (status["state"], status["checkpoints"], [*status["result"]["files"].values()]) == (
+        "finished",
+        [1, 2],
+        [first],
+    )
+    assert not (run / "previous-2").exists()
+
+
+def test_a_kill_after_the_result_shows_in_the_report(train, listener, monkeypatch):
+    run = train(output="runs/a", steps=1)
+    with killed_at(0, monkeypatch, once=lambda: RunFolder(run).checkpoint_steps() == [1, 2]):
+        train(output=run, steps=2, keep="best")
+    status = dreamtune.status(run, reporter=listener)
+    assert (status["state"], "without a word" in status["reason"]) == ("finished", True)
+    assert "step 2, the last of 2" in report(run)

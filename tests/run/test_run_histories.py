@@ -1,10 +1,7 @@
 """Random histories of a run. Nothing is ever lost, and the command line, the page and the report tell one story."""
 
-import os
 import random
 import re
-import shutil
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -12,7 +9,7 @@ import pytest
 import dreamtune
 from dreamtune import DreamtuneError, Stopped
 from dreamtune.web.library import Library
-from tests.helpers import at_step, contents, sha256
+from tests.helpers import at_step, contents, killed_at, sha256
 
 QUIET = dreamtune.Reporter()
 ACTIONS = ["repeat", "extend", "change", "go back", "stop", "kill", "kill", "keep best", "arrive", "arrive"]
@@ -23,31 +20,6 @@ PLACES = {
     "kohya": ["rex.safetensors", "rex-000002.safetensors", "rex-000004.safetensors", "other.safetensors"],
     "diffusers": ["unet/diffusion_pytorch_model.safetensors", "checkpoint-2/unet/config.json", "README.md"],
 }
-
-
-class Killed(BaseException):
-    pass
-
-
-@contextmanager
-def killed_at(moves, monkeypatch):
-    """Leaves the runs on disk as they were before that many renames, with no chance to tidy up."""
-    replace = os.replace
-    left = iter(range(moves))
-
-    def last_or_not(source, target):
-        if "runs" in Path(target).parts and next(left, None) is None:
-            if not Path("frozen").exists():
-                shutil.copytree("runs", "frozen", ignore=shutil.ignore_patterns("*.lock"))
-            raise Killed
-        replace(source, target)
-
-    with monkeypatch.context() as patch, suppress(Killed):
-        patch.setattr(os, "replace", last_or_not)
-        yield
-    if Path("frozen").exists():
-        shutil.rmtree("runs")
-        Path("frozen").rename("runs")
 
 
 class History:

@@ -34,8 +34,13 @@ def reported(plan: Plan, watch: Watch) -> Iterator[None]:
 def choose_result(plan: Plan, watch: Watch) -> None:
     with _only_warning("The checkpoints were not compared, so the result is the last step's", watch):
         note_kept(Ledger(plan.run, watch))
-        result = read_ledger(plan.run).result
-        if plan.settings.keep == "best" and result and result.why != "best":  # a choice by eye stands
+        written = read_ledger(plan.run)
+        if written.result and written.result.why == "best":  # an earlier choice stands, as it may have been by eye
+            if written.lacks_result():
+                from dreamtune.run.keeping import keep
+
+                keep(Ledger(plan.run, watch), written.result.step, "best")
+        elif plan.settings.keep == "best":
             _keep_best(plan, watch)
 
 

@@ -15,6 +15,7 @@ from dreamtune.evaluation.rule import LOSS, recommend
 from dreamtune.evaluation.scores import Judge
 from dreamtune.evaluation.table import absences, table
 from dreamtune.files import user_path
+from dreamtune.models.sources.prediction import with_prediction
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.report import write_report
@@ -26,13 +27,12 @@ from dreamtune.run.keeping import check_replaceable, keep
 from dreamtune.run.ledger import Ledger
 from dreamtune.run.plan import Group
 from dreamtune.run.scores import read_scores, recommendation, write_scores
-from dreamtune.run.selection import select
+from dreamtune.run.selection import base_of
 from dreamtune.run.state import holding, read_status, scoring
 from dreamtune.run.weights import checkpoint_weights
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import budget_bytes, capped, memory_advice
-from dreamtune.settings import Concept
-from dreamtune.settings.commands import Selection
+from dreamtune.settings import Concept, ModelChoice
 from dreamtune.settings.evaluate import EvaluateSettings
 
 MOST_REFERENCES = 100  # training images of each concept
@@ -61,10 +61,11 @@ def evaluate(run: str | Path = "", *, reporter: Reporter | None = None, **option
 
 def evaluate_locked(run: RunFolder, settings: EvaluateSettings, reporter: Reporter) -> None:
     steps = sorted({*settings.checkpoint} or run.checkpoint_steps())
-    if not steps or steps[0] < 1:
-        raise DreamtuneError(f"{run.path} has no checkpoint {f'of step {steps[0]}' if steps else 'yet'}.")
-    weights = {step: checkpoint_weights(run, step).digest for step in steps}
-    base = select(Selection(source=str(run.path), checkpoint=steps[-1])).source
+    if not steps:
+        raise DreamtuneError(f"{run.path} has no checkpoint yet.")
+    if missing := sorted(set(steps).difference(run.checkpoint_steps())):
+        raise DreamtuneError(f"{run.path} has no checkpoint of step {missing[0]}. {run.describe_checkpoints()}")
+    base = with_prediction(base_of(run, ModelChoice()))
     if settings.keep:
         check_replaceable(run)
     trials = _trials(run, settings, reporter)
@@ -89,7 +90,7 @@ def evaluate_locked(run: RunFolder, settings: EvaluateSettings, reporter: Report
         "models": {"dino": settings.dino_model, "clip": settings.clip_model},
         "prompts": [trial.prompt for trial in trials],
         "base": before,
-        "checkpoints": [row | {"weights": weights[row["step"]]} for row in rows],
+        "checkpoints": [row | {"weights": checkpoint_weights(run, row["step"]).digest} for row in rows],
     }
     ledger = Ledger(run, reporter)
     write_scores(ledger, scores)

@@ -14,7 +14,7 @@ from dreamtune.run.finding import named_run
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.ledger import read_ledger
 from dreamtune.run.scores import read_scores, recommended_step
-from dreamtune.run.state import Status, holding, read_status
+from dreamtune.run.state import KILLED, Status, holding, read_status
 
 
 def status(run: str | Path, *, reporter: Reporter | None = None) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def status(run: str | Path, *, reporter: Reporter | None = None) -> dict[str, An
     with reporting(reporter, computes=False) as reporter:
         folder = named_run(user_path(run))
         found = read_status(folder)
-        if found.state == "killed" and folder.record():  # it had no chance to say so in its report
+        if found.reason == KILLED and folder.record():  # it had no chance to say so in its report
             with suppress(DreamtuneError), holding(folder):
                 write_report(folder, reporter)
         values = _values(folder, found)

@@ -12,12 +12,15 @@ from dreamtune.api.conclusion import choose_result, reported
 from dreamtune.distributed.rank import Rank
 from dreamtune.engines.mindspore.limits import refuse_lacking
 from dreamtune.errors import DreamtuneError
+from dreamtune.files import user_path
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.stopping import Watch
 from dreamtune.report import refresh_report
 from dreamtune.run.claim import check_claim
 from dreamtune.run.destination import check_disk_space
+from dreamtune.run.finding import plain_path
+from dreamtune.run.folder import RunFolder
 from dreamtune.run.layout import Layout
 from dreamtune.run.ledger import read_ledger
 from dreamtune.run.plan import Plan
@@ -42,7 +45,18 @@ def train(
     `options` are the fields of `Settings`, and win over the TOML file `config`.
     """
     with reporting(reporter) as reporter:
-        return run_training(gather_settings(config, options | ({} if data is None else {"data": data})), None, reporter)
+        if data is not None:
+            options["data"] = data
+        settings = gather_settings(config, options)
+        if config and not options.keys() & {"output", "name"} and (run := _run_of(user_path(config))):
+            settings = replace(settings, output=run.path)
+        return run_training(settings, None, reporter)
+
+
+def _run_of(config: Path) -> RunFolder | None:
+    """The run whose own settings these are. Their `output` is out of date if it has been moved or copied."""
+    run = RunFolder(plain_path(config).parent)
+    return run if config.name == SETTINGS_FILE and read_ledger(run).holds(run.path / SETTINGS_FILE, None) else None
 
 
 def run_training(given: Settings, layout: Layout | None, reporter: Reporter) -> Path:
@@ -84,7 +98,7 @@ def _lead(plan: Plan, reporter: Reporter) -> None:
     upload = None
     watch = Watch([run.path, plan.layout.root], reporter)
     with holding(run):
-        check_claim(plan)  # a command that is refused is no attempt at this run
+        check_claim(plan, reporter)  # a command that is refused is no attempt at this run
         with reported(plan, watch), attempt(run, settings.name), watch.listening():
             if settings.push_to_hub:
                 from dreamtune.run.upload import Upload
@@ -98,7 +112,7 @@ def _lead(plan: Plan, reporter: Reporter) -> None:
             choose_result(plan, watch)
         result = read_ledger(run).result
     if result:
-        if result.why == "best":
+        if result.step != result.length:
             watch.say(f"The result is {result.describe()}. dreamtune evaluate --keep last takes the last step.")
         watch.say(f"Done: {', '.join(map(str, result.paths))}")
         if upload:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dreamtune.api.train import run_training
@@ -103,6 +103,7 @@ def translate(words: Sequence[str]) -> Translation:
         given, THEIRS | tool.fixed | given.direct_options() | launch.direct_options(), asked_processes(launch, given)
     )
     layout = tool.translate(job)
+    layout = replace(layout, resumed=job.resumed)
     fit_to_devices(job, launch)
     options = {name: value for name, value in job.options.items() if value is not None}
     if not any(options.get(name) for name in PREVIEW_OPTIONS):

@@ -12,6 +12,7 @@ from dreamtune.data.schedule import epoch_length
 from dreamtune.distributed.rank import Rank
 from dreamtune.dropin.flags import Flags, Given, refuse
 from dreamtune.errors import DreamtuneError
+from dreamtune.run.branching import branches
 from dreamtune.run.folder import MARK, RunFolder
 from dreamtune.run.layout import Layout
 from dreamtune.settings import Concept
@@ -30,6 +31,7 @@ class Job:
     options: Options
     processes: int = 1
     cards: str = ""  # their numbers, if the tool names them
+    resumed: str = ""  # the name of the saved state that it goes back to
 
     def one_of(self, name: str, choices: Mapping[Any, Any]) -> Any:
         value = self.given[name]
@@ -79,17 +81,32 @@ class Job:
         if wanted != ["none"]:
             self.options |= {"report_to": wanted, "log_dir": folder}
 
-    def set_resume(self, flag: str, step: int | None, *, foreign: bool) -> None:
-        """`step`: of the state that the flag names, or None for the newest. `foreign`: the old tool saved it."""
+    def set_resume(self, flag: str, *, foreign: bool) -> None:
+        """Goes on from the newest checkpoint. `foreign`: the flag points at a state that the old tool saved."""
         run = RunFolder(self.options["output"])
         ours = run.checkpoint_steps() or RunFolder(run.output / MARK).checkpoint_steps()
-        if Rank.launched().is_main and (foreign or step) and (not ours or (foreign and step)):
-            raise DreamtuneError(
-                f"--{flag} has no dreamtune checkpoint to continue from, and the old tool's optimizer state cannot be "
-                "read. Leave it out to start again; what the old tool saved is kept."
-            )
+        if foreign and not ours:
+            _refuse_foreign_state(flag)
         self.options["resume"] = True
-        self.options.setdefault("from_checkpoint", step)
+
+    def set_going_back(self, flag: str, state: Path, find_step: Callable[[], int]) -> None:
+        """Goes on from the step of a saved state that the flag names."""
+        if (state / "optimizer.bin").exists():
+            _refuse_foreign_state(flag)
+        self.set_resume(flag, foreign=True)
+        # The same command means the same step, even if the name has since gone to later weights, or been pruned.
+        earlier = branches(RunFolder(self.options["output"]))
+        repeated = earlier and earlier[-1].resumed == state.name
+        self.options.setdefault("from_checkpoint", earlier[-1].step if repeated else find_step())
+        self.resumed = state.name
+
+
+def _refuse_foreign_state(flag: str) -> None:
+    if Rank.launched().is_main:  # the others may not see the run folder
+        raise DreamtuneError(
+            f"--{flag} has no dreamtune checkpoint to continue from, and the old tool's optimizer state cannot be "
+            "read. Leave it out to start again; what the old tool saved is kept."
+        )
 
 
 @dataclass(frozen=True)

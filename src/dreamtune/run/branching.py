@@ -6,6 +6,7 @@ from typing import Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.run.folder import RunFolder
+from dreamtune.run.plan import Plan
 from dreamtune.settings import Resolved
 
 # These decide which weights there are and what they mean, so a checkpoint fits no other value.
@@ -21,18 +22,19 @@ class Branch:
     step: int
     length: int  # of the run that went on from there
     changes: dict[str, list[Any]]  # each setting's value before and after
+    resumed: str = ""  # what an old command called the checkpoint
 
     def describe(self) -> str:
         """Words such as "from step 200 with lr 0.0001 (was 0.0005)"."""
-        words = [
-            f"other {name.replace('_', ' ')}" if name in DIGESTS else f"{name} {_shown(new)} (was {_shown(old)})"
-            for name, (old, new) in self.changes.items()
-        ]
+        words = [_described(name, old, new) for name, (old, new) in self.changes.items()]
         return f"from step {self.step:,}" + (f" with {', '.join(words)}" if words else "")
 
 
-def _shown(value: Any) -> str:
-    return "unset" if value is None else str(value)
+def _described(name: str, old: Any, new: Any) -> str:
+    words = name.replace("_", " ")
+    if name in DIGESTS:
+        return f"other {words}"
+    return f"{words} {'unset' if new is None else new} (was {'unset' if old is None else old})"
 
 
 def branches(run: RunFolder) -> list[Branch]:
@@ -44,11 +46,13 @@ def can_branch(changed: Collection[str]) -> bool:
     return not set(changed) & set(FIXED)
 
 
-def new_branch(run: RunFolder, settings: Resolved, identity: Mapping[str, Any], changed: list[str]) -> Branch | None:
+def new_branch(plan: Plan, identity: Mapping[str, Any], changed: list[str]) -> Branch | None:
     """The branch that the command asks for, where `changed` names what differs from the folder's run.
 
     None if it asks for none, or has been given before and goes on where it stopped.
     """
+    run = plan.run
+    settings = plan.settings
     step = settings.from_checkpoint
     if not step:
         return None
@@ -59,11 +63,13 @@ def new_branch(run: RunFolder, settings: Resolved, identity: Mapping[str, Any], 
     _check(run, settings, step, changed)
     # What was changed at or after that step is undone by going back.
     values = run.identity() | _readable(run.recorded_settings(), changed)
-    undone = {name: old for x in reversed(earlier) if x.step >= step for name, (old, _) in x.changes.items()}
-    before = {name: values.get(name) for name in changed} | undone
+    before = {name: values.get(name) for name in changed}
+    for branch in reversed(earlier):
+        if branch.step >= step:
+            before |= {name: old for name, (old, _) in branch.changes.items()}
     now = dict(identity) | _readable(settings.every_value(), before)
     changes = {name: [old, now.get(name)] for name, old in before.items() if old != now.get(name)}
-    return Branch(step, settings.steps, changes)
+    return Branch(step, settings.steps, changes, plan.layout.resumed)
 
 
 def _readable(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -77,7 +83,7 @@ def _check(run: RunFolder, settings: Resolved, step: int, changed: list[str]) ->
     if step not in run.checkpoint_steps():
         raise DreamtuneError(f"The run in {run.output} has no checkpoint of step {step}. {run.describe_checkpoints()}")
     if not can_branch(changed):
-        fixed = ", ".join(name for name in changed if name in FIXED)
+        fixed = ", ".join(name for name in changed if name in FIXED).replace("model", "the base model or its options")
         raise DreamtuneError(
             f"The checkpoint of step {step:,} does not fit this command, which differs from its run in {fixed}. "
             "Give the values that the run had, or leave out --from-checkpoint to start afresh."

@@ -1,5 +1,6 @@
 """A run's checkpoints. Data order and noise follow from the step number, so a step's state is all that they need."""
 
+from collections.abc import Collection
 from functools import partial
 
 from dreamtune.files import remove_files, replacing
@@ -12,8 +13,8 @@ from dreamtune.training.checkpoints import read_state, write_state
 from dreamtune.training.exports import Snapshot
 
 
-def save_checkpoint(ledger: Ledger, snapshot: Snapshot) -> None:
-    """Older checkpoints go only once this one is whole."""
+def save_checkpoint(ledger: Ledger, snapshot: Snapshot, spared: Collection[int]) -> None:
+    """Older checkpoints go only once this one is whole, and those of the `spared` steps not at all."""
     run = ledger.run
     settings = snapshot.settings
     folder = run.checkpoint(snapshot.step)
@@ -24,7 +25,8 @@ def save_checkpoint(ledger: Ledger, snapshot: Snapshot) -> None:
         for name, kind in loadable.items():
             ledger.write(folder / name, partial(snapshot.write, kind=kind), snapshot.step)
     if keep := settings.keep_checkpoints:
-        for old in [step for step in run.checkpoint_steps() if step <= snapshot.step][:-keep]:
+        steps = [step for step in run.checkpoint_steps() if step <= snapshot.step]
+        for old in set(steps[:-keep]).difference(spared):
             ledger.prune(run.checkpoint(old) / name for name in loadable)
             remove_files(run.checkpoint(old), [STATE_FILE])
 

@@ -12,17 +12,19 @@ from dreamtune.run.folder import FORMAT, IDENTITY_FILE, RunFolder, shaping_value
 from dreamtune.run.images import describe_changes, record_images
 from dreamtune.run.ledger import Ledger, read_ledger
 from dreamtune.run.plan import Plan
-from dreamtune.run.retiring import retire
+from dreamtune.run.retiring import finish_retiring, retire
 from dreamtune.settings import Resolved
 from dreamtune.settings.file import SETTINGS_FILE, write_settings
 
 
-def check_claim(plan: Plan) -> None:
+def check_claim(plan: Plan, reporter: Reporter) -> None:
     """Refuses what `claim` would, as far as that can be told before any class image is made."""
+    if retired := finish_retiring(plan.run):
+        reporter.say(f"Earlier work was on its way to {retired.output}, and is now there.")
     changed = plan.changes()
-    if not new_branch(plan.run, plan.settings, plan.identity(), changed) and (
-        reason := _why_not_continued(plan, changed)
-    ):
+    if new_branch(plan, plan.identity(), changed):
+        return
+    if reason := _why_not_continued(plan, changed):
         _refuse_restart(plan, reason, changed)
 
 
@@ -35,7 +37,7 @@ def claim(plan: Plan, identity: Mapping[str, Any], reporter: Reporter) -> RunFol
     length = run.planned_steps()
     course = branches(run)
     changed = run.differences(identity, plan.may_differ)
-    if branch := new_branch(run, settings, identity, changed):
+    if branch := new_branch(plan, identity, changed):
         retired = _go_back(run, branch, reporter)
         course = [*(earlier for earlier in course if earlier.step < branch.step), branch]
     elif reason := _why_not_continued(plan, changed):
@@ -89,8 +91,10 @@ def _start_afresh(plan: Plan, reason: str, changed: list[str], reporter: Reporte
 
 def _step_to_branch_at(plan: Plan, changed: list[str]) -> int | None:
     """The latest checkpoint from which the command could go on."""
-    usable = [step for step in plan.run.checkpoint_steps() if step + bool(changed) <= plan.settings.steps]
-    return max(usable) if usable and plan.run.record() and can_branch(changed) else None
+    latest = plan.settings.steps - 1 if changed else plan.settings.steps  # a change needs a step to act on
+    if not plan.run.record() or not can_branch(changed):
+        return None
+    return max((step for step in plan.run.checkpoint_steps() if step <= latest), default=None)
 
 
 def _changed_images(plan: Plan, changed: list[str]) -> str:

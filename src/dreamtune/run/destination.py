@@ -119,6 +119,8 @@ def _needs(plan: Plan) -> Counter[Path]:
     saves = math.ceil(settings.steps / settings.checkpoint_every) - plan.start // settings.checkpoint_every
     # The oldest goes only once a newer one is whole.
     at_once = min(saves, max(1, (settings.keep_checkpoints or settings.steps) + 1 - len(own)))
+    resumable = plan.layout.resumable_steps(settings.name, settings.steps, settings.steps)
+    at_once = max(at_once, len(resumable) - len(own))
     models = 2 if settings.keep == "best" else 1
     needs: Counter[Path] = Counter()
     needs[plan.layout.root] += models * 4 * sum(map(source.parameter_count, source.networks))

@@ -23,6 +23,7 @@ from dreamtune.run.claim import claim
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.plan import Plan
 from dreamtune.run.recorder import keeping_records
+from dreamtune.run.state import note_activity
 from dreamtune.runtime.device import tf32_products
 from dreamtune.runtime.memory import (
     GIB,
@@ -44,12 +45,12 @@ LEEWAY = 1.25
 CAPTIONS_TO_TOKENIZE = 20  # the one with the most tokens is among those with the most bytes
 
 
-def carry_out(plan: Plan, watch: Watch, claimed: Callable[[RunFolder], None]) -> None:
-    """`claimed` is called with the run once the folder is its own, and with any run that has moved aside for it."""
+def carry_out(plan: Plan, watch: Watch, on_change: Callable[[RunFolder], None]) -> None:
+    """`on_change` is called with any run that has moved aside, and with this one as it begins to train."""
     settings = plan.settings
     runtime = plan.runtime
     runtime.world.connect(runtime.device)
-    attempt = _Attempt(plan, watch, claimed)
+    attempt = _Attempt(plan, watch, on_change)
     if runtime.world.is_main:  # it reads the UNet, so a run that cannot fit is refused first
         check_prediction(plan.source, watch)
     with tf32_products(settings.tf32), Cache(settings.cache_gb * 1e9) as cache:
@@ -69,8 +70,8 @@ def carry_out(plan: Plan, watch: Watch, claimed: Callable[[RunFolder], None]) ->
 
 
 class _Attempt:
-    def __init__(self, plan: Plan, watch: Watch, claimed: Callable[[RunFolder], None]) -> None:
-        self._on_claim = claimed
+    def __init__(self, plan: Plan, watch: Watch, on_change: Callable[[RunFolder], None]) -> None:
+        self._on_change = on_change
         self._plan = plan
         self._watch = watch
         self._world = plan.runtime.world
@@ -102,6 +103,9 @@ class _Attempt:
             self._planner.apply_recomputation(model)
             trainer.warm_up()
             self._world.wait()  # on the host, where a process that has failed by now is missed
+            if self._world.is_main:
+                note_activity(plan.run, "training")
+                self._on_change(plan.run)
             trainer.train()
 
     def _announce(self) -> None:
@@ -120,8 +124,8 @@ class _Attempt:
         if not self._claimed:
             retired = claim(plan, plan.identity(classes), self._watch)
             self._claimed = True
-            for run in filter(None, (retired, plan.run)):
-                self._on_claim(run)
+            if retired:
+                self._on_change(retired)
         start = newest_good(plan.run, self._watch)
         changed = sorted(changed_since(plan.run, start)) if start else []
         if "optimizer" in changed:

@@ -68,7 +68,7 @@ def possible_runs(output: Path) -> list[RunFolder]:
 def find_run(path: Path) -> RunFolder | None:
     """The one run that a folder stands for, or None if it stands for none."""
     runs = runs_at(path)
-    if runs[1:]:
+    if len(runs) > 1:
         folders = listed([str(run.path) for run in runs])
         raise DreamtuneError(f"{path} holds several runs. Give one's result file, or its folder:{folders}")
     return runs[0] if runs else None
@@ -106,7 +106,8 @@ def moved_out(output: Path, reporter: Reporter) -> RunFolder:
         aside = first_free(numbered(run.path / PREVIOUS))
         move(earlier.parent, aside)
         move(aside / MARK, run.with_output(aside).path)
+        reporter.say(f"{earlier.parent} holds an earlier run, and moves to {aside}.")
     if (output / PAGE_FOLDER).is_dir() and not (run.path / PAGE_FOLDER).exists():
         move(output / PAGE_FOLDER, run.path / PAGE_FOLDER)
     reporter.say(f"The run's own files show your photos and paths, so they move out of {output}, to {target}.")
-    return run
+    return RunFolder(target)

@@ -93,6 +93,14 @@ class RunFolder:
             return RunFolder(output / self.path.relative_to(self.output))
         return RunFolder(output.with_name(output.name + MARK))
 
+    def holds(self, path: Path) -> bool:
+        """Whether the path lies in the run folder, and not elsewhere in an old command's output folder."""
+        return path.is_relative_to(self.path)
+
+    def relative(self, path: Path) -> Path:
+        """The path within the run folder or, failing that, within the output folder."""
+        return path.relative_to(self.path if self.holds(path) else self.output)
+
     def record(self) -> dict[str, Any]:
         """The content of run.json. Empty if no run has claimed the folder."""
         return read_versioned(self.path / IDENTITY_FILE, FORMAT)

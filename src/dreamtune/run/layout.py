@@ -22,6 +22,7 @@ class Series:
     at_end: bool = True  # also when the interval falls on the last step
     keep: int | None = None
     with_state: bool = False  # a checkpoint to resume from goes with them
+    keep_states: int | None = None  # if that differs from `keep`
 
     def __post_init__(self) -> None:
         if self.every < 1 or (self.keep or 0) < 0:
@@ -29,6 +30,10 @@ class Series:
 
     def due(self, step: int, last: int) -> bool:
         return step % self.every == 0 and step >= self.first and (self.at_end or step != last)
+
+    def steps(self, until: int, last: int) -> list[int]:
+        """The steps up to `until` at which it is due, in a run of `last` steps."""
+        return [step for step in range(self.every, until + 1, self.every) if self.due(step, last)]
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Layout:
     steps_per_epoch: int = 1
     dtype: str | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
+    resumed: str = ""  # the name of the saved state that the command goes on from
     loss_name: str = "loss"
     project: str = "dreamtune"
     # Kept here and not in the settings, which are printed and saved.
@@ -52,6 +58,18 @@ class Layout:
     def weights(self) -> list[str]:
         """The names of all weights that may be written, as templates."""
         return [*self.result, *self.on_checkpoint, *(name for series in self.series for name in series.files)]
+
+    def resumable_steps(self, name: str, until: int, last: int) -> set[int]:
+        """The steps up to `until` whose files the replaced tool could still resume from."""
+        steps: set[int] = set()
+        for series in self.series:
+            if series.with_state:
+                due = series.steps(until, last)
+                kept = series.keep_states or series.keep or len(due)
+                template = next(iter(series.files))
+                # A name that holds only the epoch may serve several steps, and then holds the last.
+                steps.update({self.path(template, name, step): step for step in due[-kept:]}.values())
+        return steps
 
     def path(self, template: str, name: str, step: int, index: int = 0) -> Path:
         """Where a template's file lies, for the run of this name at this step."""

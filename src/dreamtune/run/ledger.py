@@ -59,9 +59,8 @@ def write_ledger(run: RunFolder, written: Written) -> None:
 
 def _name(run: RunFolder, path: Path) -> str:
     """Relative, so that a run can be moved or copied."""
-    if path.is_relative_to(run.path):
-        return path.relative_to(run.path).as_posix()
-    return (IN_OUTPUT / path.relative_to(run.output)).as_posix()
+    name = run.relative(path)
+    return (name if run.holds(path) else IN_OUTPUT / name).as_posix()
 
 
 def _path(run: RunFolder, name: str) -> Path:
@@ -102,9 +101,15 @@ class Ledger:
     def hand_over(self, result: Result) -> None:
         """Makes files that have been written the run's result."""
         written = read_ledger(self.run)
-        for path in (*result.paths, *result.copies):
+        for path in result.everything:
             written.entries[path] = replace(written.entries[path], handed_over=True)
         write_ledger(self.run, Written(written.entries, result))
+
+    def protect(self, path: Path) -> None:
+        """Treats what the run wrote at the path as it treats a result."""
+        written = read_ledger(self.run)
+        written.entries[path] = replace(written.entries[path], handed_over=True)
+        write_ledger(self.run, written)
 
     def prune(self, paths: Iterable[Path]) -> None:
         """Deletes what may be deleted of these."""
@@ -120,12 +125,12 @@ class Ledger:
         before = written.entries.get(path)
         unchanged = entry.intact(path)
         if unchanged:
-            stamps = {name: x._replace(modified=(path / name).stat().st_mtime_ns) for name, x in entry.files.items()}
-            entry = replace(entry, files=stamps, handed_over=bool(before and before.handed_over))
+            handed_over = bool(before and before.handed_over)
+            entry = replace(entry, files=_touched(entry, path), handed_over=handed_over)
         else:
             own = before.own_files(path) if before else []
             if before and before.handed_over and own:
-                self._keep_result(written, path, own)
+                written = self._keep(written, path, own)
             self._move_aside([file for file in _in_the_way(path, entry) if file not in own])
             remove_files(path, [file for file in own if file.relative_to(path).as_posix() not in entry.files])
         # Noted first: a file that is missing after a kill is written again, but one that is not noted is a stranger's.
@@ -139,47 +144,51 @@ class Ledger:
                     write_ledger(self.run, Written(written.entries | {path: before}, written.result))
                 raise
 
-    def _keep_result(self, written: Written, path: Path, files: list[Path]) -> None:
-        """Moves a result that a later one replaces to earlier-results, where it is the run's result until then."""
-        entry = written.entries[path]
-        first = self._beside(path) / EARLIER_RESULTS / (f"step-{entry.step:06d}" if entry.step else "step-unknown")
-        folder = self._move_into(chain([first], numbered(first, 2)), files)
-        kept = folder / self._relative(path)
-        written.entries[kept] = written.entries.pop(path)
-        if result := written.result:
-            paths = [kept if other == path else other for other in result.paths]
-            copies = [kept if other == path else other for other in result.copies]
-            written.result = replace(result, paths=paths, copies=copies)
+    def _keep(self, written: Written, path: Path, files: list[Path]) -> Written:
+        """Moves earlier weights to earlier-results, and returns the ledger with that noted.
+
+        If they are the run's result, they stay so until another is handed over.
+        """
+        step = written.entries[path].step
+        first = self._beside(path) / EARLIER_RESULTS / (f"step-{step:06d}" if step else "step-unknown")
+        kept = self._move_into(chain([first], numbered(first, 2)), files) / self.run.relative(path)
+        written.entries.pop(kept, None)  # the user has deleted what lay there
+        written = written.moved(lambda other: kept if other == path else other)
         write_ledger(self.run, written)
         if not (written.result and kept in written.result.copies):
             self.reporter.say(f"The earlier result is kept as {kept}.")
+        return written
 
     def _move_aside(self, files: list[Path]) -> None:
         if files:
             folders = numbered(self._beside(files[0]) / PREVIOUS)
-            folder = self._move_into((x for x in folders if not self.run.with_output(x).record()), files)
+            no_runs = (folder for folder in folders if not self.run.with_output(folder).record())
+            folder = self._move_into(no_runs, files)
             what = files[0] if len(files) == 1 else f"{len(files):,} files in {os.path.commonpath(files)}"
             self.reporter.say(f"In the way, and not as this run wrote it: {what}. Moved to {folder}.")
 
     def _move_into(self, folders: Iterator[Path], files: list[Path]) -> Path:
         """Moves the files into the first of the folders that holds none of their names, and returns that."""
-        names = [self._relative(file) for file in reversed(files)]
-        folder = next(x for x in folders if not x.is_file() and not any(os.path.lexists(x / name) for name in names))
+        names = [self.run.relative(file) for file in reversed(files)]
+        roomy = (folder for folder in folders if not any(os.path.lexists(folder / name) for name in names))
+        folder = next(folder for folder in roomy if not folder.is_file())
         move_all({file: folder / name for file, name in zip(reversed(files), names, strict=True)})
         return folder
 
     def _beside(self, path: Path) -> Path:
         """The folder in which room is made for what lies at this path."""
-        return self.run.path if path.is_relative_to(self.run.path) else self.run.workplace
-
-    def _relative(self, path: Path) -> Path:
-        return path.relative_to(self.run.path if path.is_relative_to(self.run.path) else self.run.output)
+        return self.run.path if self.run.holds(path) else self.run.workplace
 
 
 def _stamps(draft: Path) -> dict[str, Stamp]:
     """Of the draft's files, which are first made to last. A model's index comes last, as it makes the folder one."""
     files = sorted(make_lasting(draft), key=lambda file: (-len(file.parts), file))
     return {file.relative_to(draft).as_posix(): Stamp.of(file) for file in files}
+
+
+def _touched(entry: Entry, path: Path) -> dict[str, Stamp]:
+    """The entry's stamps, with the times of the equal files that lie at the path."""
+    return {name: stamp._replace(modified=(path / name).stat().st_mtime_ns) for name, stamp in entry.files.items()}
 
 
 def _in_the_way(path: Path, entry: Entry) -> list[Path]:

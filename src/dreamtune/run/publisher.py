@@ -26,25 +26,25 @@ class Publisher:
 
     def due(self, step: int) -> bool:
         """Whether the step has files to write, even without a checkpoint."""
+        wanted = self._along_the_way(step, checkpoint=False)
         if step != self._start:
-            return bool(self._along_the_way(step, checkpoint=False))
+            return bool(wanted)
         # The last attempt may have been cut short, or have ended here and so written no file for the epoch.
         written = read_ledger(self._ledger.run)
-        wanted = self._along_the_way(step, checkpoint=False)
         if step == self._settings.steps:
             result = written.result
-            if not result or result.length != step or written.lacks_result():
+            if not result or result.length != step:
                 return True
-            if result.why == "best":
-                return False
+            if result.why == "best":  # if it is gone, `keep` writes it again from its checkpoint
+                return written.lacks_result() and result.step not in self._ledger.run.checkpoint_steps()
+            if written.lacks_result():
+                return True
             wanted |= self._published_result() | self._own_result()
         return step > 0 and not all(written.holds(path, step, self._form(path, wanted[path])) for path in wanted)
 
-    def wants_checkpoint(self, step: int) -> bool:
-        """Whether the replaced tool would save a state to resume from."""
-        return step != self._start and any(
-            x.with_state and x.due(step, self._settings.steps) for x in self._layout.series
-        )
+    def resumable_steps(self, step: int) -> set[int]:
+        """The steps up to this one at which the replaced tool would have a state to resume from."""
+        return self._layout.resumable_steps(self._settings.name, step, self._settings.steps)
 
     def publish(self, snapshot: Snapshot, *, checkpoint: bool) -> None:
         step = snapshot.step
@@ -85,8 +85,12 @@ class Publisher:
     def _write(self, snapshot: Snapshot, path: Path, kind: Format) -> Path:
         """Returns where it was written."""
         form = self._form(path, kind)
-        if snapshot.step == self._start and read_ledger(self._ledger.run).holds(path, snapshot.step, form):
+        written = read_ledger(self._ledger.run)
+        if snapshot.step == self._start and written.holds(path, snapshot.step, form):
             return path
+        earlier = written.entries[path].step if path in written.entries else None
+        if earlier and path not in self._along_the_way(earlier, checkpoint=True) | self._own_result():
+            self._ledger.protect(path)  # an epoch had another length then, so the name stood for other weights
         make = partial(snapshot.write, kind=kind)
         if path not in self._own_result():
             make = partial(make, dtype=self._layout.dtype, extra=self._layout.metadata)
@@ -98,7 +102,7 @@ class Publisher:
     def _prune(self, series: Series, step: int) -> None:
         if not series.keep:
             return
-        steps = [old for old in range(series.every, step + 1, series.every) if series.due(old, self._settings.steps)]
+        steps = series.steps(step, self._settings.steps)
         stale = {path for old in steps[: -series.keep] for path in self._placed(series.files, old)}
         kept = {path for old in steps[-series.keep :] for path in self._placed(series.files, old)}
         self._ledger.prune(stale - kept)  # a name that holds only the epoch may serve several steps

@@ -15,7 +15,6 @@ from dreamtune.run.ledger import Ledger, read_ledger
 from dreamtune.run.metrics import MetricsLog, add_validation, lacks_validation
 from dreamtune.run.plan import Plan
 from dreamtune.run.publisher import Publisher
-from dreamtune.run.state import note_activity
 from dreamtune.run.trackers import Tracker, tracking
 from dreamtune.sampling.sampler import GeneratedImage
 from dreamtune.training.exports import Snapshot
@@ -25,6 +24,7 @@ from dreamtune.training.records import Records
 class RunRecords(Records):
     def __init__(self, plan: Plan, start: int, trackers: Sequence[Tracker], reporter: Reporter) -> None:
         self._run = plan.run
+        self._start = start
         self._loss_name = plan.layout.loss_name
         self._trackers = trackers
         self._reporter = reporter
@@ -33,7 +33,6 @@ class RunRecords(Records):
         self._publisher = Publisher(plan.layout, plan.settings, self._ledger, start)
 
     def begin(self, steps: range) -> None:
-        note_activity(self._run, "training")
         self._log = MetricsLog(self._metrics, steps, self._reporter, self._trackers, self._loss_name)
 
     def log(self, step: int, lr: float, metrics: Tensor, extra: Mapping[str, float]) -> None:
@@ -64,14 +63,15 @@ class RunRecords(Records):
 
     def save(self, snapshot: Snapshot, *, checkpoint: bool) -> None:
         """The result goes first: if the disk has room for only one of the two, that is the one to have."""
+        resumable = self._publisher.resumable_steps(snapshot.step)
         try:
             self._publisher.publish(snapshot, checkpoint=checkpoint)
         except OSError:
-            with suppress(OSError):
-                save_checkpoint(self._ledger, snapshot)  # then the same command has only the export left to do
+            with suppress(OSError):  # then the same command has only the export left to do
+                save_checkpoint(self._ledger, snapshot, resumable)
             raise
-        if checkpoint or self._publisher.wants_checkpoint(snapshot.step):
-            save_checkpoint(self._ledger, snapshot)
+        if checkpoint or (snapshot.step in resumable and snapshot.step != self._start):
+            save_checkpoint(self._ledger, snapshot, resumable)
 
     def previews(self, step: int, pictures: Sequence[GeneratedImage]) -> None:
         for index, unlabelled in enumerate(pictures):

@@ -2,22 +2,23 @@
 
 import re
 import shutil
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
+from dreamtune.files import replacing
 from dreamtune.files.aside import move_all
 from dreamtune.files.paths import numbered
+from dreamtune.files.records import read_record, write_record
 from dreamtune.formats.names import STATE_FILE
 from dreamtune.run.finding import unlinked
 from dreamtune.run.folder import CHECKPOINTS, EVALUATION, IDENTITY_FILE, LOGS, MARK, METRICS_FILE, SAMPLES, RunFolder
-from dreamtune.run.ledger import PREVIOUS, read_ledger, write_ledger
-from dreamtune.run.written import Entry, Written
+from dreamtune.run.ledger import LEDGER_FILE, PREVIOUS, read_ledger, write_ledger
+from dreamtune.run.state import pass_on_ending
+from dreamtune.run.written import Written
 from dreamtune.settings.file import SETTINGS_FILE
 
-# The identity comes last, so that a move which was cut short is finished by the next attempt.
+MOVE_FILE = "dreamtune-moving.json"  # is there only while a move is under way
 RECORDS = (SETTINGS_FILE, METRICS_FILE, IDENTITY_FILE)
 
 
@@ -28,29 +29,40 @@ def retire(run: RunFolder, after: int | None = None) -> RunFolder | None:
     """
     written = read_ledger(run)
     leaving = _leaving(written, after)
-    states = [run.checkpoint(step) / STATE_FILE for step in run.checkpoint_steps() if step > (after or 0)]
-    records = [run.path / name for name in RECORDS if (run.path / name).is_file()]
-    later = states or leaving.result or any(entry.step for entry in leaving.entries.values())
-    if not (later or (after is None and records)):
+    has_work = _states(run, after) or leaving.result or any(entry.step for entry in leaving.entries.values())
+    if not has_work and (after is not None or not _records(run, written)):
         return None
-    aside = next(
-        x for x in numbered(run.workplace / PREVIOUS) if not x.exists() and not run.with_output(x).path.exists()
-    )
-    twin = run.with_output(aside)
+    folders = numbered(run.workplace / PREVIOUS)
+    aside = next(folder for folder in folders if not folder.exists() and not run.with_output(folder).path.exists())
+    write_ledger(run, written)  # an earlier release's is drawn up from the files, which are about to go
+    write_record(run.path / MOVE_FILE, {"to": aside.name, "after": after})
+    return finish_retiring(run)
+
+
+def finish_retiring(run: RunFolder) -> RunFolder | None:
+    """Carries out the move that is noted in the folder, from wherever a kill left it. Returns the run that moved."""
+    move = read_record(run.path / MOVE_FILE)
+    if not move:
+        return None
+    after = move["after"]
+    twin = run.with_output(run.workplace / Path(move["to"]).name)
+    written = read_ledger(run)
+    leaving = _leaving(written, after)
+    records = _records(run, written)
 
     def there(path: Path) -> Path:
-        if path.is_relative_to(run.path):
-            return twin.path / path.relative_to(run.path)
-        return aside / path.relative_to(run.output)
+        return (twin.path if run.holds(path) else twin.output) / run.relative(path)
 
-    twin.path.mkdir(parents=True)
-    _link_to_same_drive(run.path / CHECKPOINTS, twin.path / CHECKPOINTS, aside.name)
-    if leaving.entries:
-        write_ledger(twin, _renamed(leaving, there))
+    twin.path.mkdir(parents=True, exist_ok=True)
+    _link_to_same_drive(run.path / CHECKPOINTS, twin.path / CHECKPOINTS, twin.output.name)
+    if leaving.entries and not (twin.path / LEDGER_FILE).exists():
+        write_ledger(twin, leaving.moved(there))
+        pass_on_ending(run, twin)
     for file in records:
-        shutil.copy2(file, there(file))
-    files = [file for path, entry in leaving.entries.items() for file in entry.own_files(path)]
-    files = [file for file in [*reversed(states), *files, *_known_by_name(run)] if file not in records]
+        with replacing(there(file)) as draft:
+            shutil.copy2(file, draft)
+    own = [file for path, entry in leaving.entries.items() for file in entry.own_files(path)]
+    files = [file for file in (*_states(run, after), *own, *_known_by_name(run)) if file not in records]
     move_all({file: there(file) for file in files})
     _remove_emptied(run, files)
 
@@ -59,6 +71,7 @@ def retire(run: RunFolder, after: int | None = None) -> RunFolder | None:
     if after is None:
         for file in records:
             file.unlink()
+    (run.path / MOVE_FILE).unlink()
     return twin
 
 
@@ -67,19 +80,20 @@ def _leaving(written: Written, after: int | None) -> Written:
     if after is None:
         return written
     result = written.result if written.result and written.result.length > after else None
-    chosen = [*result.paths, *result.copies] if result else []
-
-    def is_later(entry: Entry) -> bool:
-        return entry.step is None or entry.step > after
-
-    return Written({path: x for path, x in written.entries.items() if is_later(x) or path in chosen}, result)
+    chosen = result.everything if result else []
+    entries = written.entries.items()
+    later = {path: entry for path, entry in entries if entry.step is None or entry.step > after or path in chosen}
+    return Written(later, result)
 
 
-def _renamed(written: Written, there: Callable[[Path], Path]) -> Written:
-    result = written.result
-    if result:
-        result = replace(result, paths=[*map(there, result.paths)], copies=[*map(there, result.copies)])
-    return Written({there(path): entry for path, entry in written.entries.items()}, result)
+def _states(run: RunFolder, after: int | None) -> list[Path]:
+    return [run.checkpoint(step) / STATE_FILE for step in run.checkpoint_steps() if step > (after or 0)]
+
+
+def _records(run: RunFolder, written: Written) -> list[Path]:
+    """The files that say what the run is, which both parts of it need. An old command may have some of its own."""
+    theirs = [path for path in written.entries if not run.holds(path) and written.holds(path, None)]
+    return [file for file in (*theirs, *(run.path / name for name in RECORDS)) if file.is_file()]
 
 
 def _known_by_name(run: RunFolder) -> list[Path]:
@@ -99,11 +113,11 @@ def _link_to_same_drive(folder: Path, twin: Path, name: str) -> None:
 
 def _remove_emptied(run: RunFolder, files: list[Path]) -> None:
     """Removes the folders that held only these files, but for those that may have been the user's all along."""
+    folders: set[Path] = set()
+    for file in files:
+        folders.update(takewhile(lambda folder: folder not in (run.path, run.output), file.parents))
     spared = {run.path / name for name in (CHECKPOINTS, SAMPLES, LOGS)}
-    folders = {
-        folder for file in files for folder in takewhile(lambda x: x not in (run.path, run.output), file.parents)
-    }
     for folder in sorted(folders - spared, reverse=True):
         with suppress(OSError):
-            if not any(folder.iterdir()) and unlinked(folder) == folder:
+            if unlinked(folder) == folder:  # Windows would remove a link, whatever lies behind it
                 folder.rmdir()

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.files import file_digest, user_path
+from dreamtune.files import user_path
 from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, embedding_beside
 from dreamtune.models.source import INDEX, Source
 from dreamtune.models.sources.locate import locate
 from dreamtune.models.sources.matching import matching
 from dreamtune.models.sources.prediction import with_prediction
-from dreamtune.models.sources.single_file import predicting
-from dreamtune.run.finding import find_run, plain_path, writer_of
+from dreamtune.models.sources.single_file import predicting, with_average
+from dreamtune.run.finding import find_run, plain_path, runs_at, writer_of
 from dreamtune.run.folder import CHECKPOINTS, RunFolder
 from dreamtune.run.ledger import read_ledger
-from dreamtune.run.weights import Weights, checkpoint_weights, result_weights
-from dreamtune.settings import ModelChoice, Resolved
+from dreamtune.run.weights import Weights, checkpoint_weights, result_weights, weights_of_file
+from dreamtune.settings import ModelChoice
 from dreamtune.settings.commands import Selection
 
 
@@ -67,33 +67,40 @@ def lora_file(path: Path) -> Path:
 
 
 def _selected(path: Path, wanted: Selection) -> Selected:
-    is_model = (path / INDEX).exists()
-    run = None if is_model and not wanted.checkpoint else find_run(path)
     if wanted.checkpoint:
-        run = run or writer_of(path)
+        run = find_run(path) or writer_of(path)
         if not run:
             raise DreamtuneError(f"--checkpoint needs a run folder, and {wanted.source} is not one.")
         return _from_run(run, checkpoint_weights(run, wanted.checkpoint), wanted)
-    if run:
-        return _from_run(run, result_weights(run), wanted)
-    run, weights = _weights_at(path) if is_model or path.is_file() else (None, None)
-    if run and weights and run.settings().method != "full":  # what training printed stands for its run
+    run, weights = _weights_at(path)
+    is_model = (path / INDEX).exists() or (path.is_file() and run is not None and run.settings().method == "full")
+    if run and not is_model:
         return _from_run(run, weights, wanted)
-    return Selected(locate(wanted.source, wanted), weights=weights if run else None)
+    source = locate(wanted.source, wanted)
+    if not run and is_model and runs_at(path):
+        note = f"The model in {path} is not the result of the run there, which dreamtune status names."
+        source = replace(source, notes=(*source.notes, note))
+    return Selected(source, weights=weights if run else None)
 
 
 def _weights_at(path: Path) -> tuple[RunFolder | None, Weights]:
-    """The weights that a file or a run's folder stands for, and the run that they belong with, if there is one."""
-    if not (path / INDEX).exists() and (run := find_run(path)):
+    """The weights that a path stands for, and the run that they belong with, if there is one."""
+    is_model = (path / INDEX).exists()
+    if not is_model and (run := find_run(path)):
         return run, result_weights(run)
-    if run := writer_of(path):
+    if path.exists() and (run := writer_of(path)):
         written = read_ledger(run)
+        entry = written.entries[path]
         if written.result and path in written.result.paths and not written.lacks_result():
             return run, result_weights(run)
-        entry = written.entries[path]
-        return run, Weights(entry.step or 0, entry.sha256 or file_digest(path), [path], [path])
-    run = find_run(path.parent) if path.name in (LORA_FILE, EMBEDDING_FILE) else None
-    return run, Weights(0, file_digest(path) if run else "", [path], [path])
+        if path.is_file():
+            return run, weights_of_file(path)
+        if not is_model and entry.step:  # diffusers' checkpoint-N
+            return run, checkpoint_weights(run, entry.step)
+        return run, Weights(entry.step or 0, entry.sha256, [path], [path])
+    if path.name in (LORA_FILE, EMBEDDING_FILE) and path.is_file() and (run := find_run(path.parent)):
+        return run, weights_of_file(path)  # the user has changed it
+    return None, Weights(0, "", [path], [path])
 
 
 def _file(weights: Weights, name: str) -> Path:
@@ -120,17 +127,19 @@ def _from_run(run: RunFolder, weights: Weights, wanted: Selection) -> Selected:
     if trained.method != "full":
         lora = _file(weights, LORA_FILE) if trained.has_adapter else None
         embedding = _file(weights, EMBEDDING_FILE) if trained.token else None
-        return Selected(_base(run, trained, wanted), lora, run=run, embedding=embedding, weights=weights)
-    if weights.paths and weights.paths[0].is_dir():
-        choice = replace(wanted, clip_skip=wanted.clip_skip or trained.clip_skip)  # no pipeline holds it
-        return Selected(locate(str(weights.paths[0]), choice), run=run, weights=weights)
-    # An old command's single file may hold the moving average apart from the weights.
-    checkpoint_weights(run, weights.step)
-    return Selected(_base(run, trained, wanted), checkpoint=run.checkpoint(weights.step), run=run, weights=weights)
+        return Selected(base_of(run, wanted), lora, run=run, embedding=embedding, weights=weights)
+    if not weights.paths:
+        return Selected(base_of(run, wanted), checkpoint=run.checkpoint(weights.step), run=run, weights=weights)
+    choice = replace(wanted, clip_skip=wanted.clip_skip or trained.clip_skip)  # no model's file holds it
+    source = locate(str(weights.paths[0]), choice)
+    if trained.ema and weights.paths[0].is_file():  # a single file holds the moving average apart
+        source = with_average(source)
+    return Selected(source, run=run, weights=weights)
 
 
-def _base(run: RunFolder, trained: Resolved, wanted: Selection) -> Source:
+def base_of(run: RunFolder, wanted: ModelChoice) -> Source:
     """The run's base model as it was trained on, but for what the user now says of it."""
+    trained = run.settings()
     changes = {name: value for name, value in vars(wanted.part(ModelChoice)).items() if value}
     identity = run.identity().get("model")
     base = locate(trained.model, trained.part(ModelChoice, **changes))

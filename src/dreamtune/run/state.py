@@ -55,17 +55,15 @@ def read_status(run: RunFolder) -> Status:
     values = run.recorded_settings()
     result = read_ledger(run).result
     steps = values.get("steps", 0)
-    reason = _failure(run)
+    reason = _failure(run) or (KILLED if record.get("unended") else "")
     state: State
     if record.get("activity") and (busy or run.busy()):
         state = record["activity"]
+        reason = ""
     elif result and result.length == steps:
         state = "finished"
     elif reason:
-        state = "failed"
-    elif record.get("unended"):
-        state = "killed"
-        reason = KILLED
+        state = "killed" if reason == KILLED else "failed"
     else:
         state = "stopped"
     step = max([0, *run.checkpoint_steps(), result.length if result else 0]) if values else 0
@@ -96,7 +94,8 @@ def scoring(run: RunFolder) -> Iterator[None]:
 def attempt(run: RunFolder, name: str) -> Iterator[None]:
     """Frames one `train`. It counts as killed unless it lives to say otherwise."""
     failure = run.path / FAILURE_FILE
-    _note(run, name=name, activity="preparing", unended=True)
+    before = {"unended": _record(run).get("unended", False), "failure": _failure(run)}
+    _note(run, name=name, activity="preparing", unended=True, before=before)
     failure.unlink(missing_ok=True)
     try:
         yield
@@ -113,6 +112,14 @@ def attempt(run: RunFolder, name: str) -> Iterator[None]:
 def note_activity(run: RunFolder, activity: Activity) -> None:
     """Tells whoever looks at the run what the holder of its folder is doing."""
     _note(run, activity=activity)
+
+
+def pass_on_ending(run: RunFolder, twin: RunFolder) -> None:
+    """Tells a run that has moved aside how its last attempt ended."""
+    before = _record(run).get("before", {})
+    _note(twin, unended=before.get("unended", False))
+    if before.get("failure"):
+        (twin.path / FAILURE_FILE).write_text(before["failure"], encoding="utf-8")
 
 
 def _record(run: RunFolder) -> dict[str, Any]:

@@ -28,10 +28,15 @@ class Weights:
 
 
 def checkpoint_weights(run: RunFolder, step: int) -> Weights:
-    if step not in run.checkpoint_steps():
-        raise DreamtuneError(f"{run.path} has no checkpoint of step {step}. {run.describe_checkpoints()}")
+    """Those of an adapter are there for as long as its file is, even if the state has been deleted."""
     folder = run.checkpoint(step)
     files = [folder / name for name in (LORA_FILE, EMBEDDING_FILE) if (folder / name).is_file()]
+    if not files and step not in run.checkpoint_steps():
+        raise DreamtuneError(f"{run.path} has no checkpoint of step {step}. {run.describe_checkpoints()}")
+    written = read_ledger(run)
+    for file in files:
+        if file in written.entries and not written.holds(file, step):
+            raise DreamtuneError(f"{file} is damaged, or has been replaced. To use it as it is, give it to --lora.")
     # A full model's state runs to tens of gigabytes, and its header has a checksum.
     weights = file_digest(files[0]) if files else digest(step, read_metadata(folder / STATE_FILE))
     return Weights(step, weights, files, files)

@@ -1,7 +1,8 @@
 """What a run knows of the files that it wrote, and which of them are its result. Plain data."""
 
 import hashlib
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -63,6 +64,10 @@ class Result:
     paths: list[Path] = field(default_factory=list)  # what the user was given
     copies: list[Path] = field(default_factory=list)  # the same weights in the run folder of an old command
 
+    @property
+    def everything(self) -> list[Path]:
+        return [*self.paths, *self.copies]
+
     def describe(self) -> str:
         """Words such as "step 100, the best of 230"."""
         if not self.step:
@@ -84,8 +89,16 @@ class Written:
 
     def intact_result(self) -> list[Path]:
         """Those of the result's paths and copies that still hold it."""
+        if not self.result:
+            return []
+        return [path for path in self.result.everything if self.holds(path, self.result.step)]
+
+    def moved(self, there: Callable[[Path], Path]) -> "Written":
+        """The same, with each path replaced by what `there` gives for it."""
         result = self.result
-        return [path for path in (*result.paths, *result.copies) if self.holds(path, result.step)] if result else []
+        if result:
+            result = replace(result, paths=[*map(there, result.paths)], copies=[*map(there, result.copies)])
+        return Written({there(path): entry for path, entry in self.entries.items()}, result)
 
     def lacks_result(self) -> bool:
         """Whether any of what the user was given is gone, or has been changed."""

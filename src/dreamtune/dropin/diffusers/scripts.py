@@ -60,9 +60,9 @@ def translate_training(job: Job, log_name: str) -> Layout:
 def _resume(job: Job, root: Path, name: str) -> None:
     """There too, only the last part of the path counts."""
     if name == "latest":
-        job.set_resume("resume_from_checkpoint", None, foreign=any(root.glob("checkpoint-*/optimizer.bin")))
+        job.set_resume("resume_from_checkpoint", foreign=any(root.glob("checkpoint-*/optimizer.bin")))
     elif match := re.fullmatch(r"checkpoint-0*([1-9]\d*)", name):
-        job.set_resume("resume_from_checkpoint", int(match[1]), foreign=(root / name / "optimizer.bin").exists())
+        job.set_going_back("resume_from_checkpoint", root / name, lambda: int(match[1]))
     else:
         raise DreamtuneError(f"--resume_from_checkpoint must be latest, or a name such as checkpoint-500, not {name}.")
 
@@ -78,10 +78,9 @@ def translate(job: Job, log_name: str) -> Layout:
     files: Files = {
         "checkpoint-{step}": "diffusers-folder" if lora else "pipeline" if given["save_steps"] else "networks"
     }
-    # Each checkpoint-N can be resumed from. Those of --save_steps never could.
-    kept = 2 if given["save_steps"] else max(2, given["checkpoints_total_limit"] or job.options["steps"])
-    job.options |= {"checkpoint_every": every, "keep_checkpoints": kept}
-    return replace(layout, result=result, series=(Series(every, files, keep=given["checkpoints_total_limit"]),))
+    job.options |= {"checkpoint_every": every, "keep_checkpoints": 2}
+    series = Series(every, files, keep=given["checkpoints_total_limit"], with_state=not given["save_steps"])
+    return replace(layout, result=result, series=(series,))
 
 
 def _optimizer(job: Job) -> None:

@@ -19,6 +19,7 @@ from dreamtune.run.finding import named_folder, plain_path
 from dreamtune.run.folder import MARK, RunFolder
 from dreamtune.run.layout import Layout, Series
 from dreamtune.run.ledger import read_ledger
+from dreamtune.run.state import is_run
 
 # Zero switches these off there, and kohya's GUI writes it.
 OFF_AT_ZERO = ("max_weight_norm", "text_encoder_steps", "clip_skip", "max_tokens", "max_timestep", "huber_c")
@@ -104,18 +105,31 @@ def _translate(job: Job) -> Layout:
 def _resume(job: Job, epoch: int) -> None:
     """kohya names a state after its file: NAME-000002-state by epoch, NAME-step00000500-state, or NAME-state."""
     path = user_path(job.given["resume"])
-    match = re.search(r"-(?:step(?P<step>\d{8})|(?P<epoch>\d{6}))-state$", path.name)
-    step = None
+    match = re.fullmatch(r"(?P<name>.+?)(?:-step(?P<step>\d{8})|-(?P<epoch>\d{6}))?-state", path.name)
+    if match and not (path / "optimizer.bin").exists():
+        _refuse_other_run(job, path, match["name"])
     if match and match["step"]:
-        step = int(match["step"])
+        job.set_going_back("resume", path, lambda: int(match["step"]))
     elif match and match["epoch"]:
-        # An epoch had another length then, if the images or the batch have changed.
-        entries = read_ledger(RunFolder(job.options["output"])).entries
-        saved = (entry.step for file, entry in entries.items() if f"{file.stem}-state" == path.name and entry.step)
-        step = next(saved, int(match["epoch"]) * epoch)
+        job.set_going_back("resume", path, lambda: _saved_step(job, path) or int(match["epoch"]) * epoch)
     else:
         job.given.notes.append(f"{path.name} names no epoch or step, so --resume goes on from the newest checkpoint.")
-    job.set_resume("resume", step, foreign=not step or (path / "optimizer.bin").exists())
+        job.set_resume("resume", foreign=True)
+
+
+def _refuse_other_run(job: Job, state: Path, name: str) -> None:
+    owner = RunFolder(named_folder(plain_path(state).parent / MARK, name))
+    if is_run(owner) and owner.path.resolve() != job.options["output"].resolve():
+        raise DreamtuneError(
+            f"--resume {state} belongs to another run. To go on with that one, give --output_dir {owner.output} and "
+            f"--output_name {name}. To start this one from its weights, give its file to --network_weights."
+        )
+
+
+def _saved_step(job: Job, state: Path) -> int | None:
+    """The step of the file that goes with an epoch's state. An epoch may have had another length then."""
+    entries = read_ledger(RunFolder(job.options["output"])).entries
+    return next((entry.step for file, entry in entries.items() if f"{file.stem}-state" == state.name), None)
 
 
 def _prediction(job: Job) -> None:
@@ -130,26 +144,30 @@ def _prediction(job: Job) -> None:
 
 
 def _series(job: Job, epoch: int, suffix: str) -> tuple[Series, ...]:
-    given, series, named = job.given, [], "output_name" in job.given.typed
+    given = job.given
+    named = "output_name" in given.typed
+    series = []
     ratio = given["save_n_epoch_ratio"]
-    if every := max(1, math.ceil(job.options["steps"] / epoch) // ratio) if ratio else given["save_every_n_epochs"]:
+    epochs = max(1, math.ceil(job.options["steps"] / epoch) // ratio) if ratio else given["save_every_n_epochs"]
+    if epochs:
         name = ("{name}" if named else "epoch") + "-{epochs:06d}." + suffix
-        series.append(Series(every * epoch, {name: "kohya"}, at_end=False, keep=given["save_last_n_epochs"]))
-    if every := given["save_every_n_steps"]:
-        keep = given["save_last_n_steps"] and given["save_last_n_steps"] // every + 1
+        by_epoch = Series(epochs * epoch, {name: "kohya"}, at_end=False, keep=given["save_last_n_epochs"])
+        if given["save_state"]:
+            by_epoch = replace(by_epoch, with_state=True, keep_states=given["save_last_n_epochs_state"])
+        series.append(by_epoch)
+    if steps := given["save_every_n_steps"]:
         name = ("{name}" if named else "at") + "-step{step:08d}." + suffix
-        series.append(Series(every, {name: "kohya"}, keep=keep))
-    return _with_states(job, series) if series and given["save_state"] else tuple(series)
+        by_step = Series(steps, {name: "kohya"}, keep=_saves_within(given["save_last_n_steps"], steps))
+        if given["save_state"]:
+            states = _saves_within(given["save_last_n_steps_state"], steps)
+            by_step = replace(by_step, with_state=True, keep_states=states)
+        series.append(by_step)
+    return tuple(series)
 
 
-def _with_states(job: Job, series: list[Series]) -> tuple[Series, ...]:
-    """Each file gets a checkpoint, for --resume to go back to."""
-    only, *others = series
-    steps = job.given["save_last_n_steps_state"]
-    kept = job.given["save_last_n_epochs_state"] or (steps and steps // only.every + 1) or only.keep
-    job.options["checkpoint_every"] = min(each.every for each in series)
-    job.options["keep_checkpoints"] = kept + 1 if kept and not others else None  # one more, for the last step
-    return tuple(replace(each, with_state=True) for each in series)
+def _saves_within(last_steps: int | None, every: int) -> int | None:
+    """How many saves fall within that many last steps. None stands for all."""
+    return last_steps // every + 1 if last_steps else None
 
 
 def _previews(job: Job, epoch: int) -> str | None:

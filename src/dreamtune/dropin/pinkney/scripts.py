@@ -117,8 +117,7 @@ def _translate(job: Job) -> Layout:
     _previews(job, config)
     job.set_trackers("tensorboard", root / "testtube")
     if given["resume"]:
-        step = _step_of(user_path(given["resume"]))
-        job.set_resume("resume", step, foreign=not step and (root / "checkpoints").exists())
+        _resume(job, root, plain_path(user_path(given["resume"])))
     saving = "lightning.modelcheckpoint.params"
     every, keep = config.get(f"{saving}.every_n_train_steps", epoch, int), config.get(f"{saving}.save_top_k", 0, int)
     options["checkpoint_every"] = every
@@ -126,11 +125,12 @@ def _translate(job: Job) -> Layout:
         given.notes.append(f"Not needed: {', '.join(idle)}.")
     stamp, project = datetime.now().strftime("%Y-%m-%dT%H-%M-%S"), dict(config.tree)
     lightning = {"lightning": project.pop("lightning")} if "lightning" in project else {}
+    by_epoch = Series(every, {"checkpoints/epoch={epoch:06d}.ckpt": "single-file"}, keep=max(keep, 0), with_state=True)
     return Layout(
         root,
         result={"checkpoints/last.ckpt": "single-file"},
         on_checkpoint={"checkpoints/last.ckpt": "single-file"},
-        series=(Series(every, {"checkpoints/epoch={epoch:06d}.ckpt": "single-file"}, keep=max(keep, 0)),) * bool(keep),
+        series=(by_epoch,) if keep else (),
         texts={
             f"configs/{stamp}-{name}.yaml": yaml.safe_dump(tree)
             for name, tree in (("project", project), ("lightning", lightning))
@@ -153,21 +153,26 @@ def _run_folder(job: Job, files: list[Path], config: Config) -> Path:
 
 
 def _resumed_folder(typed: str) -> Path:
-    if not (path := user_path(typed).absolute()).exists():
+    path = user_path(typed).absolute()
+    folder = path.parents[1] if path.is_file() or path.suffix == ".ckpt" else path
+    if not folder.exists():
         raise DreamtuneError(f"There is no run to resume at {path}.")
-    return path.parents[1] if path.is_file() else path
+    return folder
 
 
-def _step_of(resumed: Path) -> int | None:
-    """The step of the epoch's file that --resume names. None for the folder and last.ckpt, which mean the newest."""
-    if not resumed.is_file() or resumed.name == "last.ckpt":
-        return None
-    resumed = plain_path(resumed)
-    run = writer_of(resumed)
-    if not (step := run and read_ledger(run).entries[resumed].step):
-        raise DreamtuneError(
-            f"dreamtune has no checkpoint that goes with {resumed}. Give the run's folder to --resume."
-        )
+def _resume(job: Job, root: Path, path: Path) -> None:
+    """The folder and last.ckpt mean the newest checkpoint, and an epoch's file means its own."""
+    if path == root or path.name == "last.ckpt":
+        job.set_resume("resume", foreign=(root / "checkpoints").exists())
+    else:
+        job.set_going_back("resume", path, lambda: _step_of(path))
+
+
+def _step_of(file: Path) -> int:
+    run = writer_of(file)
+    step = read_ledger(run).entries[file].step if run else None
+    if not step:
+        raise DreamtuneError(f"dreamtune has no checkpoint that goes with {file}. Give the run's folder to --resume.")
     return step
 
 
