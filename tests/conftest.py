@@ -5,6 +5,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 import shutil
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -29,6 +30,13 @@ def pytest_runtest_setup(item):
 def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("DREAMTUNE_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell's background jobs ignore Ctrl-C, and dreamtune leaves that so. Child processes inherit the change."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ def plan_with_base(
 ) -> Plan:
     """The plan with the base model as the folder's run began with it, if the command is that run's.
 
-    Otherwise an unmarked file is probed first, which reads its UNet. So this comes after every cheap check.
+    Otherwise an unmarked file is probed first, which reads its denoiser. So this comes after every cheap check.
     """
     stored = run.identity().get("model") if world.is_main and run.checkpoint_steps() else None
     begun = matching(source, world.gather(stored)[0])
@@ -31,10 +31,10 @@ def plan_with_base(
     probed = with_prediction(source)
     for note in probed.notes[len(source.notes) :]:
         reporter.say(note)
-    return plan_for(_as_the_leader_has_it(probed, world))
+    return plan_for(_as_the_main_process_has_it(probed, world))
 
 
-def _as_the_leader_has_it(source: Source, world: "World") -> Source:
+def _as_the_main_process_has_it(source: Source, world: "World") -> Source:
     """The caches of several machines may hold the model in different precisions."""
     if world.size == 1:
         return source

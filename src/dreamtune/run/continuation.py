@@ -19,7 +19,7 @@ HELD = ("preset", "steps", "batch_size", "accumulate", "hold_out", "no_previews"
 
 
 class Stored(NamedTuple):
-    """What the leader reads of the run in the folder, for all processes."""
+    """What the main process reads of the run in the folder, for all processes."""
 
     defaults: dict[str, Any]
     values: dict[str, Any]  # its settings

@@ -58,14 +58,18 @@ def _is_at_risk(path: Path, run: RunFolder, layout: Layout | None, name: str) ->
 
 
 def _matches(path: Path, root: Path, templates: Sequence[str], name: str) -> bool:
+    """Whether the path is or lies in what any of the templates may name within the root, at any step."""
+
     def pattern(text: str, field: str | None) -> str:
         if field is None:
             return re.escape(text)
         return re.escape(text + name) if field == "name" else re.escape(text) + r"\d+"
 
-    patterns = ["".join(pattern(text, field) for text, field, *_ in Formatter().parse(x)) for x in templates]
-    inside = _inside(path, root) and path.resolve().relative_to(root.resolve()).as_posix()
-    return bool(inside and patterns and re.match(f"({'|'.join(patterns)})(/|$)", inside))
+    if not templates or not _inside(path, root):
+        return False
+    parsed = map(Formatter().parse, templates)
+    patterns = ["".join(pattern(text, field) for text, field, *_ in parts) for parts in parsed]
+    return bool(re.match(f"({'|'.join(patterns)})(/|$)", path.resolve().relative_to(root.resolve()).as_posix()))
 
 
 def refuse_inside(folder: Path, role: str, path: Path, name: str) -> None:
@@ -79,13 +83,16 @@ def check_names(plan: Plan) -> None:
     layout = plan.layout
     templates = [*layout.weights(), *filter(None, [layout.preview])]
     paths = [layout.path(template, settings.name, settings.steps) for template in templates]
-    paths += [plan.run.checkpoint(settings.steps) / STATE_FILE, *(plan.run.path / x for x in result_files(settings))]
+    paths += [
+        plan.run.checkpoint(settings.steps) / STATE_FILE,
+        *(plan.run.path / name for name in result_files(settings)),
+    ]
     if settings.each_preview():
         paths.append(plan.run.path / SAMPLES / "step-000000-1.png")
     for path in paths:
         folder = nearest_folder(path)
         below = path.relative_to(folder).parts
-        if below[1:] and os.path.lexists(folder / below[0]):
+        if len(below) > 1 and os.path.lexists(folder / below[0]):
             raise DreamtuneError(f"{folder / below[0]} must be a folder. Move it away, or mend it if it is a link.")
         try:
             with scratch(folder) as trial:
@@ -114,7 +121,7 @@ def _needs(plan: Plan) -> Counter[Path]:
     settings = plan.settings
     source = plan.source
     trained = sum(map(source.parameter_count, source.trained_parts(settings)))
-    checkpoint = trained * (4 + MOMENT_BYTES[settings.optimizer] + 4 * settings.ema)
+    checkpoint = trained * ((8 if settings.ema else 4) + MOMENT_BYTES[settings.optimizer])
     own = [step for step in plan.run.checkpoint_steps() if step <= plan.start]
     saves = math.ceil(settings.steps / settings.checkpoint_every) - plan.start // settings.checkpoint_every
     # The oldest goes only once a newer one is whole.

@@ -44,14 +44,18 @@ class MetricsLog:
         kept = path.read_bytes().splitlines(keepends=True)[: steps.start] if path.exists() else []
         with replacing(path) as draft:
             draft.write_bytes(b"".join(line for line in kept if line.endswith(b"\n")))
-        self._path, self._total, self._reporter = path, steps.stop, reporter
-        self._trackers, self._loss_name = trackers, loss_name
+        self._path = path
+        self._total = steps.stop
+        self._reporter = reporter
+        self._trackers = trackers
+        self._loss_name = loss_name
         self._readback: Readback[tuple[int, float, Mapping[str, float]]] = Readback()
         self._clock = time.perf_counter()
         self._recent_loss = math.nan
         self._seconds = 0.0
         self._rows = 0
-        self.skipped = self._skipped_in_a_row = 0
+        self.skipped = 0
+        self._skipped_in_a_row = 0
         if steps:
             reporter.progress("Training", steps.start, steps.stop)
 
@@ -85,10 +89,12 @@ class MetricsLog:
                 os.fsync(file.fileno())
 
     def _write(self, step: int, lr: float, loss: float, norm: float, skipped: bool, extra: Mapping[str, float]) -> None:
-        began, self._clock = self._clock, time.perf_counter()
-        self._seconds += self._clock - began
+        now = time.perf_counter()
+        seconds = now - self._clock
+        self._clock = now
+        self._seconds += seconds
         self._rows += 1
-        row = {"step": step, "loss": loss, "lr": lr, "seconds": round(self._clock - began, 6), "grad_norm": norm}
+        row = {"step": step, "loss": loss, "lr": lr, "seconds": round(seconds, 6), "grad_norm": norm}
         finite = {name: value if math.isfinite(value) else None for name, value in {**row, **extra}.items()}
         with naming(self._path), self._path.open("a", encoding="ascii", newline="\n") as file:
             file.write(json.dumps(finite | {"skipped": skipped}) + "\n")

@@ -63,9 +63,9 @@ class Publisher:
         for series in self._layout.series:
             self._prune(series, step)
 
-    def preview(self, picture: GeneratedImage, step: int, index: int) -> None:
+    def preview(self, image: GeneratedImage, step: int, index: int) -> None:
         if self._layout.preview:
-            self._ledger.write(self._path(self._layout.preview, step, index), picture.write, step)
+            self._ledger.write(self._path(self._layout.preview, step, index), image.write, step)
 
     def _along_the_way(self, step: int, *, checkpoint: bool) -> dict[Path, Format]:
         files = dict(self._layout.on_checkpoint if checkpoint else {})

@@ -73,13 +73,13 @@ class RunRecords(Records):
         if checkpoint or (snapshot.step in resumable and snapshot.step != self._start):
             save_checkpoint(self._ledger, snapshot, resumable)
 
-    def previews(self, step: int, pictures: Sequence[GeneratedImage]) -> None:
-        for index, unlabelled in enumerate(pictures):
-            picture = unlabelled.made_with(step)
-            self._ledger.write(self._run.path / SAMPLES / f"step-{step:06d}-{index + 1}.png", picture.write, step)
-            self._publisher.preview(picture, step, index)
+    def previews(self, step: int, images: Sequence[GeneratedImage]) -> None:
+        for index, image in enumerate(images):
+            labelled = image.made_with(step)
+            self._ledger.write(self._run.path / SAMPLES / f"step-{step:06d}-{index + 1}.png", labelled.write, step)
+            self._publisher.preview(labelled, step, index)
         for tracker in self._trackers:
-            tracker.images(step, [picture.image for picture in pictures])
+            tracker.images(step, [generated.image for generated in images])
 
     def end(self, *, stopped: bool) -> list[Path]:
         if stopped:
