@@ -39,7 +39,8 @@ def test_a_lower_rate_from_a_checkpoint_is_the_run_that_had_planned_it(train, li
 
     later = run / "previous-1"
     kept = contents(run) | contents(later)
-    assert {name for name in before if kept[name] != before[name]} == {"report.html", "dreamtune-files.json"}
+    changed = {name for name in before if kept[name] != before[name]}
+    assert changed == {"report.html", "dreamtune-files.json", "dreamtune-state.json"}
     assert "<dd>finished</dd>" in (later / "report.html").read_text(encoding="utf-8")
     status = dreamtune.status(later, reporter=listener)
     assert (status["state"], status["step"], status["checkpoints"]) == ("finished", 4, [3, 4])
