@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import dreamtune
-from dreamtune.api.demo import write_pictures
+from dreamtune.api.demo import write_demo_images
 
 # With this, the miniature learns the demo's character in about 100 steps.
 RECIPE: dict[str, Any] = {"model": "miniature", "rank": 8, "layers": "transformer", "lr": 1e-3, "batch_size": 5}
@@ -23,7 +23,7 @@ RUNS: dict[str, dict[str, Any]] = {
 def scores(kind: str, seed: int, folder: Path, **options: Any) -> dict[str, Any]:
     """The seed decides both the training and the images."""
     common: dict[str, Any] = {"seed": seed, "device": "cpu", "precision": "fp32", "reporter": dreamtune.Reporter()}
-    data, recipe = write_pictures(folder / "pictures")[0].parent, RECIPE | RUNS[kind]
+    data, recipe = write_demo_images(folder / "pictures")[0].parent, RECIPE | RUNS[kind]
     run = dreamtune.train(data, output=folder / f"{kind}-{seed}", **recipe | common)
     return dreamtune.evaluate(run, **common | {"seed": 100 * seed, "clip_model": "none"} | options)
 

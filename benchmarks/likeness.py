@@ -27,7 +27,7 @@ def main(words: Sequence[str] | None = None) -> None:
     subjects = {}
     for folder in sorted(filter(Path.is_dir, options.folder.glob("[!.]*"))):
         views = typical_views(read_group(Concept(data=str(folder)), 0, Reporter()))
-        subjects[folder.name] = dino.pictures(view.render() for view in views)
+        subjects[folder.name] = dino.embed_images(view.render() for view in views)
     if len(subjects) < 2 or min(map(len, subjects.values())) < 2:
         parser.error("it takes two subjects or more, each with two photos or more")
     print("| Subject | Photos ranked right | Likeness to its own | Lowest | Highest to another subject |")

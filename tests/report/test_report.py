@@ -130,7 +130,7 @@ def test_a_stopped_run_has_a_report_and_a_failed_report_costs_nothing(train, lis
     with pytest.raises(dreamtune.DreamtuneError, match="cannot be resumed"):
         train(seed=1, resume=True)
     assert Path("run/report.html").stat().st_mtime_ns == before
-    monkeypatch.setattr("dreamtune.report.chart", lambda *_: 1 / 0)
+    monkeypatch.setattr("dreamtune.report.writer.chart", lambda *_: 1 / 0)
     assert result(train(steps=9))
     assert "report.html was not written: division by zero" in listener.said
 
@@ -146,7 +146,7 @@ def test_a_long_run_has_a_small_report_that_needs_no_torch(train):
         for index in range(1, 13):
             os.link(picture, run / f"samples/step-{step:06d}-{index}.png")
     (run / "samples/step-000001-1.png").write_text("damaged")
-    code = "import sys, pathlib, dreamtune, dreamtune.report as r, dreamtune.run.folder as f\n"
+    code = "import sys, pathlib, dreamtune, dreamtune.report.writer as r, dreamtune.run.folder as f\n"
     code += (
         "assert r.write_report(f.RunFolder(pathlib.Path('run')), dreamtune.Reporter()) and 'torch' not in sys.modules"
     )

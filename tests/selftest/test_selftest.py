@@ -10,9 +10,9 @@ import torch
 import dreamtune
 from benchmarks import standins
 from dreamtune.runtime import device
-from dreamtune.selftest import checks, trials, worker
+from dreamtune.selftest import checks, trial_process, trials
+from dreamtune.selftest.bug_report import bug_report
 from dreamtune.selftest.checks import Checks, Verdict, run_checks
-from dreamtune.selftest.table import bug_report
 from dreamtune.selftest.trials import Outcome, Trial
 from dreamtune.training.objective import Objective
 from tests.training.test_capture import fail_midway, recorder  # noqa: F401
@@ -51,10 +51,12 @@ def machine(monkeypatch):
     machine.can = SimpleNamespace(own_memory=True)
     machine.module = Card()
     machine.train = dreamtune.train
-    monkeypatch.setattr(checks, "run_apart", lambda trial, folder: worker.carry_out(machine.train, trial, folder))
-    monkeypatch.setattr(worker, "Runtime", SimpleNamespace(choose=lambda _: machine))
-    monkeypatch.setattr(worker, "CONFIGS", {"sd1": standins.configs("sd15", tiny=True)})
-    monkeypatch.setitem(worker.FULL_SIZE, "resolution", 64)
+    monkeypatch.setattr(
+        checks, "run_in_subprocess", lambda trial, folder: trial_process.run_trial(machine.train, trial, folder)
+    )
+    monkeypatch.setattr(trial_process, "Runtime", SimpleNamespace(choose=lambda _: machine))
+    monkeypatch.setattr(trial_process, "CONFIGS", {"sd1": standins.configs("sd15", tiny=True)})
+    monkeypatch.setitem(trial_process.FULL_SIZE, "resolution", 64)
     return machine
 
 
@@ -112,7 +114,7 @@ def test_wrong_half_precision_fails(machine, tmp_path, monkeypatch):
     loss = Objective.loss
     off = {"fp32": 1, "bf16": 1.03}
     monkeypatch.setattr(Objective, "loss", lambda self, model, x: loss(self, model, x) * off[model.runtime.precision])
-    monkeypatch.setitem(worker.COMMON, "steps", 4)
+    monkeypatch.setitem(trial_process.COMMON, "steps", 4)
     verdict = Checks(machine, tmp_path).half_precision()
     assert verdict.result == "FAIL"
     assert float(verdict.figures.partition("differs by ")[2].partition("%")[0]) == pytest.approx(3, abs=0.5)
@@ -173,9 +175,9 @@ def test_the_figures_and_the_cap(machine, tmp_path):
 @pytest.mark.parametrize(("dtype", "parameters"), [(torch.float16, 860e6), (torch.float32, 860e6 / 4)])
 def test_a_4_gb_card_gets_a_model_that_it_can_hold(monkeypatch, tmp_path, dtype, parameters):
     written = {}
-    monkeypatch.setattr(worker, "write_standin", lambda *given, **_: written.update(given[-1]))
+    monkeypatch.setattr(trial_process, "write_standin", lambda *given, **_: written.update(given[-1]))
     card = SimpleNamespace(mem_get_info=lambda _: (2.9 * GIB, 4 * GIB))
-    said = worker._write_model(tmp_path, SimpleNamespace(module=card, device=None, dtype=dtype))
+    said = trial_process._write_model(tmp_path, SimpleNamespace(module=card, device=None, dtype=dtype))
     with torch.device("meta"):
         assert standins.network("unet", written["unet"]).num_parameters() == pytest.approx(parameters, rel=0.03)
     assert ("half width" in said) == (dtype == torch.float32)
@@ -196,7 +198,7 @@ def test_a_crash_stops_no_other_check(machine, listener, tmp_path):
 
 
 def test_a_failed_check_is_a_problem(listener, monkeypatch):
-    monkeypatch.setattr(checks, "run_apart", lambda *_: Outcome(error="No."))
+    monkeypatch.setattr(checks, "run_in_subprocess", lambda *_: Outcome(error="No."))
     problems = dreamtune.doctor(test=True, reporter=listener)
     assert "Training in fp32" in problems[0]
     assert "Speed" in problems[-1]
@@ -210,9 +212,9 @@ def test_a_failed_check_is_a_problem(listener, monkeypatch):
     ],
 )
 def test_a_process_that_dies_or_hangs(monkeypatch, tmp_path, program, minutes, error):
-    monkeypatch.setattr(trials, "WORKER", program)
+    monkeypatch.setattr(trials, "PROGRAM", program)
     monkeypatch.setattr(trials, "PATIENCE_MINUTES", minutes)
-    assert error in trials.run_apart(Trial("cpu", "fp32"), tmp_path).error
+    assert error in trials.run_in_subprocess(Trial("cpu", "fp32"), tmp_path).error
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from PIL import Image
 
 import dreamtune
 from benchmarks.learning import CHARACTERS, matches, portrait
-from dreamtune.api.demo import CAPTION, NEW_BACKGROUNDS, POSES, write_pictures
+from dreamtune.api.demo import CAPTION, NEW_BACKGROUNDS, POSES, write_demo_images
 from dreamtune.miniature.drawing import CHARACTER, COLOURS
 from dreamtune.models.sources.locate import SHORT_NAMES
 from dreamtune.run.folder import RunFolder
@@ -75,7 +75,7 @@ def test_the_benchmarks_judge_knows_the_character_from_the_others_and_from_near_
 
 @pytest.mark.slow
 def test_prior_preservation_keeps_the_class_from_drifting(tmp_path):
-    folder = write_pictures(tmp_path / "pictures")[0].parent
+    folder = write_demo_images(tmp_path / "pictures")[0].parent
     base, drift = draw("miniature", "a creature", 16), {}
     for name, prior in {"without": {}, "with": {"class_prompt": "a creature", "class_images": 48}}.items():
         run = dreamtune.train(folder, output=name, reporter=QUIET, **BRIEF | prior)

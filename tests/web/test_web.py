@@ -26,12 +26,12 @@ from dreamtune.settings.presets import PRESETS
 from dreamtune.tensors.unmapped import read_metadata
 from dreamtune.web import uploads
 from dreamtune.web.album import Album, thumbnail
+from dreamtune.web.job_process import work
 from dreamtune.web.jobs import PROCESS, Job
 from dreamtune.web.library import Library
 from dreamtune.web.offers import RESULT, Offer, offer
 from dreamtune.web.presets import SUBJECTS
 from dreamtune.web.tried import tries
-from dreamtune.web.worker import work
 from tests.helpers import PROMPT, distance, fingerprint, photo
 
 OLD = "--pretrained_model_name_or_path=miniature --resolution=64 --output_dir=runs/out --device=cpu"
@@ -309,7 +309,7 @@ def test_an_old_commands_export_follows_its_weights_and_stays_out_of_its_output(
     output = old(f"{DREAMBOOTH} --max_train_steps=1")
     [run] = library.runs()
     assert (run.key, run.folder.path) == ("out", library.root / "out.dreamtune")
-    assert offer(run.folder, RESULT).needs_export
+    assert offer(run.folder, RESULT).needs_conversion
     before = fingerprint(output)
     first = exported(run)
     run.sample([RESULT], QUICK)
@@ -319,7 +319,7 @@ def test_an_old_commands_export_follows_its_weights_and_stays_out_of_its_output(
     copy = Path(shutil.copy2(first, first.with_name("model.safetensors")))
 
     old(f"{DREAMBOOTH} --max_train_steps=2")
-    assert offer(run.folder, RESULT).needs_export
+    assert offer(run.folder, RESULT).needs_conversion
     second = exported(run)
     assert read_metadata(second)["dreamtune.step"] == "2"
     assert {*second.parent.iterdir()} == {second, copy}
@@ -327,11 +327,11 @@ def test_an_old_commands_export_follows_its_weights_and_stays_out_of_its_output(
 
     photo(seed=9).save(photos / "0.png")
     old(f"{DREAMBOOTH} --max_train_steps=2")
-    assert offer(run.folder, RESULT).needs_export and offer(run.folder, 2).needs_export
+    assert offer(run.folder, RESULT).needs_conversion and offer(run.folder, 2).needs_conversion
     second.write_text("the user's")
     third = exported(run)
     third.write_text("the user's too")
-    assert offer(run.folder, RESULT).needs_export
+    assert offer(run.folder, RESULT).needs_conversion
     fourth = exported(run)
     assert {*second.parent.iterdir()} == {copy, second, third, fourth}
     assert third.read_text() == "the user's too"

@@ -62,7 +62,7 @@ def expect_state(page, state):
     expect(page.locator(".badge").first).to_have_text(state)
 
 
-def expect_pictures(page, selector, count):
+def expect_images(page, selector, count):
     expect(page.locator(selector)).to_have_count(count)
     for image in page.locator(selector).all():
         image.scroll_into_view_if_needed()
@@ -86,7 +86,7 @@ def test_from_photos_to_a_file_that_diffusers_loads(page, photos, tmp_path):
         expect(page.get_by_label("Name", exact=True)).to_have_attribute("placeholder", "my-model")
         page.locator("input[type=file]").set_input_files(sorted(photos.iterdir()))
         expect(page.get_by_text("broken.jpg: not a picture")).to_be_visible()
-        expect_pictures(page, ".tile img", 5)
+        expect_images(page, ".tile img", 5)
         page.get_by_label("Caption of 0.png").fill(MARKUP)
         expect(page.get_by_text("Saved", exact=True)).to_be_visible()
         expect(page.get_by_text(f"Trained as: sks, {MARKUP}", exact=True)).to_be_visible()
@@ -123,7 +123,7 @@ def test_from_photos_to_a_file_that_diffusers_loads(page, photos, tmp_path):
         page.get_by_role("tab", name="Try prompts").click()
         page.get_by_label("What to draw").fill("sks dog on grey\nsks dog on red")
         press(page, "Draw")
-        expect_pictures(page, ".figures img", 2)
+        expect_images(page, ".figures img", 2)
         expect(page.locator(".figures")).to_contain_text("sks dog on red")
         file = download(page)
 
@@ -192,7 +192,7 @@ def test_a_full_run_from_the_command_line_is_scored_and_becomes_a_single_file(pa
         press(page, "Score checkpoints")
         expect(page.locator(".head")).to_contain_text("Recommended")
         expect(page.locator(".note")).to_contain_text("No Likeness")
-        expect_pictures(page, ".table img", 4)
+        expect_images(page, ".table img", 4)
         with page.expect_popup() as opened:
             page.get_by_role("link", name="Report").click()
         expect(opened.value.locator("body")).to_contain_text("ComfyUI")

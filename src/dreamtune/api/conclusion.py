@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dreamtune.api.check import contact_sheet, typical_views
 from dreamtune.errors import first_line
 from dreamtune.progress.stopping import Stopped, Watch
-from dreamtune.report import write_report
+from dreamtune.report.writer import write_report
 from dreamtune.run.folder import SHEET_FILE
-from dreamtune.run.images import data_digest
+from dreamtune.run.image_list import data_digest
 from dreamtune.run.ledger import Ledger, read_ledger
 from dreamtune.run.plan import Plan
 from dreamtune.run.scores import note_kept

@@ -32,7 +32,7 @@ def demo(output: str | Path = "runs/demo", *, reporter: Reporter | None = None) 
     with reporting(reporter) as reporter, TemporaryDirectory() as scratch:
         output = user_path(output)
         check_utf8("--output", str(output.absolute()))
-        pictures = write_pictures(output / "demo-pictures")
+        pictures = write_demo_images(output / "demo-pictures")
         # It must work on any laptop, also one whose card PyTorch cannot use.
         from dreamtune.runtime.installation import idle_card_problem
 
@@ -54,7 +54,7 @@ def demo(output: str | Path = "runs/demo", *, reporter: Reporter | None = None) 
         return path
 
 
-def write_pictures(folder: Path) -> list[Path]:
+def write_demo_images(folder: Path) -> list[Path]:
     check_writable(folder)
     paths = [folder / f"{background}.png" for background in POSES]
     for path, (background, pose) in zip(paths, POSES.items(), strict=True):

@@ -16,8 +16,8 @@ from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.device import DTYPES, Runtime
 from dreamtune.runtime.installation import eight_bit_problem, idle_card_problem, nvidia_driver
+from dreamtune.selftest.bug_report import bug_report
 from dreamtune.selftest.checks import run_checks
-from dreamtune.selftest.table import bug_report
 from dreamtune.settings import HardwareSettings
 
 GB = 2**30

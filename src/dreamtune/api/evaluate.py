@@ -9,20 +9,20 @@ from typing import Any
 from dreamtune.api.check import read_group, typical_views
 from dreamtune.data.dataset import read_dataset
 from dreamtune.errors import DreamtuneError, listed
-from dreamtune.evaluation.generating import Gallery
-from dreamtune.evaluation.prompts import Subject, Trial, trials_for
-from dreamtune.evaluation.rule import LOSS, recommend
-from dreamtune.evaluation.scores import Judge
+from dreamtune.evaluation.image_cache import ImageCache
+from dreamtune.evaluation.judge import Judge
+from dreamtune.evaluation.prompts import ScoredPrompt, TrainedConcept, scored_prompts
+from dreamtune.evaluation.rule import VALIDATION_LOSS, recommend
 from dreamtune.evaluation.table import absences, table
 from dreamtune.files import user_path
 from dreamtune.models.sources.prediction import with_prediction
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
-from dreamtune.report import write_report
+from dreamtune.report.writer import write_report
 from dreamtune.run.finding import moved_out, named_run, unlinked
 from dreamtune.run.folder import METRICS_FILE, REPORT_FILE, RunFolder
 from dreamtune.run.history import History
-from dreamtune.run.images import MOST_NAMED, data_digest, recorded_images, unknown_images
+from dreamtune.run.image_list import MOST_NAMED, data_digest, recorded_images, unknown_images
 from dreamtune.run.keeping import check_replaceable, keep
 from dreamtune.run.ledger import Ledger
 from dreamtune.run.plan import Group
@@ -37,7 +37,7 @@ from dreamtune.settings.evaluate import EvaluateSettings
 
 MOST_REFERENCES = 100  # training images of each concept
 
-Drawn = dict[Trial, list[Path]]
+Drawn = dict[ScoredPrompt, list[Path]]
 
 
 def evaluate(run: str | Path = "", *, reporter: Reporter | None = None, **options: Any) -> dict[str, Any]:
@@ -69,7 +69,7 @@ def evaluate_locked(run: RunFolder, settings: EvaluateSettings, reporter: Report
     if settings.keep:
         check_replaceable(run)
     trials = _trials(run, settings, reporter)
-    gallery = Gallery(run, base, settings, reporter)
+    gallery = ImageCache(run, base, settings, reporter)
     for note in base.notes:
         reporter.say(note)
     drawn = dict(_draw(gallery, steps, trials))
@@ -100,20 +100,20 @@ def evaluate_locked(run: RunFolder, settings: EvaluateSettings, reporter: Report
         keep(ledger, step, "best")
 
 
-def _trials(run: RunFolder, settings: EvaluateSettings, reporter: Reporter) -> list[Trial]:
+def _trials(run: RunFolder, settings: EvaluateSettings, reporter: Reporter) -> list[ScoredPrompt]:
     trained = run.settings()
     groups = [_references(concept, trained.seed, reporter) for concept in trained.each_concept()]
     if not settings.current_images:
         _refuse_other_images(run, groups, reporter)
     subjects = [
-        Subject(
+        TrainedConcept(
             tuple(typical_views(group)),
             [word.strip() for word in (trained.token, group.concept.trigger) if word],
             group.concept.prompt,
         )
         for group in groups
     ]
-    return trials_for(subjects, settings.prompt, settings.identifier)
+    return scored_prompts(subjects, settings.prompt, settings.identifier)
 
 
 def _references(concept: Concept, seed: int, reporter: Reporter) -> Group:
@@ -141,12 +141,12 @@ def _refuse_other_images(run: RunFolder, references: Sequence[Group], reporter: 
         raise DreamtuneError(f"The run's images or captions have changed since it trained. {way_on}")
 
 
-def _draw(gallery: Gallery, steps: Sequence[int], trials: Sequence[Trial]) -> Iterator[tuple[int, Drawn]]:
+def _draw(gallery: ImageCache, steps: Sequence[int], trials: Sequence[ScoredPrompt]) -> Iterator[tuple[int, Drawn]]:
     """A checkpoint that is damaged, or has broken down, does not cost the others their scores."""
     failed = 0
     for step in (0, *steps):
         try:
-            yield step, dict(zip(trials, gallery.pictures(step, [trial.prompt for trial in trials]), strict=True))
+            yield step, dict(zip(trials, gallery.generated(step, [trial.prompt for trial in trials]), strict=True))
         except DreamtuneError as error:
             failed += 1
             if not step or failed == len(steps):
@@ -156,10 +156,10 @@ def _draw(gallery: Gallery, steps: Sequence[int], trials: Sequence[Trial]) -> It
 
 def _rows(run: RunFolder, judge: Judge, drawn: dict[int, Drawn]) -> Iterator[dict[str, Any]]:
     (history := History(run.path / METRICS_FILE)).refresh()
-    losses = dict(history.curve(LOSS, most=sys.maxsize))
+    losses = dict(history.curve(VALIDATION_LOSS, most=sys.maxsize))
     for step, pictures in drawn.items():
         names = [[file.relative_to(run.path).as_posix() for file in files] for files in pictures.values()]
-        yield {"step": step, **judge.score(pictures), LOSS: losses.get(step), "pictures": names}
+        yield {"step": step, **judge.score(pictures), VALIDATION_LOSS: losses.get(step), "pictures": names}
 
 
 def _tell(scores: dict[str, Any], reporter: Reporter) -> None:

@@ -8,7 +8,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
-from dreamtune.report import write_report
+from dreamtune.report.writer import write_report
 from dreamtune.run.branching import branches
 from dreamtune.run.finding import named_run
 from dreamtune.run.folder import RunFolder

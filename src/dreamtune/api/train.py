@@ -16,7 +16,7 @@ from dreamtune.files import user_path
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.stopping import Watch
-from dreamtune.report import refresh_report
+from dreamtune.report.writer import refresh_report
 from dreamtune.run.claim import check_claim
 from dreamtune.run.destination import check_disk_space
 from dreamtune.run.finding import plain_path

@@ -23,10 +23,10 @@ class Dino:
 
         self._network, self._processor = load_weights(AutoModel, folder).to(device), load_image_processor(folder)
         # A model of the wrong kind fails here, where it costs only its own scores.
-        if self.pictures([Image.new("RGB", (64, 64))]).ndim != 2:
+        if self.embed_images([Image.new("RGB", (64, 64))]).ndim != 2:
             raise DreamtuneError("it is not a vision transformer.")
 
-    def pictures(self, images: Iterable[Image.Image]) -> Tensor:
+    def embed_images(self, images: Iterable[Image.Image]) -> Tensor:
         vectors, rest = [], iter(images)
         while batch := list(islice(rest, BATCH)):
             pixels = self._processor(images=batch, return_tensors="pt").pixel_values
@@ -45,7 +45,7 @@ class Clip(Dino):
         super().__init__(folder, device)
         self._tokenizer = load_tokenizer(folder)
 
-    def texts(self, texts: Sequence[str]) -> Tensor:
+    def embed_texts(self, texts: Sequence[str]) -> Tensor:
         length = self._network.config.text_config.max_position_embeddings
         tokens = self._tokenizer(
             list(texts), padding="max_length", truncation=True, max_length=length, return_tensors="pt"

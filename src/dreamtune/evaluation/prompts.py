@@ -13,7 +13,7 @@ SCENES = ("", "in deep snow", "on a busy street at night", "in a meadow of flowe
 
 
 @dataclass(frozen=True)
-class Trial:
+class ScoredPrompt:
     """A prompt, and the training images that its images should resemble."""
 
     prompt: str
@@ -22,7 +22,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Subject:
+class TrainedConcept:
     """One concept of a run."""
 
     views: tuple[View, ...]
@@ -36,14 +36,16 @@ class Subject:
         return [caption for view in self.views for caption in view.example.entry.captions]
 
 
-def trials_for(subjects: Sequence[Subject], prompts: Sequence[str], identifier: str | None) -> list[Trial]:
+def scored_prompts(
+    subjects: Sequence[TrainedConcept], prompts: Sequence[str], identifier: str | None
+) -> list[ScoredPrompt]:
     """A given prompt is held to the subjects that it names, or to all of them if it names none."""
     if prompts:
         asked = [(text, [x for x in subjects if x.named_in(text)] or list(subjects)) for text in prompts]
     else:
         asked = [(text, [x]) for x in subjects for text in default_prompts(x.captions())]
     hidden = [identifier] if identifier else [word for subject in subjects for word in subject.words]
-    trials = (Trial(text, _without(text, hidden), sum((x.views for x in shown), ())) for text, shown in asked)
+    trials = (ScoredPrompt(text, _without(text, hidden), sum((x.views for x in shown), ())) for text, shown in asked)
     return list(dict.fromkeys(trials))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-Row = Mapping[str, Any]
+StepScores = Mapping[str, Any]
 
 TITLES = {
     "likeness": "Likeness",
@@ -13,7 +13,7 @@ TITLES = {
     "diversity": "Diversity",
     "nearness": "Nearness",
 }
-LOSS = "validation_loss"
+VALIDATION_LOSS = "validation_loss"
 NOISE = 0.02  # a smaller difference in likeness may be the luck of the seeds
 LEARNT = 0.75  # of the way from the base model's likeness to the best
 COPYING = 0.95  # nearness
@@ -22,7 +22,7 @@ LEAST_KEPT = {"clip_t": 0.95, "diversity": 0.8}
 MOST_LOSS = 1.02
 
 
-def recommend(base: Row, rows: Sequence[Row]) -> tuple[int, str]:
+def recommend(base: StepScores, rows: Sequence[StepScores]) -> tuple[int, str]:
     """The step, and the reasoning in words. `rows` are in the order of their steps, and may lack any score."""
     key = next((key for key in ("likeness", "clip_i") if base.get(key) is not None), None)
     if not key:
@@ -46,16 +46,18 @@ def recommend(base: Row, rows: Sequence[Row]) -> tuple[int, str]:
     )
 
 
-def _overtrained(row: Row, earlier: Row) -> bool:
+def _overtrained(row: StepScores, earlier: StepScores) -> bool:
     known = {key for key, value in row.items() if value is not None and earlier.get(key) is not None}
     return (
         any(row[key] < share * earlier[key] for key, share in LEAST_KEPT.items() if key in known)
         or ("nearness" in known and row["nearness"] > COPYING)
-        or (LOSS in known and row[LOSS] > MOST_LOSS * earlier[LOSS])
+        or (VALIDATION_LOSS in known and row[VALIDATION_LOSS] > MOST_LOSS * earlier[VALIDATION_LOSS])
     )
 
 
-def _by_loss(rows: Sequence[Row]) -> tuple[int, str]:
-    if measured := [row for row in rows if row.get(LOSS) is not None]:
-        return min(measured, key=lambda row: row[LOSS])["step"], "the checkpoint with the lowest validation loss"
+def _by_loss(rows: Sequence[StepScores]) -> tuple[int, str]:
+    if measured := [row for row in rows if row.get(VALIDATION_LOSS) is not None]:
+        return min(measured, key=lambda row: row[VALIDATION_LOSS])[
+            "step"
+        ], "the checkpoint with the lowest validation loss"
     return rows[-1]["step"], "the last checkpoint"

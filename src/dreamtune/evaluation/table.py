@@ -3,17 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dreamtune.evaluation.rule import LOSS, TITLES
+from dreamtune.evaluation.rule import TITLES, VALIDATION_LOSS
 
 
 def table(scores: Mapping[str, Any]) -> tuple[list[str], dict[int, list[str]]]:
     """The headings, and the cells of each step. Step 0 is the base model."""
     rows = [scores["base"], *scores["checkpoints"]]
-    titles = TITLES | ({LOSS: "Validation loss"} if any(row.get(LOSS) is not None for row in rows) else {})
+    titles = TITLES | (
+        {VALIDATION_LOSS: "Validation loss"} if any(row.get(VALIDATION_LOSS) is not None for row in rows) else {}
+    )
     return ["Step", *titles.values()], {
         row["step"]: [
             step_name(row["step"]),
-            *("-" if row.get(key) is None else f"{row[key]:.{4 if key == LOSS else 3}f}" for key in titles),
+            *("-" if row.get(key) is None else f"{row[key]:.{4 if key == VALIDATION_LOSS else 3}f}" for key in titles),
         ]
         for row in rows
     }

@@ -9,7 +9,7 @@ from dreamtune.files.records import write_record
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.branching import Branch, branches, can_branch, new_branch
 from dreamtune.run.folder import FORMAT, IDENTITY_FILE, RunFolder, shaping_values
-from dreamtune.run.images import describe_changes, record_images
+from dreamtune.run.image_list import describe_changes, record_images
 from dreamtune.run.ledger import Ledger, read_ledger
 from dreamtune.run.plan import Plan
 from dreamtune.run.retiring import finish_retiring, retire

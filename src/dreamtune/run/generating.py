@@ -1,10 +1,15 @@
-"""Opens what was selected, ready to generate with."""
+"""Generating images with a selected run, checkpoint or model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
 
 from dreamtune.adapters.lora import apply_lora
 from dreamtune.data.images import Size
+from dreamtune.files import check_writable
+from dreamtune.files.paths import first_free
 from dreamtune.formats.embedding import read_embedding
 from dreamtune.formats.lora import read_lora
 from dreamtune.formats.lora.layers import tensors_of
@@ -14,8 +19,9 @@ from dreamtune.models.registry import open_model
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.selection import Selected
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.memory import budget_bytes, capped
-from dreamtune.settings import MemorySettings
+from dreamtune.runtime.memory import budget_bytes, capped, memory_advice
+from dreamtune.sampling.sampler import Prompt, Sampler
+from dreamtune.settings import MemorySettings, SampleSettings
 from dreamtune.tensors.named import overwrite
 from dreamtune.training.checkpoints import trained_weights
 
@@ -54,3 +60,27 @@ def generating_with(
             yield model
         finally:
             model.release(*source.networks)
+
+
+def write_samples(selected: Selected, settings: SampleSettings, folder: Path, reporter: Reporter) -> Iterator[Path]:
+    """Generates the images, prompt by prompt, and yields each PNG file as it is written."""
+    if selected.run and not settings.resolution:
+        trained = selected.run.settings()
+        settings = replace(settings, resolution=trained.resolution, height=settings.height or trained.height)
+    check_writable(folder)
+    size = selected.source.size(settings.resolution, settings.height)
+    with (
+        memory_advice("Close other programs, or try a smaller --resolution."),
+        generating_with(selected, settings, size, reporter, settings.strength) as model,
+    ):
+        prompts = [Prompt.encode(model, text, settings.negative_prompt) for text in settings.prompt]
+        model.release(*selected.source.text_encoders)
+        images = Sampler(model, settings).generate(*prompts, reporter=reporter)
+        # One iterator serves all images, so that each search goes on where the last one ended.
+        numbered_paths = (folder / f"{number:04d}.png" for number in count(1))
+        for image in reporter.track("Generating", images, len(prompts) * settings.count):
+            if selected.weights:
+                image = image.made_with(selected.weights.step, selected.weights.short_digest)
+            path = first_free(numbered_paths)
+            image.save(path)
+            yield path

@@ -16,7 +16,7 @@ from dreamtune.errors import counted
 from dreamtune.files import digest, file_digest
 from dreamtune.models.source import Source
 from dreamtune.run.folder import RunFolder, shaping_values
-from dreamtune.run.images import data_digest
+from dreamtune.run.image_list import data_digest
 from dreamtune.run.layout import Layout
 from dreamtune.settings import Concept, Resolved
 from dreamtune.settings.presets import PLAIN

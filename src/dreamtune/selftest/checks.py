@@ -11,7 +11,7 @@ from dreamtune.errors import first_line
 from dreamtune.files import scratch
 from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.device import Runtime
-from dreamtune.selftest.trials import ROUNDING_GIB, Outcome, Trial, TrialError, run_apart
+from dreamtune.selftest.trials import ROUNDING_GIB, Outcome, Trial, TrialError, run_in_subprocess
 
 # How far two runs may differ, as a share of their size. On a CPU, bf16 moves these by about 0.2% and 0.5%,
 # a learning rate that is stuck by 2% and 5%, and losing every update by 5% and 20%.
@@ -113,7 +113,7 @@ class Checks:
     def _outcome(self, trial: Trial) -> Outcome:
         if trial not in self._outcomes:
             with scratch(self._workspace) as folder:
-                outcome = run_apart(trial, folder)
+                outcome = run_in_subprocess(trial, folder)
             if outcome.error:
                 outcome = replace(outcome, error=outcome.error.replace(str(folder), str(self._workspace)))
             self._outcomes[trial] = outcome

@@ -3,7 +3,7 @@
 from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import GIB
-from dreamtune.selftest.trials import Outcome, Plan
+from dreamtune.selftest.trials import AnnouncedPlan, Outcome
 
 
 class Listener(Reporter):
@@ -33,7 +33,7 @@ class VramProbe(Listener):
     def say(self, message: str) -> None:
         super().say(message)
         self._measure()
-        if not (plan := Plan.read(message)):
+        if not (plan := AnnouncedPlan.read(message)):
             return
         if self._own_cap is None:
             self._own_cap = self._card.get_per_process_memory_fraction(self._device)

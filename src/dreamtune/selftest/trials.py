@@ -16,7 +16,7 @@ TRIAL_FILE = "trial.json"
 OUTCOME_FILE = "outcome.json"
 PATIENCE_MINUTES = 10
 # `train` is handed in, as this package lies below the commands.
-WORKER = "import sys, dreamtune; from dreamtune.selftest import worker; worker.main(dreamtune.train, sys.argv[1])"
+PROGRAM = "import sys, dreamtune; from dreamtune.selftest import trial_process; trial_process.main(dreamtune.train, sys.argv[1])"
 
 PLAN_LINE = re.compile(r"Memory: about ([\d.]+) of ([\d.]+) GiB; (.*)")
 NO_GRAPH = "Training without a CUDA graph"
@@ -37,13 +37,13 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Plan:
+class AnnouncedPlan:
     peak_gib: float
     budget_gib: float
     measures: str
 
     @classmethod
-    def read(cls, line: str) -> "Plan | None":
+    def read(cls, line: str) -> "AnnouncedPlan | None":
         """The plan that one of the reporter's lines announces, if it does."""
         match = PLAN_LINE.match(line)
         return cls(float(match[1]), float(match[2]), match[3]) if match else None
@@ -64,9 +64,9 @@ class Outcome:
     outside_gib: float = 0  # the most that left the card's free memory without passing through that allocator
     error: str = ""
 
-    def plans(self) -> list[Plan]:
+    def plans(self) -> list[AnnouncedPlan]:
         """In order. There are several if memory ran out."""
-        plans = list(filter(None, map(Plan.read, self.said)))
+        plans = list(filter(None, map(AnnouncedPlan.read, self.said)))
         if not plans:
             raise TrialError("The run announced no memory plan.")
         return plans
@@ -76,13 +76,13 @@ class Outcome:
         return next((line for line in self.said if line.startswith(NO_GRAPH)), "")
 
 
-def run_apart(trial: Trial, folder: Path) -> Outcome:
+def run_in_subprocess(trial: Trial, folder: Path) -> Outcome:
     """What came of the trial, also if its process died or hung. It writes only into `folder`."""
     (folder / TRIAL_FILE).write_text(json.dumps(asdict(trial)))
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "DREAMTUNE_CACHE": str(folder / "cache")}
     try:
         process = subprocess.run(
-            [sys.executable, "-P", "-X", "utf8", "-c", WORKER, str(folder)],
+            [sys.executable, "-P", "-X", "utf8", "-c", PROGRAM, str(folder)],
             env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -54,7 +54,7 @@ class Job:
             (self.folder / name).unlink(missing_ok=True)
         write_record(self.folder / CALLS, {"calls": calls})
         # -P: a stray script in the working folder must not stand in for a library.
-        words = [sys.executable, "-P", "-u", "-m", "dreamtune.web.worker", str(self.run.path), self.command]
+        words = [sys.executable, "-P", "-u", "-m", "dreamtune.web.job_process", str(self.run.path), self.command]
         with (self.folder / LOG).open("wb") as log:
             child = _detached(words, log.fileno())
         write_record(self.folder / PROCESS, {"pid": child.pid, "created": psutil.Process(child.pid).create_time()})

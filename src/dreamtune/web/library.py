@@ -17,7 +17,7 @@ from dreamtune.run.finding import PAGE_FOLDER, plain_path, possible_runs
 from dreamtune.run.folder import MARK, RunFolder
 from dreamtune.settings import Settings
 from dreamtune.settings.recipes import folder_name
-from dreamtune.web.run import Run
+from dreamtune.web.live_run import LiveRun
 
 UPLOADS = "dropped-photos"
 
@@ -26,11 +26,11 @@ class Library:
     def __init__(self, root: Path) -> None:
         self.root = plain_path(root)
         self.uploads = self.root / UPLOADS
-        self._listed: dict[str, Run] = {}  # kept, so that each reads its metrics only once
+        self._listed: dict[str, LiveRun] = {}  # kept, so that each reads its metrics only once
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[LiveRun]:
         """Newest first."""
-        found: dict[str, Run] = {}
+        found: dict[str, LiveRun] = {}
         seen: set[Path] = set()
         for folder in self._folders():
             key = _key(folder)
@@ -38,14 +38,14 @@ class Library:
                 key = f"{key}:{digest(folder.path)[:8]}"
             run = self._listed.get(key)
             if not run or run.folder != folder:
-                run = Run(key, folder)
+                run = LiveRun(key, folder)
             if run.present and (real := folder.path.resolve()) not in seen:
                 found[key] = run
                 seen.add(real)
         self._listed = found
         return sorted(found.values(), key=lambda run: -run.changed)
 
-    def find(self, key: str) -> Run | None:
+    def find(self, key: str) -> LiveRun | None:
         """Looked up in the listing, so that no key leads anywhere else."""
         if (run := self._listed.get(key)) and run.present:
             return run
@@ -70,17 +70,17 @@ class Library:
         check_inputs_are_safe(settings, None)
         return settings
 
-    def start(self, form: Mapping[str, Any]) -> Run:
+    def start(self, form: Mapping[str, Any]) -> LiveRun:
         """The whole form is kept with the run, to fill in the next one from."""
         folder = RunFolder(self.root / folder_name(form["options"]["name"]))
-        run = Run(_key(folder), folder)
+        run = LiveRun(_key(folder), folder)
         self.settings(form["options"])
         self.check_idle()
         write_record(run.form_file, form)
         run.training.start([form["options"] | {"output": str(folder.path)}])
         return run
 
-    def withdraw(self, run: Run) -> None:
+    def withdraw(self, run: LiveRun) -> None:
         """Frees the name of a run that was refused before it wrote anything."""
         shutil.rmtree(run.folder.path / PAGE_FOLDER, ignore_errors=True)
         with suppress(OSError):

@@ -11,7 +11,7 @@ from dreamtune.run.ledger import read_ledger
 from dreamtune.run.weights import Weights, checkpoint_weights, result_weights
 from dreamtune.run.written import Written
 from dreamtune.settings.recipes import folder_name
-from dreamtune.web.exports import Exports
+from dreamtune.web.conversions import Conversions
 
 RESULT = 0  # in place of a checkpoint's step
 
@@ -20,7 +20,7 @@ RESULT = 0  # in place of a checkpoint's step
 class Offer:
     digest: str = ""  # the short one of the weights
     files: dict[str, Path] = field(default_factory=dict)  # by the names that they are saved under
-    needs_export: bool = False  # a full fine-tune, which is no single file yet
+    needs_conversion: bool = False  # a full fine-tune, which is no single file yet
     note: str = ""
 
 
@@ -38,14 +38,14 @@ def offer(run: RunFolder, version: int) -> Offer:
         note += " The run has the same weights in a file of its own, which is offered instead."
     suffix = "" if version == RESULT and not note else f"-{weights.step}"
     files = _named(run, _files(run, weights), suffix)
-    needs_export = not files and run.recorded_settings().get("method") == "full"
-    return Offer(weights.short_digest, files, needs_export, note)
+    needs_conversion = not files and run.recorded_settings().get("method") == "full"
+    return Offer(weights.short_digest, files, needs_conversion, note)
 
 
 def _files(run: RunFolder, weights: Weights) -> list[Path]:
     if files := [path for path in weights.paths if path.is_file()]:
         return files
-    export = Exports(run).of(weights)
+    export = Conversions(run).of(weights)
     return [export] if export else []
 
 

@@ -7,12 +7,12 @@ from fastapi import FastAPI
 from nicegui import app, ui
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.web.files import Files
+from dreamtune.web.file_routes import FileRoutes
 from dreamtune.web.library import Library
 from dreamtune.web.pages.home import Home
-from dreamtune.web.pages.new import NewRun, form_like
-from dreamtune.web.pages.parts import frame
-from dreamtune.web.pages.run import RunPage
+from dreamtune.web.pages.new_run import NewRun, form_like
+from dreamtune.web.pages.run_page import RunPage
+from dreamtune.web.pages.widgets import frame
 
 ICON = (
     '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 32 32"><rect width="32" height="32" rx="8" fill="#5046c8"/>'
@@ -23,7 +23,7 @@ ICON = (
 def build_site(library: Library) -> FastAPI:
     if app.config.has_run_config:
         raise DreamtuneError("NiceGUI serves only once in a process. Restart Python to open the page again.")
-    files = Files(library)
+    files = FileRoutes(library)
     draft: dict[str, Any] = {}  # the form as it was left, so that a reload loses nothing
 
     @ui.page("/")

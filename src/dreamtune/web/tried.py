@@ -20,7 +20,7 @@ MADE_WITH = re.compile(r"(?:, Training step: (\d+))?, Weights: ([0-9a-f]+)$")
 
 
 @dataclass(frozen=True)
-class Drawn:
+class TriedImages:
     """The images that one try made with one set of weights."""
 
     step: int  # 0 if they do not say
@@ -33,7 +33,7 @@ def new_try(run: RunFolder) -> Path:
     return first_free(run.path / SAMPLES / TRIED / f"{number:04d}" for number in count(1))
 
 
-def tries(run: RunFolder, most: int) -> list[list[Drawn]]:
+def tries(run: RunFolder, most: int) -> list[list[TriedImages]]:
     """The newest first, and within each the earliest step first."""
     folders = sorted(run.path.glob(f"{SAMPLES}/{TRIED}/[0-9]*"), reverse=True)[:most]
     if not folders:
@@ -55,16 +55,16 @@ class _Labels:
         with suppress(DreamtuneError):  # there is none
             self._result = result_weights(run).short_digest
 
-    def label(self, images: list[Path]) -> Drawn:
+    def label(self, images: list[Path]) -> TriedImages:
         step, weights = _made_with(images[0])
         words = f"Step {step:,}" if step else "Unknown step"
         if not weights:
-            return Drawn(step, words, images)
+            return TriedImages(step, words, images)
         if weights == self._result:
             words += ", the result"
         elif not self._are_own(step, weights):
             words += ", from weights that are no longer this run's"
-        return Drawn(step, words, images)
+        return TriedImages(step, words, images)
 
     def _are_own(self, step: int, weights: str) -> bool:
         """Whether they are a checkpoint's, or those of an earlier result of this run."""

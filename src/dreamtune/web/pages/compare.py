@@ -9,11 +9,11 @@ from dreamtune.data.sheets import spaced
 from dreamtune.evaluation.table import absences, table
 from dreamtune.run.scores import recommendation, recommended_step
 from dreamtune.web.library import Library
+from dreamtune.web.live_run import LiveRun, LiveStatus
 from dreamtune.web.offers import Offer
 from dreamtune.web.pages.downloads import Download
-from dreamtune.web.pages.parts import FIELD, JobLine, Problem, Region, box, button, card
-from dreamtune.web.pages.pictures import picture_table, step_name
-from dreamtune.web.run import LiveStatus, Run
+from dreamtune.web.pages.image_tables import image_table, step_name
+from dreamtune.web.pages.widgets import FIELD, JobLine, Problem, Region, box, button, card
 
 LEGEND = (
     "Likeness, DINO and CLIP-I say how like your photos the images are, and CLIP-T how well they follow a prompt. "
@@ -22,7 +22,7 @@ LEGEND = (
 
 
 class Compare:
-    def __init__(self, library: Library, run: Run) -> None:
+    def __init__(self, library: Library, run: LiveRun) -> None:
         self._library = library
         self._run = run
         self._downloads: dict[int, Download] = {}
@@ -104,4 +104,4 @@ class Compare:
         if not columns:
             ui.label("Checkpoints appear here as training saves them.").classes("empty")
             return
-        picture_table(self._run, columns, head, foot)
+        image_table(self._run, columns, head, foot)

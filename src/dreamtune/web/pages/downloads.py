@@ -3,15 +3,15 @@
 from nicegui import ui
 
 from dreamtune.formats.names import EMBEDDING_FILE
-from dreamtune.web.files import weights_url
+from dreamtune.web.file_routes import weights_url
 from dreamtune.web.jobs import JobState
+from dreamtune.web.live_run import LiveRun
 from dreamtune.web.offers import Offer
-from dreamtune.web.pages.parts import Problem, Region, busy, button, link_button
-from dreamtune.web.run import Run
+from dreamtune.web.pages.widgets import Problem, Region, busy, button, link_button
 
 
 class Download(Region):
-    def __init__(self, run: Run, version: int, *, main: bool = False) -> None:
+    def __init__(self, run: LiveRun, version: int, *, main: bool = False) -> None:
         super().__init__(self._buttons, "line")
         self._run = run
         self._version = version
@@ -35,9 +35,9 @@ class Download(Region):
                 text = "Download"
             url = weights_url(self._run, self._version, offered, name)
             link_button(text, url, "download", main=self._main, download=name)
-        if offered.needs_export and job.running:
+        if offered.needs_conversion and job.running:
             busy("Making the file")
-        elif offered.needs_export:
+        elif offered.needs_conversion:
             button("Make a single file", self._convert, "inventory_2", main=self._main)
             self._problem = Problem(job.error if self._asked else "")
 

@@ -11,7 +11,7 @@ from nicegui import ui
 
 from dreamtune.settings.options import Options
 from dreamtune.settings.shared import GROUPS
-from dreamtune.web.pages.parts import FIELD, Problem, box
+from dreamtune.web.pages.widgets import FIELD, Problem, box
 
 FLAG = re.compile(r"(?<!\S)--([a-z][a-z\d-]*)")
 

@@ -8,9 +8,10 @@ from nicegui import run as threads
 from nicegui import ui
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.web.files import picture_url, run_url
+from dreamtune.web.file_routes import image_url, run_url
 from dreamtune.web.library import Library
-from dreamtune.web.pages.parts import (
+from dreamtune.web.live_run import LiveRun, LiveStatus
+from dreamtune.web.pages.widgets import (
     Region,
     badge,
     box,
@@ -22,7 +23,6 @@ from dreamtune.web.pages.parts import (
     state_word,
 )
 from dreamtune.web.presets import BASES, short_name
-from dreamtune.web.run import LiveStatus, Run
 
 
 @dataclass(frozen=True)
@@ -83,13 +83,13 @@ def _draw_summary(summary: Summary) -> None:
         ui.label(summary.about).classes("hint")
 
 
-def summarise(run: Run) -> Summary:
+def summarise(run: LiveRun) -> Summary:
     """What the list says of a run, even of one that cannot be read."""
     try:
         with run.reading():
             status = run.status()
             previews = run.folder.previews()
-            cover_url = picture_url(run, previews[max(previews)][0]) if previews else ""
+            cover_url = image_url(run, previews[max(previews)][0]) if previews else ""
             return Summary(status.name, state_word(status), _brief(status), description(run, status), cover_url)
     except DreamtuneError:
         return Summary(run.key, "unreadable", "Open it to see why.")
@@ -101,7 +101,7 @@ def _brief(status: LiveStatus) -> str:
     return status.reason.partition("\n")[0] or status.activity or progress_words(status)
 
 
-def description(run: Run, status: LiveStatus) -> str:
+def description(run: LiveRun, status: LiveStatus) -> str:
     """Its folder, unless the name says that, its base model, and when it last changed."""
     words = []
     if (place := run.folder.output.name) != status.name:

@@ -22,17 +22,17 @@ from dreamtune.settings import Concept
 from dreamtune.settings.shared import FRAMING, SELECTION
 from dreamtune.web import uploads
 from dreamtune.web.album import Album, problem_with
-from dreamtune.web.files import Files
+from dreamtune.web.file_routes import FileRoutes
 from dreamtune.web.library import Library
-from dreamtune.web.pages.parts import Problem, Region, box, busy, button, picture
 from dreamtune.web.pages.picker import Picker
+from dreamtune.web.pages.widgets import Problem, Region, box, busy, button, picture
 
 PAGE = 20
 MOST_IN_A_DROP = 1000  # Starlette's limit for one request
 
 
-class Gallery:
-    def __init__(self, library: Library, files: Files, data: str, on_change: Callable[[], Any]) -> None:
+class PhotoGrid:
+    def __init__(self, library: Library, files: FileRoutes, data: str, on_change: Callable[[], Any]) -> None:
         self.data, self._library, self._files, self._on_change = data, library, files, on_change
         self._listed: Concept | None = None
         self._album: Album | None = None

@@ -11,7 +11,7 @@ from dreamtune.data.folder import LITTER
 from dreamtune.data.images import EXTENSIONS
 from dreamtune.errors import DreamtuneError, counted
 from dreamtune.files import user_path
-from dreamtune.web.pages.parts import FIELD, Problem, Region, box, button, card
+from dreamtune.web.pages.widgets import FIELD, Problem, Region, box, button, card
 
 MOST_ROWS = 500
 

@@ -6,17 +6,17 @@ from typing import Any
 from nicegui import ui
 
 from dreamtune.data.sheets import spaced
-from dreamtune.evaluation.rule import LOSS
-from dreamtune.web.pages.parts import Region, box, busy, card, progress_words
-from dreamtune.web.pages.pictures import picture_table, step_name
-from dreamtune.web.run import LiveStatus, Run
+from dreamtune.evaluation.rule import VALIDATION_LOSS
+from dreamtune.web.live_run import LiveRun, LiveStatus
+from dreamtune.web.pages.image_tables import image_table, step_name
+from dreamtune.web.pages.widgets import Region, box, busy, card, progress_words
 
-CURVES = {"loss": "Training loss", LOSS: "Validation loss"}
+CURVES = {"loss": "Training loss", VALIDATION_LOSS: "Validation loss"}
 MOST_PREVIEWS = 7
 
 
 class Progress:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: LiveRun) -> None:
         self._run = run
         with box("card stack"):
             with box("line spread"):
@@ -56,7 +56,7 @@ class Progress:
 
     def _draw_previews(self, previews: dict[int, list[Path]]) -> None:
         if previews:
-            picture_table(self._run, previews, lambda step: ui.label(step_name(step)))
+            image_table(self._run, previews, lambda step: ui.label(step_name(step)))
         else:
             ui.label("None yet. They come with checkpoints, unless they are off or the run is short.").classes("empty")
 

@@ -5,18 +5,18 @@ from nicegui import ui
 from dreamtune.errors import DreamtuneError
 from dreamtune.settings import SampleSettings
 from dreamtune.web.library import Library
+from dreamtune.web.live_run import LiveRun, LiveStatus
 from dreamtune.web.offers import RESULT
 from dreamtune.web.pages.fields import Form
-from dreamtune.web.pages.parts import FIELD, JobLine, Problem, Region, box, button, card, result_words
-from dreamtune.web.pages.pictures import picture_row, picture_table, step_name
-from dreamtune.web.run import LiveStatus, Run
-from dreamtune.web.tried import Drawn
+from dreamtune.web.pages.image_tables import image_row, image_table, step_name
+from dreamtune.web.pages.widgets import FIELD, JobLine, Problem, Region, box, button, card, result_words
+from dreamtune.web.tried import TriedImages
 
 MORE_OPTIONS = ("negative_prompt", "count", "seed", "strength", "guidance", "steps", "resolution", "height")
 
 
 class Trying:
-    def __init__(self, library: Library, run: Run) -> None:
+    def __init__(self, library: Library, run: LiveRun) -> None:
         self._library, self._run, self._form = library, run, Form(SampleSettings)
         with card("Try prompts", "Choose several checkpoints to see the same image from each."):
             with box("fields"):
@@ -33,7 +33,7 @@ class Trying:
         prompts = [*run.options().get("sample_prompt", []), run.options().get("prompt", "")]
         self._form.fill({"prompt": prompts[:1]})
 
-    def show(self, status: LiveStatus, checkpoints: list[int], tries: list[list[Drawn]]) -> None:
+    def show(self, status: LiveStatus, checkpoints: list[int], tries: list[list[TriedImages]]) -> None:
         names = {step: step_name(step) for step in reversed(checkpoints)}
         if status.result:
             names = {RESULT: result_words(status)} | names
@@ -59,15 +59,15 @@ class Trying:
             self._problem.text = ""
         self._job.refresh()
 
-    def _draw(self, tries: list[list[Drawn]]) -> None:
+    def _draw(self, tries: list[list[TriedImages]]) -> None:
         for sets in tries:
             with box("card stack"):
                 self._draw_try(sets)
 
-    def _draw_try(self, sets: list[Drawn]) -> None:
+    def _draw_try(self, sets: list[TriedImages]) -> None:
         if len(sets) > 1:
             columns = {index: drawn.images for index, drawn in enumerate(sets)}
-            picture_table(self._run, columns, lambda index: ui.label(sets[index].label))
+            image_table(self._run, columns, lambda index: ui.label(sets[index].label))
         else:
             ui.label(sets[0].label).classes("strong")
-            picture_row(self._run, sets[0].images)
+            image_row(self._run, sets[0].images)

@@ -25,12 +25,12 @@ EXPORTS_RECORD = "exports.json"
 
 
 @dataclass(frozen=True)
-class Export:
+class Conversion:
     weights: str  # the digest of those that it was made from
     stamp: Stamp
 
 
-class Exports:
+class Conversions:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._folder = run.path / EXPORTS
@@ -54,7 +54,7 @@ class Exports:
             usual = self._folder / f"{name}-step-{step}-{weights[:SHORT_DIGEST]}.safetensors"
             file = first_free(chain([usual], numbered(usual, 2)))
             # Noted first: a file that is not noted could never be removed.
-            self._write(self._own() | {file: Export(weights, Stamp.of(draft))})
+            self._write(self._own() | {file: Conversion(weights, Stamp.of(draft))})
             move(draft, file)
 
     def _remove_stale(self) -> None:
@@ -66,13 +66,13 @@ class Exports:
                 with suppress(PermissionError):  # Windows, while it is being downloaded
                     file.unlink()
 
-    def _own(self) -> dict[Path, Export]:
+    def _own(self) -> dict[Path, Conversion]:
         """The files that the page made, and that are still as it made them."""
         noted = {
-            self._folder / Path(name).name: Export(values["weights"], Stamp(*values["stamp"]))
+            self._folder / Path(name).name: Conversion(values["weights"], Stamp(*values["stamp"]))
             for name, values in read_record(self._record).items()
         }
         return {file: export for file, export in noted.items() if export.stamp.fits(file)}
 
-    def _write(self, exports: dict[Path, Export]) -> None:
+    def _write(self, exports: dict[Path, Conversion]) -> None:
         write_record(self._record, {file.name: asdict(export) for file, export in exports.items()})

@@ -13,37 +13,37 @@ from dreamtune.data.examples import Entry
 from dreamtune.data.views import Framing
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
-from dreamtune.report import render
+from dreamtune.report.writer import render
 from dreamtune.run.folder import CHECKPOINTS, RunFolder
 from dreamtune.tensors.weight_files import PICKLE_SUFFIXES
 from dreamtune.web.album import thumbnail
 from dreamtune.web.library import Library
+from dreamtune.web.live_run import LiveRun, modified
 from dreamtune.web.offers import Offer, offer
-from dreamtune.web.run import Run, modified
 
 WEIGHT_SUFFIXES = (".safetensors", *PICKLE_SUFFIXES)
 MOST_THUMBNAILS = 5000
 
 
-def run_url(run: Run) -> str:
+def run_url(run: LiveRun) -> str:
     return f"/runs/{quote(run.key)}"
 
 
-def report_url(run: Run) -> str:
+def report_url(run: LiveRun) -> str:
     return f"/reports/{quote(run.key)}"
 
 
-def picture_url(run: Run, path: Path) -> str:
+def image_url(run: LiveRun, path: Path) -> str:
     """The time makes a file that was written anew a new one to the browser."""
     return f"/files/{quote(run.key)}/{quote(path.relative_to(run.folder.path).as_posix())}?at={modified(path):.3f}"
 
 
-def weights_url(run: Run, version: int, offered: Offer, name: str) -> str:
+def weights_url(run: LiveRun, version: int, offered: Offer, name: str) -> str:
     """The digest keeps a link from ever handing over other weights than it was made for."""
     return f"/weights/{quote(run.key)}/{version}/{offered.digest}/{quote(name)}"
 
 
-class Files:
+class FileRoutes:
     def __init__(self, library: Library) -> None:
         self._library = library
         self._thumbnails: dict[str, partial[bytes | None]] = {}

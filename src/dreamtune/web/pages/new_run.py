@@ -14,10 +14,13 @@ from dreamtune.settings import Concept, Settings
 from dreamtune.settings.command_line import native_command
 from dreamtune.settings.presets import DEFAULT
 from dreamtune.settings.train import TABLES
-from dreamtune.web.files import Files, run_url
+from dreamtune.web.file_routes import FileRoutes, run_url
 from dreamtune.web.library import Library
+from dreamtune.web.live_run import LiveRun
 from dreamtune.web.pages.fields import Form
-from dreamtune.web.pages.parts import (
+from dreamtune.web.pages.photos import PhotoGrid
+from dreamtune.web.pages.picker import Picker
+from dreamtune.web.pages.widgets import (
     FIELD,
     Problem,
     Region,
@@ -29,13 +32,10 @@ from dreamtune.web.pages.parts import (
     command_box,
     heading,
 )
-from dreamtune.web.pages.photos import Gallery
-from dreamtune.web.pages.picker import Picker
 from dreamtune.web.presets import BASES, OTHER, SUBJECTS, TRIGGER, short_name
-from dreamtune.web.run import Run
 
 
-def form_like(run: Run) -> dict[str, Any]:
+def form_like(run: LiveRun) -> dict[str, Any]:
     form = read_record(run.form_file) or {"options": run.options()}
     options = form["options"]
     subject = options["preset"] if options.get("preset") in SUBJECTS else DEFAULT
@@ -44,14 +44,14 @@ def form_like(run: Run) -> dict[str, Any]:
 
 
 class NewRun:
-    def __init__(self, library: Library, files: Files, draft: dict[str, Any]) -> None:
+    def __init__(self, library: Library, files: FileRoutes, draft: dict[str, Any]) -> None:
         self._library, self._draft, before = library, draft, draft.get("options", {})
         self._form, self._changed, self._concept = Form(Settings, self._touch), True, Concept()
         heading("Train a new model", 1)
         with card(
             "1. Photos", "Each is shown as training will see it. Type under one to give it a caption of its own."
         ):
-            self._gallery = Gallery(library, files, before.get("data", ""), self._refresh)
+            self._photos = PhotoGrid(library, files, before.get("data", ""), self._refresh)
             self._data_problem = Problem()
         with card("2. What do they show?"):
             self._draw_subject()
@@ -125,7 +125,7 @@ class NewRun:
         self._changed = True
 
     def _options(self) -> dict[str, Any]:
-        values = self._form.values() | {"data": self._gallery.data}
+        values = self._form.values() | {"data": self._photos.data}
         if self._base.value != OTHER:
             values["model"] = self._base.value
         # A preset must not be the cause of an error.
@@ -133,7 +133,7 @@ class NewRun:
         return {name: value for name, value in values.items() if name not in idle or value != self._preset.get(name)}
 
     def _named(self) -> dict[str, Any]:
-        wanted = self._noun.value or ("my-model" if self._gallery.dropped else Path(self._gallery.data).name)
+        wanted = self._noun.value or ("my-model" if self._photos.dropped else Path(self._photos.data).name)
         name = self._form.fields["name"].widget.props["placeholder"] = self._library.free_name(wanted or "my-model")
         return {"name": name} | self._options()
 
@@ -153,7 +153,7 @@ class NewRun:
             wanted = Concept.from_mapping({name: value for name, value in options.items() if hasattr(Concept, name)})
             wanted.check()
             self._concept = wanted
-        await self._gallery.follow(self._concept, BASES[self._base.value].resolution)
+        await self._photos.follow(self._concept, BASES[self._base.value].resolution)
 
     def _show(self, problem: str) -> None:
         """Beside its cause, and beside the button too, as the cause may be out of sight."""
@@ -161,7 +161,7 @@ class NewRun:
         at_field = self._form.blame(problem)
         for place, name in (
             (self._model_problem, SHORT_NAMES.get(model, model)),
-            (self._data_problem, self._gallery.data),
+            (self._data_problem, self._photos.data),
         ):
             place.text = self._problem.text if name and name in problem and not at_field else ""
 
@@ -176,7 +176,7 @@ class NewRun:
 
     async def _launch(self) -> None:
         """Stays on the form until training has checked everything, so that mistakes can be put right here."""
-        if not self._gallery.data:
+        if not self._photos.data:
             raise DreamtuneError("Add some photos first.")
         if "model" not in self._options():
             raise DreamtuneError("Say which --model to train.")

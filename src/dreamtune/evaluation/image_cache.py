@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dreamtune.api.sample import write_samples
 from dreamtune.data.views import View
 from dreamtune.files import digest, file_digest, replacing, scratch
 from dreamtune.formats.names import STATE_FILE
 from dreamtune.models.source import Source
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.folder import EVALUATION, RunFolder
-from dreamtune.run.generating import generating_with
+from dreamtune.run.generating import generating_with, write_samples
 from dreamtune.run.selection import Selected, select
 from dreamtune.sampling.sampler import Sampler
 from dreamtune.settings import MemorySettings, SampleSettings
@@ -22,13 +21,13 @@ from dreamtune.settings.shared import SamplingOptions
 
 
 @dataclass(frozen=True)
-class Gallery:
+class ImageCache:
     run: RunFolder
     base: Source
     settings: EvaluateSettings
     reporter: Reporter
 
-    def pictures(self, step: int, prompts: Sequence[str]) -> list[list[Path]]:
+    def generated(self, step: int, prompts: Sequence[str]) -> list[list[Path]]:
         """Each prompt's images by the checkpoint of this step. Step 0 is the base model."""
         settings, folder = self.settings, self.run.path / EVALUATION / f"step-{step:06d}"
         weights = self.base.identity(), step and file_digest(self.run.checkpoint(step) / STATE_FILE)

@@ -15,13 +15,16 @@ from dreamtune.run.folder import RunFolder
 from dreamtune.run.scores import read_scores
 from dreamtune.settings import Settings
 from dreamtune.settings.command_line import native_command
-from dreamtune.web.files import report_url
+from dreamtune.web.file_routes import report_url
 from dreamtune.web.library import Library
+from dreamtune.web.live_run import GONE, LiveRun, LiveStatus
 from dreamtune.web.offers import RESULT, Offer, offer
 from dreamtune.web.pages.compare import Compare
 from dreamtune.web.pages.downloads import Download
 from dreamtune.web.pages.home import description
-from dreamtune.web.pages.parts import (
+from dreamtune.web.pages.progress import CURVES, Progress
+from dreamtune.web.pages.trying import Trying
+from dreamtune.web.pages.widgets import (
     FIELD,
     Problem,
     Region,
@@ -35,16 +38,13 @@ from dreamtune.web.pages.parts import (
     result_words,
     state_word,
 )
-from dreamtune.web.pages.progress import CURVES, Progress
-from dreamtune.web.pages.trying import Trying
-from dreamtune.web.run import GONE, LiveStatus, Run
-from dreamtune.web.tried import Drawn, tries
+from dreamtune.web.tried import TriedImages, tries
 
 MOST_TRIES = 10
 
 
 @dataclass(frozen=True)
-class View:
+class RunView:
     """One look at a run. It is taken in a thread, as it may have to read much."""
 
     status: LiveStatus
@@ -54,10 +54,10 @@ class View:
     previews: dict[int, list[Path]]
     curves: list[list[tuple[int, float]]]
     scores: dict[str, Any]
-    tries: list[list[Drawn]]
+    tries: list[list[TriedImages]]
 
     @classmethod
-    def of(cls, run: Run) -> "View":
+    def of(cls, run: LiveRun) -> "RunView":
         status = run.status()
         folder = run.folder
         return cls(
@@ -73,7 +73,7 @@ class View:
 
 
 class RunPage:
-    def __init__(self, library: Library, run: Run) -> None:
+    def __init__(self, library: Library, run: LiveRun) -> None:
         self._library = library
         self._run = run
         self._name = run.key  # until the run has been read
@@ -115,13 +115,13 @@ class RunPage:
         else:
             try:
                 with run.reading():
-                    self._show(await threads.io_bound(View.of, run))
+                    self._show(await threads.io_bound(RunView.of, run))
                     versions = [RESULT, *self._compare.steps]
                     self._show_offers(await threads.io_bound(lambda: {x: offer(run.folder, x) for x in versions}))
             except DreamtuneError as error:
                 self._show_trouble("unreadable", str(error))
 
-    def _show(self, view: View) -> None:
+    def _show(self, view: RunView) -> None:
         run = self._run
         status = view.status
         self._name = status.name

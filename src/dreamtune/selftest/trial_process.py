@@ -62,11 +62,11 @@ HALF_WIDTH = {"block_out_channels": [160, 320, 640, 640], "attention_head_dim": 
 
 def main(train: Train, path: str) -> None:
     folder = Path(path)
-    outcome = carry_out(train, Trial(**json.loads((folder / TRIAL_FILE).read_text())), folder)
+    outcome = run_trial(train, Trial(**json.loads((folder / TRIAL_FILE).read_text())), folder)
     (folder / OUTCOME_FILE).write_text(json.dumps(asdict(outcome)))
 
 
-def carry_out(train: Train, trial: Trial, folder: Path) -> Outcome:
+def run_trial(train: Train, trial: Trial, folder: Path) -> Outcome:
     """What came of the trial, with the error if it raised one."""
     outcome = Outcome()
     options = COMMON | {"device": trial.device, "precision": trial.precision, "eager": trial.eager}

@@ -1,4 +1,4 @@
-"""The process behind a `Job`: `python -m dreamtune.web.worker RUN_FOLDER COMMAND`."""
+"""The process behind a `Job`: `python -m dreamtune.web.job_process RUN_FOLDER COMMAND`."""
 
 import sys
 import time
@@ -12,7 +12,7 @@ from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.files.records import read_record
 from dreamtune.progress.console import ConsoleReporter, reporting
 from dreamtune.run.folder import RunFolder
-from dreamtune.web.exports import Exports
+from dreamtune.web.conversions import Conversions
 from dreamtune.web.jobs import CALLS, LOG, PLAN, PROGRESS, Job
 
 NOTE_EVERY_SECONDS = 1
@@ -65,7 +65,7 @@ def work(job: Job) -> str:
         for options in read_record(job.folder / CALLS)["calls"]:
             with reporting(JobReporter(job)) as reporter:
                 if job.command == "convert":
-                    Exports(job.run).make(options["checkpoint"], job.folder, reporter)
+                    Conversions(job.run).make(options["checkpoint"], job.folder, reporter)
                 else:
                     getattr(dreamtune, job.command)(**options, reporter=reporter)
     except KeyboardInterrupt as stop:

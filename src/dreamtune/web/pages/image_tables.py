@@ -7,18 +7,18 @@ from typing import Any
 
 from nicegui import ui
 
-from dreamtune.report.pictures import by_prompt
-from dreamtune.web.files import picture_url
-from dreamtune.web.pages.parts import box, picture
-from dreamtune.web.run import Run
+from dreamtune.report.grids import by_prompt
+from dreamtune.web.file_routes import image_url
+from dreamtune.web.live_run import LiveRun
+from dreamtune.web.pages.widgets import box, picture
 
 
 def step_name(step: int) -> str:
     return f"Step {step:,}" if step else "Before"
 
 
-def picture_table(
-    run: Run,
+def image_table(
+    run: LiveRun,
     columns: Mapping[int, Sequence[Path]],
     head: Callable[[int], Any],
     foot: Callable[[int], Any] | None = None,
@@ -42,7 +42,7 @@ def picture_table(
             cells(foot, "foot")
 
 
-def picture_row(run: Run, paths: Sequence[Path]) -> None:
+def image_row(run: LiveRun, paths: Sequence[Path]) -> None:
     with box("figures"):
         for prompt, pictures in by_prompt(paths).items():
             for path in pictures:
@@ -51,6 +51,6 @@ def picture_row(run: Run, paths: Sequence[Path]) -> None:
                     ui.label(prompt).classes("hint")
 
 
-def _linked(run: Run, path: Path, prompt: str) -> None:
-    with ui.link(target=picture_url(run, path), new_tab=True).classes("drawn"):
-        picture(picture_url(run, path), prompt)
+def _linked(run: LiveRun, path: Path, prompt: str) -> None:
+    with ui.link(target=image_url(run, path), new_tab=True).classes("drawn"):
+        picture(image_url(run, path), prompt)

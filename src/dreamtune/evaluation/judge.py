@@ -13,13 +13,13 @@ from dreamtune.data.examples import in_threads
 from dreamtune.data.views import View
 from dreamtune.errors import DreamtuneError
 from dreamtune.evaluation.encoders import Clip, Dino
-from dreamtune.evaluation.prompts import Trial
+from dreamtune.evaluation.prompts import ScoredPrompt
 from dreamtune.evaluation.rule import TITLES
 from dreamtune.hub.pretrained import load_pretrained
 from dreamtune.settings.evaluate import NO_MODEL, EvaluateSettings
 
 Reconstructions = Callable[[Sequence[View]], Sequence[Path]]
-Score = Callable[[Trial, Sequence[Path]], dict[str, float]]
+Score = Callable[[ScoredPrompt, Sequence[Path]], dict[str, float]]
 
 
 class Judge:
@@ -40,7 +40,7 @@ class Judge:
         except DreamtuneError as error:
             self.missing |= dict.fromkeys(scores, str(error))
 
-    def score(self, pictures: Mapping[Trial, Sequence[Path]]) -> dict[str, float | None]:
+    def score(self, pictures: Mapping[ScoredPrompt, Sequence[Path]]) -> dict[str, float | None]:
         found = [score(trial, files) for score in self._panel for trial, files in pictures.items()]
         values = {name: [scores[name] for scores in found if name in scores] for name in TITLES}
         return {name: round(fmean(each), 6) if each else None for name, each in values.items()}
@@ -50,10 +50,10 @@ class _DinoScores:
     def __init__(self, folder: Path, device: torch.device, reconstructions: Reconstructions) -> None:
         self._dino = dino = Dino(folder, device)
         self._originals = _remembering(dino)
-        self._reconstructed = cache(lambda views: dino.pictures(_opened(reconstructions(views))))
+        self._reconstructed = cache(lambda views: dino.embed_images(_opened(reconstructions(views))))
 
-    def __call__(self, trial: Trial, files: Sequence[Path]) -> dict[str, float]:
-        drawn = self._dino.pictures(_opened(files))
+    def __call__(self, trial: ScoredPrompt, files: Sequence[Path]) -> dict[str, float]:
+        drawn = self._dino.embed_images(_opened(files))
         # DINO sees the blur of a VAE too, which is the same at every step and can drown what training changed.
         alike = drawn @ self._reconstructed(trial.views).T
         scores = {
@@ -71,14 +71,14 @@ class _ClipScores:
         self._clip = Clip(folder, device)
         self._originals = _remembering(self._clip)
 
-    def __call__(self, trial: Trial, files: Sequence[Path]) -> dict[str, float]:
-        drawn = self._clip.pictures(_opened(files))
-        others = {"clip_i": self._originals(trial.views), "clip_t": self._clip.texts([trial.meaning])}
+    def __call__(self, trial: ScoredPrompt, files: Sequence[Path]) -> dict[str, float]:
+        drawn = self._clip.embed_images(_opened(files))
+        others = {"clip_i": self._originals(trial.views), "clip_t": self._clip.embed_texts([trial.meaning])}
         return {name: (drawn @ vectors.T).mean().item() for name, vectors in others.items()}
 
 
 def _remembering(encoder: Dino) -> Callable[[tuple[View, ...]], Tensor]:
-    return cache(lambda views: encoder.pictures(in_threads(View.render, views)))
+    return cache(lambda views: encoder.embed_images(in_threads(View.render, views)))
 
 
 def _opened(files: Sequence[Path]) -> Iterator[Image.Image]:

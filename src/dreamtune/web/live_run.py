@@ -11,7 +11,7 @@ from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.files.records import read_record
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.stopping import NAMES
-from dreamtune.report import refresh_report
+from dreamtune.report.writer import refresh_report
 from dreamtune.run.finding import PAGE_FOLDER, moved_out, unlinked
 from dreamtune.run.folder import METRICS_FILE, RunFolder
 from dreamtune.run.history import History
@@ -45,7 +45,7 @@ def modified(*paths: Path) -> float:
     return max(times)
 
 
-class Run:
+class LiveRun:
     def __init__(self, key: str, folder: RunFolder) -> None:
         self.key = key  # its name in addresses
         self.folder = folder

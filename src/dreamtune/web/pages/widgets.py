@@ -10,7 +10,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.web.jobs import Job
-from dreamtune.web.run import LiveStatus
+from dreamtune.web.live_run import LiveStatus
 
 FIELD = "outlined stack-label hide-bottom-space no-error-icon"
 
