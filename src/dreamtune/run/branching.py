@@ -31,6 +31,7 @@ class Branch:
 
 
 def _described(name: str, old: Any, new: Any) -> str:
+    """Words such as "lr 0.0001 (was 0.0005)"."""
     words = name.replace("_", " ")
     if name in DIGESTS:
         return f"other {words}"
@@ -73,7 +74,7 @@ def new_branch(plan: Plan, identity: Mapping[str, Any], changed: list[str]) -> B
 
 
 def _readable(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """An identity leaves out the settings that are at their defaults."""
+    """The values of these names that a user can read. An identity would lack those that are at their defaults."""
     return {name: values[name] for name in names if name in values and name not in DIGESTS}
 
 

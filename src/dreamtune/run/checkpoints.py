@@ -14,7 +14,7 @@ from dreamtune.training.exports import Snapshot
 
 
 def save_checkpoint(ledger: Ledger, snapshot: Snapshot, spared: Collection[int]) -> None:
-    """Older checkpoints go only once this one is whole, and those of the `spared` steps not at all."""
+    """Saves the snapshot, and only then deletes the checkpoints that are too old, but for the `spared` steps."""
     run = ledger.run
     settings = snapshot.settings
     folder = run.checkpoint(snapshot.step)
@@ -32,7 +32,7 @@ def save_checkpoint(ledger: Ledger, snapshot: Snapshot, spared: Collection[int])
 
 
 def newest_good(run: RunFolder, reporter: Reporter) -> int:
-    """The step to continue from; 0 if there is none."""
+    """The step of the newest checkpoint that is not damaged, or 0."""
     for step in reversed(run.checkpoint_steps()):
         try:
             read_state(run.checkpoint(step), verify=True)

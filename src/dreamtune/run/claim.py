@@ -29,7 +29,7 @@ def check_claim(plan: Plan, reporter: Reporter) -> None:
 
 
 def claim(plan: Plan, identity: Mapping[str, Any], reporter: Reporter) -> RunFolder | None:
-    """Returns the run that moved aside, if one did."""
+    """Makes the folder this plan's, and records the run in it. Returns the run that moved aside, if one did."""
     retired = None
     run = plan.run
     settings = plan.settings
@@ -47,7 +47,7 @@ def claim(plan: Plan, identity: Mapping[str, Any], reporter: Reporter) -> RunFol
         reporter.say(_rescheduled(settings, length))
     if settings.resume and not steps:
         reporter.say(f"There is nothing to resume in {plan.layout.root}, so training starts from the beginning.")
-    _describe(plan, identity, course, Ledger(run, reporter))
+    _record_run(plan, identity, course, Ledger(run, reporter))
     return retired
 
 
@@ -66,7 +66,7 @@ def _why_not_continued(plan: Plan, changed: list[str]) -> str:
 
 
 def _refuse_restart(plan: Plan, reason: str, changed: list[str]) -> None:
-    """With --resume, a run that has checkpoints is never started afresh."""
+    """Raises if --resume was given and the run has checkpoints, as it must not then start afresh."""
     if plan.settings.resume and plan.run.checkpoint_steps():
         step = _step_to_branch_at(plan, changed)
         way_on = f"Undo that, or add --from-checkpoint {step} to go on with it." if step else "Undo that to go on."
@@ -118,7 +118,7 @@ def _rescheduled(settings: Resolved, before: int) -> str:
     return f"From here on, the learning rate follows a schedule of {settings.steps:,} steps, not {before:,}."
 
 
-def _describe(plan: Plan, identity: Mapping[str, Any], course: list[Branch], ledger: Ledger) -> None:
+def _record_run(plan: Plan, identity: Mapping[str, Any], course: list[Branch], ledger: Ledger) -> None:
     settings = replace(plan.settings, from_checkpoint=None)  # the stored settings go on, and do not go back again
     shaping = shaping_values(settings)
     # First, so that there is a ledger before there is a run: a run without one is taken for an earlier release's.

@@ -29,7 +29,8 @@ class Stored(NamedTuple):
 def plan_in(run: RunFolder, given: Settings, settle: Callable[[Settings], Plan], world: "World") -> Plan:
     """The plan of the run that the folder holds, if the command is that run's, and otherwise a new run's."""
     plan = settle(given)
-    if found := world.gather(_read(run) if world.is_main else None)[0]:
+    found = world.gather(_read(run) if world.is_main else None)[0]
+    if found:
         stored = Stored(*found)
         for defaults in (stored.defaults, {}):
             candidate = _as_before(given, defaults, stored, settle)
@@ -43,17 +44,18 @@ def plan_in(run: RunFolder, given: Settings, settle: Callable[[Settings], Plan],
 
 
 def _read(run: RunFolder) -> Stored | None:
-    """None if there is nothing to go on from."""
+    """What the folder stores of its run, or None if there is nothing to go on from."""
     steps = run.checkpoint_steps()
     return Stored(run.defaults(), run.recorded_settings(), max(steps)) if steps and run.record() else None
 
 
 def _continues(plan: Plan, stored: Stored) -> bool:
-    """A shorter run is another run."""
+    """Whether the plan is the stored run's. A shorter run is another run."""
     return plan.settings.steps >= (plan.settings.from_checkpoint or stored.reached) and not plan.changes()
 
 
 def _going_on(plan: Plan, stored: Stored, defaults: dict[str, Any]) -> Plan:
+    """The plan, set to start at the stored run's checkpoint and to keep its name."""
     start = plan.settings.from_checkpoint or stored.reached
     settings = replace(_with_restarts(plan.settings, stored, start), name=stored.values.get("name", plan.settings.name))
     return replace(plan, settings=settings, defaults=defaults, start=start)
@@ -74,11 +76,12 @@ def _as_before(
         return None
     inherited = _inherited(given, defaults)
     try:
-        wanted = replace(given, **inherited)
-        plan = settle(wanted)
+        filled_in = replace(given, **inherited)
+        plan = settle(filled_in)
         # A command without a length never makes a run shorter, which would make it another run.
-        if not (given.steps or given.epochs) and plan.settings.steps < (length := stored.values.get("steps", 0)):
-            plan = settle(replace(wanted, steps=length))
+        length = stored.values.get("steps", 0)
+        if not (given.steps or given.epochs) and plan.settings.steps < length:
+            plan = settle(replace(filled_in, steps=length))
         # What the run did without stays off, even if a preset has since taken it up.
         unset: dict[str, Any] = {name: None for name, value in inherited.items() if value is None}
         return replace(plan, settings=replace(plan.settings, **unset))
@@ -87,7 +90,7 @@ def _as_before(
 
 
 def _inherited(given: Settings, defaults: dict[str, Any]) -> dict[str, Any]:
-    """Those of the defaults that the command leaves open."""
+    """The stored defaults of the options that the command leaves open."""
     left_open = given.left_open()
     typed = {name: value for name, value in vars(given).items() if name not in left_open}
     inherited = {name: value for name, value in without_rivals(defaults, typed).items() if name in left_open}
@@ -112,7 +115,10 @@ def _defaults(given: Settings, settings: Resolved) -> dict[str, Any]:
 
 
 def _with_restarts(settings: Resolved, stored: Stored, start: int) -> Resolved:
-    """A finished cosine has fallen to zero, and the tail of a longer one would teach added steps next to nothing."""
+    """The settings, with a restart of the cosine schedule wherever a finished run was made longer.
+
+    A finished cosine has fallen to zero, and the tail of a longer one would teach the added steps next to nothing.
+    """
     if settings.schedule != "cosine":
         return settings
     steps = {*settings.restart_at, *stored.values.get("restart_at", [])}

@@ -22,10 +22,12 @@ from dreamtune.run.plan import Plan
 from dreamtune.settings import Settings
 from dreamtune.settings.optimization import MOMENT_BYTES
 
+FP32_BYTES = 4
 OWN_NAMES = (LORA_FILE, EMBEDDING_FILE, MODEL_FOLDER, f"{CHECKPOINTS}/step-{{step}}")
 
 
 def check_inputs_are_safe(settings: Settings, layout: Layout | None) -> None:
+    """Raises if the run would write into, or replace, its data, its base model or its starting LoRA."""
     run = folder_for(settings)
     concepts = settings.each_concept()
     data = [("the data", Path(concept.data)) for concept in concepts]
@@ -33,8 +35,9 @@ def check_inputs_are_safe(settings: Settings, layout: Layout | None) -> None:
     models = [("the base model", user_path(name)) for name in (settings.model, settings.vae) if name]
     classes = [("the class folder", concept.class_dir) for concept in concepts if concept.class_dir]
     inputs = [(name, path) for name, path in data + models if path.exists()]
-    outputs = [layout.root] if layout else []
-    outputs += [run.path, *(run.path / name for name in (CHECKPOINTS, SAMPLES, EVALUATION))]
+    outputs = [run.path, *(run.path / name for name in (CHECKPOINTS, SAMPLES, EVALUATION))]
+    if layout:
+        outputs.insert(0, layout.root)
     written = [*(("the output", folder) for folder in outputs), ("the cache", cache_root())]
     if settings.log_dir:
         written.append(("the logs", settings.log_dir))
@@ -102,7 +105,7 @@ def check_names(plan: Plan) -> None:
 
 
 def check_disk_space(plan: Plan) -> None:
-    """Only a full model is large enough to matter."""
+    """Raises if a full fine-tune would fill a drive. No other method writes enough to matter."""
     if plan.settings.method != "full":
         return
     needs = _needs(plan)
@@ -121,23 +124,24 @@ def _needs(plan: Plan) -> Counter[Path]:
     settings = plan.settings
     source = plan.source
     trained = sum(map(source.parameter_count, source.trained_parts(settings)))
-    checkpoint = trained * ((8 if settings.ema else 4) + MOMENT_BYTES[settings.optimizer])
-    own = [step for step in plan.run.checkpoint_steps() if step <= plan.start]
+    copies_of_weights = 2 if settings.ema else 1
+    checkpoint_bytes = trained * (FP32_BYTES * copies_of_weights + MOMENT_BYTES[settings.optimizer])
+    existing = [step for step in plan.run.checkpoint_steps() if step <= plan.start]
     saves = math.ceil(settings.steps / settings.checkpoint_every) - plan.start // settings.checkpoint_every
     # The oldest goes only once a newer one is whole.
-    at_once = min(saves, max(1, (settings.keep_checkpoints or settings.steps) + 1 - len(own)))
+    at_once = min(saves, max(1, (settings.keep_checkpoints or settings.steps) + 1 - len(existing)))
     resumable = plan.layout.resumable_steps(settings.name, settings.steps, settings.steps)
-    at_once = max(at_once, len(resumable) - len(own))
+    at_once = max(at_once, len(resumable) - len(existing))
     models = 2 if settings.keep == "best" else 1
     needs: Counter[Path] = Counter()
-    needs[plan.layout.root] += models * 4 * sum(map(source.parameter_count, source.networks))
-    needs[plan.run.path / CHECKPOINTS] += checkpoint * at_once
+    needs[plan.layout.root] += models * FP32_BYTES * sum(map(source.parameter_count, source.networks))
+    needs[plan.run.path / CHECKPOINTS] += checkpoint_bytes * at_once
     for series in plan.layout.series:
         before = plan.start // series.every
         copies = settings.steps // series.every - before
         if series.keep:
             copies = min(copies, max(1, series.keep + 1 - before))
-        needs[plan.layout.root] += 4 * trained * copies
+        needs[plan.layout.root] += FP32_BYTES * trained * copies
     return needs
 
 

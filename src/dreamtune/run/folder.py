@@ -44,8 +44,12 @@ def result_files(settings: Resolved) -> Files:
     """The names and formats of the result in a run folder."""
     if settings.method == "full":
         return {MODEL_FOLDER: "pipeline"}
-    files: dict[str, Format] = {LORA_FILE: "kohya"} if settings.has_adapter else {}
-    return files | {EMBEDDING_FILE: "embedding"} if settings.token else files
+    files: dict[str, Format] = {}
+    if settings.has_adapter:
+        files[LORA_FILE] = "kohya"
+    if settings.token:
+        files[EMBEDDING_FILE] = "embedding"
+    return files
 
 
 def shaping_values(settings: Resolved) -> dict[str, Any]:
@@ -106,14 +110,16 @@ class RunFolder:
         return read_versioned(self.path / IDENTITY_FILE, FORMAT)
 
     def settings(self) -> Resolved:
-        """As settings.toml has them, where the user may have mended a path."""
+        """The settings in settings.toml, where the user may have mended a path."""
         return replace(Resolved.from_mapping(read_settings(self.path / SETTINGS_FILE)), output=self.path)
 
     def recorded_settings(self) -> dict[str, Any]:
         """The values that the run last trained with. Empty if there is no run, or nothing says what they were."""
         record = self.record()
+        if not record:
+            return {}
         try:
-            return dict(record and (record.get("settings") or read_settings(self.path / SETTINGS_FILE)))
+            return dict(record.get("settings") or read_settings(self.path / SETTINGS_FILE))
         except (DreamtuneError, OSError):
             return {}
 
@@ -154,7 +160,7 @@ class RunFolder:
         return f"Its checkpoints are of these steps: {', '.join(map(str, self.checkpoint_steps())) or 'none'}."
 
     def previews(self) -> dict[int, list[Path]]:
-        """By step, each step's in the order in which they were generated."""
+        """Each step's preview images, in the order in which they were generated."""
         matches = (re.fullmatch(r"step-(\d+)-(\d+)\.png", path.name) for path in self.path.glob(f"{SAMPLES}/step-*"))
         found: dict[int, list[Path]] = {}
         for step, _, name in sorted((int(match[1]), int(match[2]), match[0]) for match in matches if match):
@@ -163,6 +169,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self, advice: str = "Give this one its own --output.") -> Iterator[None]:
+        """Holds the folder's lock, and removes the drafts of dead processes. `advice` is given if it is taken."""
         check_writable(self.path)
         try:
             lock = FileLock(self.path / LOCK_FILE).acquire(timeout=0.5)  # `busy` takes it for an instant

@@ -49,6 +49,7 @@ class History:
 
     @property
     def seconds_a_step(self) -> float | None:
+        """The median of the newest steps, or None before the first."""
         recent = self._values["seconds"][-RECENT_STEPS:]
         return median(recent) if recent else None
 

@@ -65,10 +65,10 @@ class Layout:
         for series in self.series:
             if series.with_state:
                 due = series.steps(until, last)
-                kept = series.keep_states or series.keep or len(due)
+                count = series.keep_states or series.keep or len(due)
                 template = next(iter(series.files))
                 # A name that holds only the epoch may serve several steps, and then holds the last.
-                steps.update({self.path(template, name, step): step for step in due[-kept:]}.values())
+                steps.update({self.path(template, name, step): step for step in due[-count:]}.values())
         return steps
 
     def path(self, template: str, name: str, step: int, index: int = 0) -> Path:

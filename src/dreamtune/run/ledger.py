@@ -58,7 +58,7 @@ def write_ledger(run: RunFolder, written: Written) -> None:
 
 
 def _name(run: RunFolder, path: Path) -> str:
-    """Relative, so that a run can be moved or copied."""
+    """The path as the ledger stores it: relative, so that a run can be moved or copied."""
     name = run.relative(path)
     return (name if run.holds(path) else IN_OUTPUT / name).as_posix()
 
@@ -70,7 +70,7 @@ def _path(run: RunFolder, name: str) -> Path:
 
 @dataclass(frozen=True)
 class Ledger:
-    """Whoever uses it holds the run folder's lock."""
+    """Writes into a run and keeps its account. Whoever uses it holds the run folder's lock."""
 
     run: RunFolder
     reporter: Reporter
@@ -112,7 +112,7 @@ class Ledger:
         write_ledger(self.run, written)
 
     def prune(self, paths: Iterable[Path]) -> None:
-        """Deletes what may be deleted of these."""
+        """Deletes those of the paths that the run wrote, are unchanged and never were its result."""
         written = read_ledger(self.run)
         stale = [path for path in set(paths) if path in written.entries and not written.entries[path].handed_over]
         for path in stale:
@@ -121,6 +121,7 @@ class Ledger:
             write_ledger(self.run, written)
 
     def _put(self, draft: Path, path: Path, entry: Entry) -> None:
+        """Notes the draft in the ledger and moves it to the path, having made room there."""
         written = read_ledger(self.run)
         before = written.entries.get(path)
         unchanged = entry.intact(path)
@@ -181,7 +182,7 @@ class Ledger:
 
 
 def _stamps(draft: Path) -> dict[str, Stamp]:
-    """Of the draft's files, which are first made to last. A model's index comes last, as it makes the folder one."""
+    """Flushes the draft's files and returns their stamps. A model's index comes last, as it makes the folder one."""
     files = sorted(make_lasting(draft), key=lambda file: (-len(file.parts), file))
     return {file.relative_to(draft).as_posix(): Stamp.of(file) for file in files}
 

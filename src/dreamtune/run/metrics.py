@@ -18,6 +18,7 @@ from dreamtune.runtime.readback import Readback
 from dreamtune.training.breakdown import ADVICE
 
 MOST_SKIPPED_IN_A_ROW = 25  # more than fp16 needs to halve its loss scale all the way down
+SKIPPED_WHEN_STALLED = 3
 NO_VALIDATION = b'"validation_loss": null'
 
 
@@ -40,10 +41,10 @@ class MetricsLog:
     def __init__(
         self, path: Path, steps: range, reporter: Reporter, trackers: Sequence[Tracker], loss_name: str
     ) -> None:
-        """Keeps the rows from before `steps`. Later ones came after the last checkpoint, and will come again."""
-        kept = path.read_bytes().splitlines(keepends=True)[: steps.start] if path.exists() else []
+        """Cuts the file back to the rows before `steps`. Later ones followed the last checkpoint, and come again."""
+        earlier = path.read_bytes().splitlines(keepends=True)[: steps.start] if path.exists() else []
         with replacing(path) as draft:
-            draft.write_bytes(b"".join(line for line in kept if line.endswith(b"\n")))
+            draft.write_bytes(b"".join(line for line in earlier if line.endswith(b"\n")))
         self._path = path
         self._total = steps.stop
         self._reporter = reporter
@@ -60,12 +61,13 @@ class MetricsLog:
             reporter.progress("Training", steps.start, steps.stop)
 
     def put(self, step: int, lr: float, metrics: Tensor, extra: Mapping[str, float]) -> None:
+        """Queues a step's row. `metrics` is (3,) on the device: the loss, the gradient's norm, and 1 if skipped."""
         self._readback.put((step, lr, extra), metrics)
         self.flush(everything=False)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """First brings the file up to date. What is done in a pause counts towards no step's time."""
+        """Brings the file up to date, and frames work whose time counts for no step."""
         self.flush()
         began = time.perf_counter()
         yield
@@ -73,8 +75,8 @@ class MetricsLog:
 
     @property
     def stalled(self) -> bool:
-        """Updates have stopped, though not yet for long enough to give up."""
-        return self._skipped_in_a_row >= 3
+        """Whether updates have stopped, though not yet for long enough to give up."""
+        return self._skipped_in_a_row >= SKIPPED_WHEN_STALLED
 
     @property
     def seconds_a_step(self) -> float:
@@ -82,8 +84,9 @@ class MetricsLog:
         return self._seconds / max(self._rows, 1)
 
     def flush(self, *, everything: bool = True) -> None:
-        for (number, rate, extra), (loss, norm, skipped) in self._readback.take(everything=everything):
-            self._write(number, rate, loss, norm, bool(skipped), extra)
+        """Writes the rows that the device has delivered. With `everything`, it waits for the rest too."""
+        for (step, lr, extra), (loss, norm, skipped) in self._readback.take(everything=everything):
+            self._write(step, lr, loss, norm, bool(skipped), extra)
         if everything:
             with naming(self._path), self._path.open("ab") as file:
                 os.fsync(file.fileno())

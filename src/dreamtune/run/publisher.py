@@ -26,9 +26,9 @@ class Publisher:
 
     def due(self, step: int) -> bool:
         """Whether the step has files to write, even without a checkpoint."""
-        wanted = self._along_the_way(step, checkpoint=False)
+        files = self._along_the_way(step, checkpoint=False)
         if step != self._start:
-            return bool(wanted)
+            return bool(files)
         # The last attempt may have been cut short, or have ended here and so written no file for the epoch.
         written = read_ledger(self._ledger.run)
         if step == self._settings.steps:
@@ -39,21 +39,25 @@ class Publisher:
                 return written.lacks_result() and result.step not in self._ledger.run.checkpoint_steps()
             if written.lacks_result():
                 return True
-            wanted |= self._published_result() | self._own_result()
-        return step > 0 and not all(written.holds(path, step, self._form(path, wanted[path])) for path in wanted)
+            files |= self._published_result() | self._own_result()
+        return step > 0 and not all(written.holds(path, step, self._form(path, kind)) for path, kind in files.items())
 
     def resumable_steps(self, step: int) -> set[int]:
         """The steps up to this one at which the replaced tool would have a state to resume from."""
         return self._layout.resumable_steps(self._settings.name, step, self._settings.steps)
 
     def publish(self, snapshot: Snapshot, *, checkpoint: bool) -> None:
+        """Writes the step's files, hands over the result if the step is the last, and prunes older files."""
         step = snapshot.step
         files = self._along_the_way(step, checkpoint=checkpoint)
         last = step == self._settings.steps
         if last:  # first, in case the disk fills
             published = [self._write(snapshot, path, kind) for path, kind in self._published_result().items()]
             own = [self._write(snapshot, path, kind) for path, kind in self._own_result().items()]
-            self._ledger.hand_over(Result(step, "last", step, published or own, own if published else []))
+            if published:
+                self._ledger.hand_over(Result(step, "last", step, paths=published, copies=own))
+            else:
+                self._ledger.hand_over(Result(step, "last", step, paths=own))
         for path, kind in files.items():
             if not (last and path in self._published_result()):
                 self._write(snapshot, path, kind)
@@ -68,7 +72,10 @@ class Publisher:
             self._ledger.write(self._path(self._layout.preview, step, index), image.write, step)
 
     def _along_the_way(self, step: int, *, checkpoint: bool) -> dict[Path, Format]:
-        files = dict(self._layout.on_checkpoint if checkpoint else {})
+        """The replaced tool's files of this step, other than its result."""
+        files: dict[str, Format] = {}
+        if checkpoint:
+            files |= self._layout.on_checkpoint
         for series in self._layout.series:
             if series.due(step, self._settings.steps):
                 files |= series.files
@@ -83,7 +90,7 @@ class Publisher:
         return {self._settings.output / name: kind for name, kind in result_files(self._settings).items()}
 
     def _write(self, snapshot: Snapshot, path: Path, kind: Format) -> Path:
-        """Returns where it was written."""
+        """Writes the snapshot at the path, unless it lies there already. Returns where it lies."""
         form = self._form(path, kind)
         written = read_ledger(self._ledger.run)
         if snapshot.step == self._start and written.holds(path, snapshot.step, form):
@@ -97,7 +104,10 @@ class Publisher:
         return self._ledger.write(path, make, snapshot.step, form)
 
     def _form(self, path: Path, kind: Format) -> str:
-        return kind if path in self._own_result() else digest(kind, self._layout.dtype, self._layout.metadata)[:12]
+        """A name for all that decides a file's content apart from the weights."""
+        if path in self._own_result():
+            return kind
+        return digest(kind, self._layout.dtype, self._layout.metadata)[:12]
 
     def _prune(self, series: Series, step: int) -> None:
         if not series.keep:

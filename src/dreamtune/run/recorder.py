@@ -62,7 +62,7 @@ class RunRecords(Records):
             yield
 
     def save(self, snapshot: Snapshot, *, checkpoint: bool) -> None:
-        """The result goes first: if the disk has room for only one of the two, that is the one to have."""
+        """Writes the step's results, and then its checkpoint. If the disk has room for only one, the result wins."""
         resumable = self._publisher.resumable_steps(snapshot.step)
         try:
             self._publisher.publish(snapshot, checkpoint=checkpoint)

@@ -76,7 +76,7 @@ def finish_retiring(run: RunFolder) -> RunFolder | None:
 
 
 def _leaving(written: Written, after: int | None) -> Written:
-    """What belongs to no step, such as the scores and the report, tells of the later work too."""
+    """The part of the ledger that moves. It includes the scores and the report, which tell of the later work too."""
     if after is None:
         return written
     result = written.result if written.result and written.result.length > after else None
@@ -104,7 +104,7 @@ def _known_by_name(run: RunFolder) -> list[Path]:
 
 
 def _link_to_same_drive(folder: Path, twin: Path, name: str) -> None:
-    """Whoever links the checkpoints to another drive has no room for them on this one."""
+    """Links `twin` to a subfolder `name` of a folder that lies on another drive. This one may have no room for it."""
     if folder.is_dir() and folder.stat().st_dev != twin.parent.stat().st_dev:
         with suppress(OSError):  # Windows lets few users make links, and then they are copied
             (folder / name).mkdir()

@@ -66,8 +66,11 @@ def read_status(run: RunFolder) -> Status:
         state = "killed" if reason == KILLED else "failed"
     else:
         state = "stopped"
-    step = max([0, *run.checkpoint_steps(), result.length if result else 0]) if values else 0
-    return Status(values.get("name") or record.get("name") or run.output.name, state, step, steps, reason, result)
+    step = 0
+    if values:
+        step = max([result.length if result else 0, *run.checkpoint_steps()])
+    name = values.get("name") or record.get("name") or run.output.name
+    return Status(name, state, step, steps, reason, result)
 
 
 @contextmanager

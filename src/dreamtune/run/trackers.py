@@ -103,7 +103,7 @@ class WeightsAndBiases:
             self._wandb.teardown()
 
     def abandon(self) -> None:
-        """Python would not exit until wandb's service had finished."""
+        """Kills wandb's service, which Python would otherwise wait for at exit."""
         for service in self._own_services:
             with suppress(psutil.NoSuchProcess):
                 service.kill()
@@ -113,7 +113,7 @@ class WeightsAndBiases:
 
 
 def _wandb_services() -> set[psutil.Process]:
-    """Those that this process has started."""
+    """The wandb services that this process has started."""
     services = set()
     for child in psutil.Process().children():
         with suppress(psutil.Error):

@@ -43,7 +43,7 @@ class Entry:
     handed_over: bool = False  # it is or was the run's result
 
     def own_files(self, path: Path) -> list[Path]:
-        """Those of its files that still lie at the path as they were written."""
+        """The entry's files that still lie at the path as they were written."""
         return [path / name for name, stamp in self.files.items() if stamp.fits(path / name)]
 
     def intact(self, path: Path) -> bool:
@@ -88,13 +88,13 @@ class Written:
         return entry.intact(path)
 
     def intact_result(self) -> list[Path]:
-        """Those of the result's paths and copies that still hold it."""
+        """The result's paths and copies that still hold it."""
         if not self.result:
             return []
         return [path for path in self.result.everything if self.holds(path, self.result.step)]
 
     def moved(self, there: Callable[[Path], Path]) -> "Written":
-        """The same, with each path replaced by what `there` gives for it."""
+        """A copy with each path replaced by what `there` gives for it."""
         result = self.result
         if result:
             result = replace(result, paths=[*map(there, result.paths)], copies=[*map(there, result.copies)])
