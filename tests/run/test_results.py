@@ -377,3 +377,19 @@ def test_a_kill_after_the_result_shows_in_the_report(train, listener, monkeypatc
     status = dreamtune.status(run, reporter=listener)
     assert (status["state"], "without a word" in status["reason"]) == ("finished", True)
     assert "step 2, the last of 2" in report(run)
+
+
+@pytest.mark.parametrize(
+    ("entry", "file"), [("../../mine", "."), ("..//{root}/mine", "."), ("{root}/mine", "."), ("samples", "../../mine")]
+)
+def test_a_ledger_cannot_claim_a_file_outside_its_run(entry, file, train, tmp_path):
+    run = train(steps=1)
+    mine = tmp_path / "mine"
+    mine.write_text("mine")
+    ledger = json.loads((run / "dreamtune-files.json").read_text())
+    stamp = {"size": 4, "modified": 0, "sha256": sha256(mine)}
+    ledger["entries"][entry.format(root=tmp_path.as_posix())] = {"files": {file: stamp}, "step": 1}
+    (run / "dreamtune-files.json").write_text(json.dumps(ledger))
+    train(steps=1, rank=2)
+    assert (run / "previous-1/lora.safetensors").exists()
+    assert mine.read_text() == "mine"

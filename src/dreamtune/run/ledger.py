@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from dreamtune.files import naming, remove_files, scratch
@@ -34,15 +34,23 @@ def read_ledger(run: RunFolder) -> Written:
     record = read_versioned(run.path / LEDGER_FILE, FORMAT)
     if not record:
         return written_before_ledgers(run)
-    entries = {
-        _path(run, name): Entry(**values | {"files": {file: Stamp(**x) for file, x in values["files"].items()}})
-        for name, values in record["entries"].items()
-        if IN_OUTPUT not in PurePosixPath(name).parts[1:] and not Path(name).anchor  # runs are passed around
-    }
-    if not (result := record["result"]):
+    entries = {}
+    for name, values in record["entries"].items():
+        # Runs are passed around, so a ledger may name anything.
+        if _stays_inside(name.removeprefix(f"{IN_OUTPUT}/")) or name == IN_OUTPUT:
+            files = {file: Stamp(**stamp) for file, stamp in values["files"].items() if _stays_inside(file)}
+            entries[_path(run, name)] = Entry(**values | {"files": files})
+    result = record["result"]
+    if not result:
         return Written(entries)
     paths = {kind: [_path(run, name) for name in result[kind]] for kind in ("paths", "copies")}
     return Written(entries, Result(**result | paths))
+
+
+def _stays_inside(name: str) -> bool:
+    """Whether a stored name leads to somewhere within the folder that it is joined to."""
+    path = Path(name)
+    return not path.anchor and ".." not in path.parts
 
 
 def write_ledger(run: RunFolder, written: Written) -> None:
