@@ -20,11 +20,12 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import contenders, standins
 from dreamtune.adapters.methods import make_trainable
 from dreamtune.memory.planner import Planner
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.registry import open_model
 from dreamtune.models.source import Source
 from dreamtune.models.sources.published import SCHEDULER
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.memory import GIB, MemoryPlan
+from dreamtune.runtime.memory import GIB
 from dreamtune.settings import Resolved, Settings
 from dreamtune.settings.recipes import resolve
 from dreamtune.training.objective import Objective

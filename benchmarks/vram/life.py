@@ -15,7 +15,8 @@ import dreamtune
 from benchmarks.vram.card import Card, Trace
 from benchmarks.vram.weightless import weightless
 from dreamtune.memory.planner import Planner
-from dreamtune.runtime.memory import GIB, MemoryPlan
+from dreamtune.models.memory_plan import MemoryPlan
+from dreamtune.runtime.memory import GIB
 
 # Of the photos, in turn. The largest comes twice, so that it fills a batch.
 SHAPES = [(1, 1), (3, 4), (1, 1), (3, 2), (9, 16), (4, 3), (2, 3)]

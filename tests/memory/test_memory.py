@@ -17,11 +17,12 @@ from benchmarks import counts, standins
 from dreamtune import DreamtuneError
 from dreamtune.memory import estimate, generation
 from dreamtune.memory.planner import Planner
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.sd import sd
 from dreamtune.models.sd.vae import decode_in_strips
 from dreamtune.runtime import memory
 from dreamtune.runtime.abilities import ABILITIES
-from dreamtune.runtime.memory import GIB, MemoryPlan
+from dreamtune.runtime.memory import GIB
 from dreamtune.training.eight_bit import round_at_random
 from tests.helpers import distance, identical, losses, relative_error, result
 

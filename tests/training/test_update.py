@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import dreamtune
 from dreamtune.adapters.methods import Trainable
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.settings import Resolved
 from dreamtune.training import step as step_module
 from dreamtune.training.library_optimizers import library_optimizer

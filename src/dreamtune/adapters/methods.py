@@ -16,11 +16,11 @@ from dreamtune.formats.embedding import read_embedding
 from dreamtune.formats.lora import Lora, read_lora_file
 from dreamtune.formats.lora.layers import tensors_of, with_tensors
 from dreamtune.formats.names import embedding_beside
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.model import Model
 from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import TEXT_MODEL, load_network
 from dreamtune.progress.reporter import Reporter
-from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.settings import Resolved, Settings
 from dreamtune.tensors.named import Tensors
 

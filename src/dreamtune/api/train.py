@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from dreamtune.api.conclusion import choose_result, reported
 from dreamtune.distributed.rank import Rank
-from dreamtune.engines.mindspore.limits import refuse_lacking
+from dreamtune.engines.limits import refuse_lacking
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
 from dreamtune.progress.console import reporting

@@ -7,6 +7,7 @@ from dreamtune.dropin.flags import Given
 from dreamtune.dropin.translation import Job
 from dreamtune.errors import DreamtuneError
 from dreamtune.settings import HardwareSettings
+from dreamtune.settings.engines import ENGINES
 
 
 def asked_processes(launch: Given, given: Given) -> int:
@@ -33,7 +34,9 @@ def fit_to_devices(job: Job, launch: Given) -> None:
     allowed = devices(_device(launch, job.cards or launch["gpu_ids"] or "all"))
     # On a CPU processes gain little, and on Windows they would risk a network library for it.
     room = (os.cpu_count() or 1) if allowed[0].type == "cpu" and os.name != "nt" else len(allowed)
-    room = 1 if options.get("engine") == "mindspore" else room
+    engine = ENGINES.get(options.get("engine", "torch"), ENGINES["torch"])  # Settings refuses an unknown name
+    if not engine.allows("processes", room):
+        room = 1
     processes = launched if launched > 1 else max(n for n in range(1, room + 1) if job.processes % n == 0)
     if job.processes % processes:
         raise DreamtuneError(f"The launcher started {processes} processes, and the command asks for {job.processes}.")
@@ -48,7 +51,7 @@ def fit_to_devices(job: Job, launch: Given) -> None:
     elif [device.index for device in allowed] not in ([None], list(range(len(allowed)))):
         options["device"] = f"{allowed[0].type}:{','.join(str(device.index) for device in allowed[:processes])}"
     runtime = Runtime.choose(HardwareSettings(device=str(allowed[Rank.launched().local_rank % len(allowed)])))
-    if options.get("engine") != "mindspore" and not runtime.runs_well_in(options["precision"]):
+    if engine.uses_torch_device and not runtime.runs_well_in(options["precision"]):
         notes.append(f"{runtime.describe()} has no usable {options['precision']}. Training in {runtime.precision}.")
         options["precision"] = "auto"
 

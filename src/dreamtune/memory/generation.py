@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dreamtune.data.images import Size
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.sd.footprint import SLACK, WORKSPACE, Footprint
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.memory import MemoryPlan
 
 ROWS = (8, 4, 1)  # images of 512 x 512 at once
 

@@ -9,11 +9,13 @@ from dreamtune.data.images import Size
 from dreamtune.errors import DreamtuneError
 from dreamtune.memory.estimate import Estimate
 from dreamtune.memory.generation import ROWS
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.model import Model
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.memory import GIB, MemoryPlan
+from dreamtune.runtime.memory import GIB
 from dreamtune.settings import Resolved
+from dreamtune.settings.engines import ENGINES
 
 Numerics = tuple[bool, bool]  # 8-bit moments, bf16 weights
 
@@ -31,6 +33,7 @@ class Planner:
         self._source = source
         self._settings = settings
         self._runtime = runtime
+        self._engine = ENGINES[settings.engine]
         self._full = settings.method == "full"
         self._estimate = Estimate(source, settings, runtime, sizes, chunks)
         self._shapes = len(sizes) * chunks
@@ -115,7 +118,7 @@ class Planner:
         useful = squares * SQUARE // math.prod(self._estimate.footprint.size)
         most = paired * max(settings.batch_size, min(settings.batch_size * settings.accumulate, useful))
         rows = sorted({math.ceil(most / 2**halvings) for halvings in range(most.bit_length() + 1)})
-        if settings.engine == "mindspore":  # the card's memory is not known, so accumulated batches are not joined
+        if not self._engine.uses_torch_device:  # the card's memory is not known, so accumulated batches are not joined
             return [size for size in rows if size <= paired * settings.batch_size]
         return rows
 
@@ -123,13 +126,15 @@ class Planner:
         most = self._estimate.most_recomputed
         if self._settings.gradient_checkpointing:
             return [most]
-        return [0] if self._settings.engine == "mindspore" else range(most + 1)
+        return range(most + 1) if self._engine.allows("gradient_checkpointing", True) else [0]
 
     def _numerics(self) -> list[Numerics]:
         """Those that were asked for, then leaner ones."""
         settings = self._settings
         numerics = [(settings.optimizer == "adamw8bit", False)]
-        has_eight_bit = self._runtime.can.eight_bit and settings.engine != "mindspore" and not settings.shard
+        has_eight_bit = (
+            self._runtime.can.eight_bit and self._engine.allows("optimizer", "adamw8bit") and not settings.shard
+        )
         if self._full and has_eight_bit and "adamw" in settings.optimizer:
             numerics.append((True, False))
             if self._runtime.precision == "bf16" and not settings.ema:

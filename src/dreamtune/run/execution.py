@@ -10,10 +10,12 @@ import torch
 from dreamtune.data.cache import Cache
 from dreamtune.data.examples import Example
 from dreamtune.data.schedule import Schedule
+from dreamtune.engines.registry import engine_factory
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
 from dreamtune.memory.generation import Generation
 from dreamtune.memory.planner import STEP_DOWN, Numerics, Planner
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.registry import open_model
 from dreamtune.models.sources.prediction import check_prediction
 from dreamtune.progress.stopping import Watch
@@ -27,7 +29,6 @@ from dreamtune.run.state import note_activity
 from dreamtune.runtime.device import tf32_products
 from dreamtune.runtime.memory import (
     GIB,
-    MemoryPlan,
     budget_bytes,
     capped,
     free_bytes,
@@ -99,7 +100,7 @@ class _Attempt:
         keeping = keeping_records(plan, start, watch) if self._world.is_main else nullcontext(Records())
         with capped(plan.runtime, self._budget - memory.outside_allocator), keeping as records:
             self._announce()
-            trainer = Trainer(model, schedule, cache, settings, records, watch, resumption)
+            trainer = Trainer(model, schedule, cache, settings, records, watch, resumption, engine_factory(settings))
             self._planner.apply_recomputation(model)
             trainer.warm_up()
             self._world.wait()  # on the host, where a process that has failed by now is missed

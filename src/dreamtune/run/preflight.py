@@ -8,7 +8,7 @@ from dreamtune.data.dataset import Dataset, read_dataset, refuse_broken
 from dreamtune.data.schedule import epoch_length
 from dreamtune.data.views import Framing
 from dreamtune.data.wording import completed, word_pattern
-from dreamtune.engines.mindspore.limits import refuse_lacking
+from dreamtune.engines.limits import refuse_lacking
 from dreamtune.errors import DreamtuneError, counted, listed
 from dreamtune.files import cache_root, check_writable, user_path
 from dreamtune.models.source import Source
@@ -23,6 +23,7 @@ from dreamtune.run.layout import Layout
 from dreamtune.run.plan import Group, Plan
 from dreamtune.run.starting import read_start, review_start, settings_from_start
 from dreamtune.settings import Resolved, Settings
+from dreamtune.settings.engines import ENGINES
 from dreamtune.settings.presets import PLAIN
 from dreamtune.settings.recipes import held_out, resolve
 
@@ -93,13 +94,13 @@ def _patterns_leave_out_text(source: Source, settings: Resolved) -> bool:
 
 def _runtime(given: Settings, world: "World | None") -> "Runtime":
     # Importing torch takes seconds, so the likelier mistakes are reported first.
-    from dreamtune.engines.mindspore import host
+    from dreamtune.engines.registry import start_engine
     from dreamtune.runtime.device import Runtime
     from dreamtune.runtime.installation import eight_bit_problem, idle_card_problem
     from dreamtune.training.library_optimizers import check_optimizer
 
-    if given.engine == "mindspore":
-        return host.start(given)
+    if not ENGINES[given.engine].uses_torch_device:
+        return start_engine(given)
     # It tries the first card, on which the other processes must leave no context.
     if given.device == "auto" and not (world and world.local_rank) and (problem := idle_card_problem()):
         raise DreamtuneError(f"{problem}\nOr add --device cpu to train without the card, which is far slower.")

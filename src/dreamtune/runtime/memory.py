@@ -3,63 +3,19 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import psutil
 import torch
 
 from dreamtune.distributed.world import World
-from dreamtune.errors import DreamtuneError, counted
+from dreamtune.errors import DreamtuneError
 from dreamtune.runtime.device import Runtime
 
 GIB = 2**30
 # What PyTorch's allocator does not see. These are allowances, and no card has confirmed them.
 RESERVE = 0.5 * GIB  # kernels, which load on first use, and the windows that open while training runs
-GRAPH_BYTES = 40 * 2**20  # the driver's copy of one graph
 # The driver, cuBLAS, cuDNN and cuSOLVER each have their own words, and none raises OutOfMemoryError.
 OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC(ATION)?_FAILED")
-
-
-@dataclass(frozen=True)
-class MemoryPlan:
-    micro_batch: int = 1  # images in one pass
-    recomputed: int = 0  # how many blocks are checkpointed, largest first
-    graphs: int = 0  # how many shapes of batch may be captured
-    eager_beside_graphs: bool = False  # whether there is room for a pass outside the graphs' memory
-    keep_attention: bool = False  # on a CPU, the attention probabilities are kept for the backward pass
-    offload: bool = False  # fp32 weights, gradients and moments lie in system memory
-    sharded: bool = False  # each process holds a part of them
-    eight_bit: bool = False
-    bf16_weights: bool = False
-    previews: bool = True
-    images_at_once: int = 4  # images of 512 x 512 drawn at once
-    decode_in_strips: bool = False
-    decode_alone: bool = False  # the UNet is released before the VAE decodes
-    peak: float = 0  # estimated bytes on the device
-    training_peak: float = 0  # the same, once the images and captions are encoded
-    host: float = 0  # and in system memory, with offload
-
-    @property
-    def outside_allocator(self) -> int:
-        """The bytes of `peak` that the driver takes: a graph for each shape, and one for the update."""
-        return GRAPH_BYTES * (self.graphs + 1) if self.graphs else 0
-
-    def batch_to_generate(self, size: tuple[int, int]) -> int:
-        return max(1, self.images_at_once * 512 * 512 // (size[0] * size[1]))
-
-    def describe(self) -> str:
-        measures = {
-            f"{counted(self.micro_batch, 'image')} a pass": True,
-            "CUDA graphs": self.graphs,
-            f"{counted(self.recomputed, 'block')} recomputed": self.recomputed,
-            "weights and optimizer sharded": self.sharded,
-            "previews decoded in strips": self.previews and self.decode_in_strips,
-            "no room for previews": not self.previews,
-            f"the optimizer in {self.host / GIB:.1f} GiB of system memory": self.offload,
-            "8-bit moments (changes the numerics)": self.eight_bit,
-            "bf16 weights, rounded at random (changes the numerics)": self.bf16_weights,
-        }
-        return ", ".join(words for words, taken in measures.items() if taken)
 
 
 def free_host_bytes(runtime: Runtime) -> float:
@@ -108,9 +64,9 @@ class SharedOutOfMemoryError(torch.OutOfMemoryError):
 
 
 @contextmanager
-def running_out_together(world: World, plan: MemoryPlan) -> Iterator[None]:
+def running_out_together(world: World, sharded: bool) -> Iterator[None]:
     """If one process runs out of memory within this, all raise, so that the leader can save and does not wait."""
-    if world.size == 1 or plan.sharded:  # other shards wait inside a pass, where no word can reach them
+    if world.size == 1 or sharded:  # other shards wait inside a pass, where no word can reach them
         yield
         return
     ran_out = False

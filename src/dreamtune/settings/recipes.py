@@ -10,6 +10,7 @@ from typing import Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.settings import presets
+from dreamtune.settings.engines import ENGINES
 from dreamtune.settings.method import Layers
 from dreamtune.settings.optimization import Schedule
 from dreamtune.settings.shared import Concept
@@ -66,7 +67,7 @@ def _preset_recipe(settings: Settings, family: str, images: int) -> Recipe:
         alpha_share=presets.ALPHA_SHARE,
         layers=preset.layers,
         lora_init="normal" if lokr else "uniform",  # as in kohya, on which these learning rates were found
-        train_text_encoder=preset.train_text_encoder and settings.engine == "torch",
+        train_text_encoder=preset.train_text_encoder and ENGINES[settings.engine].allows("train_text_encoder", True),
         text_share=presets.TEXT_SHARE,
         schedule="cosine",
     )

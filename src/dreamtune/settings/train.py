@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.settings.engines import EngineName
 from dreamtune.settings.method import Layers, Method
 from dreamtune.settings.optimization import Optimization, Schedule
 from dreamtune.settings.options import option
@@ -83,7 +84,7 @@ class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
     shard: bool = option(
         False, HARDWARE, "Spread the model over the processes, even if it fits each.", free=True, needs="method=full"
     )
-    engine: Literal["torch", "mindspore"] = option("torch", HARDWARE, "What runs the training step.", free=True)
+    engine: EngineName = option("torch", HARDWARE, "What runs the training step.", free=True)
     gradient_checkpointing: bool = option(False, HARDWARE, "Recompute every block, even with room to spare.", free=True)
     tf32: bool = option(False, HARDWARE, "Let an NVIDIA card round fp32 products to TF32.", free=True)
     eager: bool = option(False, HARDWARE, "Do not capture the step in a CUDA graph.", free=True)

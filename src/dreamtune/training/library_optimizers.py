@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from dreamtune.errors import DreamtuneError, first_line
-from dreamtune.runtime.memory import MemoryPlan
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.settings import Settings
 from dreamtune.settings.options import flag
 

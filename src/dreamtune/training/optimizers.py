@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from dreamtune.adapters.methods import TOKEN
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.runtime.abilities import abilities
-from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.settings import Resolved
 from dreamtune.tensors.named import Tensors, overwrite
 from dreamtune.training.joining import joined, neighbours

@@ -40,7 +40,7 @@ class StepRunner:
         unforeseen = self.graphs and any(shapes(batch) not in self.graphs for batch in batches)
         if unforeseen and not self._plan.eager_beside_graphs:
             self._give_up("a new shape of batch has come, and there is no room for it beside the graphs")
-        with running_out_together(self._step.runtime.world, self._plan):
+        with running_out_together(self._step.runtime.world, self._plan.sharded):
             self._accumulate(batches[:-1])
             with self.gradient_sync.last_pass():
                 self._accumulate(batches[-1:], eager=self.gradient_sync.overlaps)

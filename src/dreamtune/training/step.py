@@ -8,8 +8,8 @@ from torch import Tensor
 
 from dreamtune.adapters.methods import Trainable
 from dreamtune.errors import DreamtuneError
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.settings import Resolved
 from dreamtune.tensors.named import Tensors, overwrite, prefixed, under
 from dreamtune.training.optimizers import gradients, is_text, make_optimizer

@@ -24,6 +24,7 @@ from dreamtune.training.batcher import Batcher
 from dreamtune.training.breakdown import Health
 from dreamtune.training.checkpoints import Resumption
 from dreamtune.training.encodings import Encodings
+from dreamtune.training.engine import EngineFactory
 from dreamtune.training.exports import Snapshot
 from dreamtune.training.objective import Objective
 from dreamtune.training.previews import Previews
@@ -44,6 +45,7 @@ class Trainer:
         records: Records,
         watch: Watch,
         resumption: Resumption,
+        make_engine: EngineFactory | None = None,
     ) -> None:
         """Gets ready to take the steps that are left."""
         start = resumption.step
@@ -73,10 +75,8 @@ class Trainer:
         self._taken = start
         self._saved = start
         self.engine = None
-        if settings.engine == "mindspore":
-            from dreamtune.engines.mindspore.engine import Engine
-
-            self.engine = Engine(self.step, loss, trainable.leaves, model, settings, watch)
+        if make_engine:
+            self.engine = make_engine(self.step, loss, trainable.leaves, model, settings, watch)
 
     def warm_up(self) -> None:
         """Tries the largest batch first, so that a run which starts also finishes. Then captures the step."""
@@ -158,7 +158,7 @@ class Trainer:
 
     def _validation_loss(self) -> float:
         runtime = self.model.runtime
-        with running_out_together(runtime.world, self.model.plan), self.step.result_in_place(), torch.no_grad():
+        with running_out_together(runtime.world, self.model.plan.sharded), self.step.result_in_place(), torch.no_grad():
             own = sum(self._loss(runtime.send(batch)).item() for batch in self.batcher.validation_batches())
         return float(sum(self._world.gather(own)))
 

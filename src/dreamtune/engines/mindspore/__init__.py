@@ -1,1 +1,1 @@
-"""Runs the training step in MindSpore. Only `limits` and `host` may be imported before `host.start` has run."""
+"""Runs the training step in MindSpore. Only `host` may be imported before `host.start` has run."""

@@ -24,7 +24,7 @@ COUNT = "optimizer/{}/step"
 COUNTERS = ("updates", "peak_norms", "loss_scale", "clean_steps")
 
 
-class Engine:
+class MindSporeEngine:
     def __init__(
         self, step: Step, loss: Loss, leaves: Tensors, model: Model, settings: Resolved, reporter: Reporter
     ) -> None:

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from dreamtune.data.images import Size
 from dreamtune.hub.silence import import_quietly, quiet
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.sd import clip, unet
 from dreamtune.models.sd.tokens import CHUNK, Extended, Tokenizer
 from dreamtune.models.sd.vae import decode_in_strips
@@ -19,7 +20,6 @@ from dreamtune.models.sources.loading import load_network
 from dreamtune.runtime.attention import attend_in_chunks
 from dreamtune.runtime.cpu_layers import choose_kernels
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.memory import MemoryPlan
 from dreamtune.runtime.modules import move_as_one_block
 from dreamtune.tensors.named import Tensors
 

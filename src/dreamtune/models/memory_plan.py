@@ -1,0 +1,65 @@
+"""How a model is laid out and run so that it fits its device. `dreamtune.memory` chooses the plan."""
+
+from dataclasses import dataclass
+
+from dreamtune.errors import counted
+from dreamtune.runtime.memory import GIB
+
+GRAPH_BYTES = 40 * 2**20  # the driver's copy of one graph; an allowance that no card has confirmed
+STANDARD_PIXELS = 512 * 512
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    # Training
+    micro_batch: int = 1  # images in one pass
+    recomputed: int = 0  # how many blocks are checkpointed, largest first
+    graphs: int = 0  # how many shapes of batch may be captured
+    eager_beside_graphs: bool = False  # whether there is room for a pass outside the graphs' memory
+    keep_attention: bool = False  # on a CPU, the attention probabilities are kept for the backward pass
+    offload: bool = False  # fp32 weights, gradients and moments lie in system memory
+    sharded: bool = False  # each process holds a part of them
+    eight_bit: bool = False  # the optimizer's moments take 8 bits each
+    bf16_weights: bool = False  # the weights learn in bf16, with no fp32 copy
+    previews: bool = True  # whether there is room for them
+
+    # Generating
+    images_at_once: int = 4  # counted in images of STANDARD_PIXELS
+    decode_in_strips: bool = False
+    decode_alone: bool = False  # the denoiser is released before the VAE decodes
+
+    # Estimates, in bytes
+    peak: float = 0  # on the device
+    training_peak: float = 0  # on the device, once the images and captions are encoded
+    host: float = 0  # in system memory, with offload
+
+    @property
+    def outside_allocator(self) -> int:
+        """The bytes of `peak` that the driver takes: a graph for each shape, and one for the update."""
+        return GRAPH_BYTES * (self.graphs + 1) if self.graphs else 0
+
+    def batch_to_generate(self, size: tuple[int, int]) -> int:
+        """Returns how many images of this width and height to generate at once."""
+        width, height = size
+        return max(1, self.images_at_once * STANDARD_PIXELS // (width * height))
+
+    def describe(self) -> str:
+        """Returns the plan in words, for the line that a run prints as it starts."""
+        measures = [f"{counted(self.micro_batch, 'image')} a pass"]
+        if self.graphs:
+            measures.append("CUDA graphs")
+        if self.recomputed:
+            measures.append(f"{counted(self.recomputed, 'block')} recomputed")
+        if self.sharded:
+            measures.append("weights and optimizer sharded")
+        if not self.previews:
+            measures.append("no room for previews")
+        elif self.decode_in_strips:
+            measures.append("previews decoded in strips")
+        if self.offload:
+            measures.append(f"the optimizer in {self.host / GIB:.1f} GiB of system memory")
+        if self.eight_bit:
+            measures.append("8-bit moments (changes the numerics)")
+        if self.bf16_weights:
+            measures.append("bf16 weights, rounded at random (changes the numerics)")
+        return ", ".join(measures)
