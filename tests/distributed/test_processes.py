@@ -74,7 +74,7 @@ def test_a_full_fine_tune_on_three_processes_equals_one_and_moves_between_counts
 
 
 def test_buckets_are_sent_while_the_backward_pass_goes_on(trainer, monkeypatch):
-    from dreamtune.distributed import gradient_sync as gradient_sync
+    from dreamtune.distributed import gradient_sync
 
     class Pair(World):
         def group(self, device):
@@ -95,7 +95,7 @@ def test_buckets_are_sent_while_the_backward_pass_goes_on(trainer, monkeypatch):
     first_layer = [step.weights["unet.conv_in.weight"]]
     step.accumulate(batch)
     expected = [2 * weight.grad for weight in step.weights.values()]
-    overlapped = gradient_sync.OverlappedGradientSync(ours._trainable, step.tallies, Pair(size=2))
+    overlapped = gradient_sync.OverlappedGradientSync(step.weights, ours._trainable.leaves, step.tallies, Pair(size=2))
     for _ in range(2):
         step.clear()
         sent.clear()

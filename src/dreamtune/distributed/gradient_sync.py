@@ -1,101 +1,135 @@
-"""Data parallelism: adds up every process's gradients. The rows' weights already make that sum the mean."""
+"""Data parallelism: adds up every process's gradients. The samples' loss weights already make that sum the mean."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dreamtune.adapters.methods import Trainable
 from dreamtune.distributed.world import World
+from dreamtune.tensors.named import Tensors
 
 BUCKET_BYTES = 2**26
 
 
 class GradientSync:
-    """Sends a few flat buffers after the last pass, between the captured passes and the captured update."""
+    """All-reduces a few flat buffers in place, between the captured passes and the captured update."""
 
-    overlaps = False
+    overlaps = False  # whether it sends during the last pass
 
     def __init__(self, buffers: Sequence[Tensor], world: World) -> None:
-        self.buffers, self._world = list(buffers), world
+        self.buffers = list(buffers)
+        self._world = world
         self._groups = [world.group(buffer.device) for buffer in buffers]
-        self._order = list(range(len(buffers)))  # the same in every process
-        self._sent: list[Any] = []
+        self._send_order = list(range(len(buffers)))  # the same in every process
+        self._sent: list[Any] = []  # a handle for each all-reduce of this step
 
     @contextmanager
     def last_pass(self) -> Iterator[None]:
+        """Surrounds a step's last forward and backward pass."""
         yield
 
     def finish(self) -> None:
-        while len(self._sent) < len(self._order):
+        """Sends the buffers that have not been sent, and waits for all the sums."""
+        while len(self._sent) < len(self.buffers):
             self._send_next()
-        for work in self._sent:
-            work.wait()
+        for handle in self._sent:
+            handle.wait()
         self._sent = []
 
+    def _next_buffer(self) -> int:
+        return self._send_order[len(self._sent)]
+
     def _send_next(self) -> None:
-        index = self._order[len(self._sent)]
+        index = self._next_buffer()
         self._sent.append(dist.all_reduce(self.buffers[index], group=self._groups[index], async_op=True))
 
 
 class OverlappedGradientSync(GradientSync):
-    """Sends each bucket while the last backward pass goes on. That needs hooks, so that pass is never a replay."""
+    """Sends each bucket of gradients while the last backward pass goes on. That needs hooks, so it is never a replay.
+
+    The first step only notes the order in which the buckets fill. Later steps send in the main process's order.
+    """
 
     overlaps = True
 
-    def __init__(self, trainable: Trainable, tallies: Tensor, world: World) -> None:
-        buckets: list[list[str]] = [[]]
-        for name in trainable.weights:
-            if sum(trainable.weights[other].nbytes for other in buckets[-1]) >= BUCKET_BYTES:
-                buckets.append([])
-            buckets[-1].append(name)
-            trainable.leaves[name].register_post_accumulate_grad_hook(partial(self._ready, len(buckets) - 1))
-        flat = [_flat_gradients([trainable.weights[name] for name in names]) for names in buckets]
-        super().__init__([*flat, tallies], world)
-        self._sizes = [len(names) for names in buckets]
-        self._waiting: list[int] = []
-        self._completed: list[int] | None = []  # the order of the first step, which later ones send in
+    def __init__(self, weights: Mapping[str, nn.Parameter], leaves: Tensors, tallies: Tensor, world: World) -> None:
+        buckets = _buckets(weights)
+        buffers = []
+        for index, names in enumerate(buckets):
+            buffers.append(_flatten_gradients([weights[name] for name in names]))
+            for name in names:
+                leaves[name].register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+        super().__init__([*buffers, tallies], world)
+        self._bucket_sizes = [len(names) for names in buckets]
+        self._awaited: list[int] = []  # how many gradients each buffer still lacks; empty outside the last pass
+        self._first_step = True
+        self._fill_order: list[int] = []
 
     @contextmanager
     def last_pass(self) -> Iterator[None]:
-        self._waiting = [*self._sizes, 1]
+        # No hook counts the tallies down, so they wait for `finish`: the loss is added after the backward pass.
+        self._awaited = [*self._bucket_sizes, 1]
         yield
-        self._waiting = []
+        self._awaited = []
 
     def finish(self) -> None:
         super().finish()
-        if self._completed is not None:
-            self._order = list(dict.fromkeys(self._world.gather(self._completed)[0] + self._order))
-            self._completed = None
+        if self._first_step:
+            filled = self._world.gather(self._fill_order)[0]
+            never_filled = [index for index in self._send_order if index not in filled]
+            self._send_order = filled + never_filled
+            self._first_step = False
 
-    def _ready(self, bucket: int, _: Tensor) -> None:
-        if not self._waiting:
+    def _on_gradient(self, bucket: int, _: Tensor) -> None:
+        if not self._awaited:
             return
-        self._waiting[bucket] -= 1
-        if self._completed is not None:
-            self._completed += [bucket] * (not self._waiting[bucket])
-        else:
-            while not self._waiting[self._order[len(self._sent)]]:
-                self._send_next()
+        self._awaited[bucket] -= 1
+        if self._first_step:
+            if self._awaited[bucket] == 0:
+                self._fill_order.append(bucket)
+            return
+        while self._awaited[self._next_buffer()] == 0:
+            self._send_next()
 
 
-def _flat_gradients(weights: Sequence[nn.Parameter]) -> Tensor:
-    flat = weights[0].new_zeros(sum(map(torch.numel, weights)))
-    for weight, piece in zip(weights, flat.split([weight.numel() for weight in weights]), strict=True):
+def _buckets(weights: Tensors) -> list[list[str]]:
+    """The weights' names in order, cut into lists that each hold about `BUCKET_BYTES`."""
+    buckets: list[list[str]] = [[]]
+    bytes_in_last = 0
+    for name, weight in weights.items():
+        if bytes_in_last >= BUCKET_BYTES:
+            buckets.append([])
+            bytes_in_last = 0
+        buckets[-1].append(name)
+        bytes_in_last += weight.nbytes
+    return buckets
+
+
+def _flatten_gradients(weights: Sequence[nn.Parameter]) -> Tensor:
+    """Returns one flat buffer of zeros, and makes each weight's gradient a view of it."""
+    sizes = [weight.numel() for weight in weights]
+    buffer = weights[0].new_zeros(sum(sizes))
+    for weight, piece in zip(weights, buffer.split(sizes), strict=True):
         weight.grad = piece.as_strided(weight.shape, weight.stride())
-    return flat
+    return buffer
 
 
 def make_gradient_sync(
-    trainable: Trainable, tallies: Tensor, world: World, *, full: bool, sharded: bool
+    weights: Mapping[str, nn.Parameter], leaves: Tensors, tallies: Tensor, world: World, *, full: bool, sharded: bool
 ) -> GradientSync:
-    """`tallies` are added up too. Sharding exchanges the gradients itself."""
-    if world.size == 1 or sharded:
-        return GradientSync([tallies] * sharded, world)
+    """The way of adding up gradients that suits a run. `tallies`, which holds the loss, is added up too.
+
+    `weights` are what the optimizer updates, and `leaves` the tensors whose gradients autograd fills. In a `full`
+    fine-tune both have the same names. An adapter has a few leaves, each a flat buffer of many weights.
+    """
+    if sharded:  # FSDP exchanges the gradients itself
+        return GradientSync([tallies], world)
+    if world.size == 1:
+        return GradientSync([], world)
     if full:
-        return OverlappedGradientSync(trainable, tallies, world)
-    return GradientSync([*(leaf.grad for leaf in trainable.leaves.values() if leaf.grad is not None), tallies], world)
+        return OverlappedGradientSync(weights, leaves, tallies, world)
+    gradients = [leaf.grad for leaf in leaves.values() if leaf.grad is not None]
+    return GradientSync([*gradients, tallies], world)

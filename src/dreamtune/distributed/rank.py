@@ -14,13 +14,16 @@ class Rank:
 
     @classmethod
     def launched(cls) -> Self:
-        """As torchrun and accelerate launch announce it. Without a launcher, a process is alone."""
-        told = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
-        if not (told[0].isdigit() and told[1].isdigit()):
+        """The rank that torchrun or accelerate launch has put in the environment, or that of a lone process."""
+        rank = os.environ.get("RANK", "")
+        size = os.environ.get("WORLD_SIZE", "")
+        if not (rank.isdigit() and size.isdigit()):
             return cls()
-        return cls(int(told[0]), int(told[1]), int(told[2] or 0), int(told[3] or 1))
+        local_rank = os.environ.get("LOCAL_RANK") or 0
+        local_size = os.environ.get("LOCAL_WORLD_SIZE") or 1
+        return cls(int(rank), int(size), int(local_rank), int(local_size))
 
     @property
     def is_main(self) -> bool:
-        """The leader alone reads and writes the run folder, so machines need share no disk."""
+        """Whether this is the one process that reads and writes the run folder. Machines need share no disk."""
         return self.rank == 0

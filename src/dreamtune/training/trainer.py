@@ -68,7 +68,9 @@ class Trainer:
         learning = trainable.leaves if plan.sharded else trainable.weights
         watch.say(f"{sum(weight.numel() for weight in learning.values()):,} trainable parameters")
         full = settings.method == "full"
-        gradient_sync = make_gradient_sync(trainable, self.step.tallies, self._world, full=full, sharded=plan.sharded)
+        gradient_sync = make_gradient_sync(
+            trainable.weights, trainable.leaves, self.step.tallies, self._world, full=full, sharded=plan.sharded
+        )
         self.runner = StepRunner(self.step, watch, gradient_sync)
         self._taken = start
         self._saved = start
