@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from dreamtune import Reporter
-from dreamtune.api.check import read_group, typical_views
+from dreamtune.data.framed import read_framed
 from dreamtune.evaluation.encoders import Dino
 from dreamtune.hub.pretrained import load_pretrained
 from dreamtune.settings import Concept
@@ -26,7 +26,7 @@ def main(words: Sequence[str] | None = None) -> None:
     dino = load_pretrained(options.dino_model, partial(Dino, device=torch.device("cpu")))
     subjects = {}
     for folder in sorted(filter(Path.is_dir, options.folder.glob("[!.]*"))):
-        views = typical_views(read_group(Concept(data=str(folder)), 0, Reporter()))
+        views = read_framed(Concept(data=str(folder)), 0, Reporter()).typical_views()
         subjects[folder.name] = dino.pictures(view.render() for view in views)
     if len(subjects) < 2 or min(map(len, subjects.values())) < 2:
         parser.error("it takes two subjects or more, each with two photos or more")

@@ -3,7 +3,6 @@
 import errno
 import os
 import re
-from collections.abc import Sequence
 
 PAGING_FILE_TOO_SMALL = 1455
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -17,16 +16,6 @@ SURROGATE = re.compile(r"[\ud800-\udfff]")  # how Python keeps a byte that it co
 
 class DreamtuneError(Exception):
     """Something the user can put right. The message says what, and is shown without a traceback."""
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def listed(items: Sequence[str], most: int = 20) -> str:
-    """Indented lines to follow a message that ends in a colon."""
-    rest = [f"and {len(items) - most:,} more"] if len(items) > most else []
-    return "".join(f"\n  {item}" for item in [*items[:most], *rest])
 
 
 def first_line(error: BaseException) -> str:

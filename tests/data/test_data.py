@@ -34,7 +34,7 @@ def captions(data, **options):
 
 def as_trained(folder):
     (example,) = read(folder, prompt="x")
-    return example.size, Framing((64, 64), 8, Concept()).views(example)[0].render()
+    return example.size, Framing.without_model(Concept(), 64).views(example)[0].render()
 
 
 @pytest.fixture

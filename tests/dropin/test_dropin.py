@@ -214,7 +214,7 @@ def test_the_sdxl_scripts(old, tiny, captioned, command, files):
 
 
 def test_shivams_concepts_are_paired_with_their_own_class_images(old, listener, photos, monkeypatch):
-    from dreamtune.data.schedule import Schedule
+    from dreamtune.data.order import SampleOrder
 
     concepts = [
         {
@@ -226,9 +226,9 @@ def test_shivams_concepts_are_paired_with_their_own_class_images(old, listener, 
         for kind in ("star", "circle")
     ]
     Path("concepts.json").write_text(json.dumps(concepts), encoding="utf-16")
-    pairs, rows = set(), Schedule.samples
+    pairs, rows = set(), SampleOrder.samples
     monkeypatch.setattr(
-        Schedule, "samples", lambda *args: (made := rows(*args), pairs.add(tuple(row.caption for row in made)))[0]
+        SampleOrder, "samples", lambda *args: (made := rows(*args), pairs.add(tuple(row.caption for row in made)))[0]
     )
     out = old(
         "train_dreambooth.py --pretrained_model_name_or_path=miniature --concepts_list=concepts.json --output_dir=out "

@@ -183,7 +183,7 @@ def test_editing_never_costs_a_caption_that_is_kept_elsewhere(photos):
 def test_a_thumbnail_is_what_training_sees(photos, tmp_path):
     concept = Concept(data=str(photos), crop="center")
     dumped = dreamtune.check(photos, crop="center", resolution=384, dump=tmp_path / "dump", json=True)["images"][3]
-    shown = thumbnail(Album(concept).entries[3], Framing((384, 384), 8, concept))
+    shown = thumbnail(Album(concept).entries[3], Framing.without_model(concept, 384))
     assert distance(Image.open(BytesIO(shown)), Image.open(dumped["dump"])) < 2
 
 

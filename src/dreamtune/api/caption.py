@@ -14,10 +14,11 @@ from dreamtune.data.dataset import refuse_broken
 from dreamtune.data.examples import Example, in_threads, inspect
 from dreamtune.data.folder import SIDE_CARS, Folder
 from dreamtune.data.images import EXTENSIONS, decode, to_srgb
-from dreamtune.errors import DreamtuneError, counted, listed
+from dreamtune.errors import DreamtuneError
 from dreamtune.files import check_writable, remove_drafts, replacing, user_path
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.wording import counted, listed
 from dreamtune.settings import Concept
 from dreamtune.settings.caption import CaptionSettings
 

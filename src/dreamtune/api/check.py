@@ -3,27 +3,22 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
-
-from dreamtune.data.dataset import read_dataset, refuse_broken
+from dreamtune.data.dataset import refuse_broken
 from dreamtune.data.examples import Skipped, in_threads
-from dreamtune.data.sheets import sheet, spaced
-from dreamtune.data.views import Framing, View, on_grid
-from dreamtune.errors import DreamtuneError, counted, listed
+from dreamtune.data.framed import FramedDataset, read_framed
+from dreamtune.data.sheets import contact_sheet
+from dreamtune.data.views import View
+from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, check_writable, digest, replacing, user_path
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.wording import counted, listed
 from dreamtune.run.destination import refuse_inside
-from dreamtune.run.plan import Group
 from dreamtune.settings import CheckSettings, Concept
 from dreamtune.settings.file import gather_settings
-
-STRIDE, RESOLUTION = 8, 512
-MOST_ON_SHEET, CELL = 96, 160
 
 
 def check(
@@ -45,8 +40,8 @@ def check(
             for concept in concepts:
                 refuse_inside(folder, "the images", user_path(concept.data), "the data")
             check_writable(folder)
-        groups = [read_group(concept, seed, reporter) for concept in concepts]
-        views = [view for group in groups for view in typical_views(group)]
+        groups = [read_framed(concept, seed, reporter) for concept in concepts]
+        views = [view for group in groups for view in group.typical_views()]
         dumps = _dump(views, settings.dump, reporter) if settings.dump else [None] * len(views)
         skipped = [item for group in groups for item in group.dataset.skipped]
         report = {
@@ -76,15 +71,6 @@ def _concepts(settings: CheckSettings, config: str | Path | None, given: dict[st
     return training.each_concept(), training.seed
 
 
-def read_group(concept: Concept, seed: int, reporter: Reporter) -> Group:
-    size = on_grid(concept.resolution or RESOLUTION, concept.height, STRIDE)
-    return Group(read_dataset(concept, seed, reporter), Framing(size, STRIDE, concept))
-
-
-def typical_views(group: Group) -> list[View]:
-    return [group.framing.typical_view(example) for example in group.dataset.examples]
-
-
 def _described(view: View, dump: Path | None) -> dict[str, Any]:
     entry, (width, height) = view.example.entry, view.size
     caption = next(iter(entry.captions), "")
@@ -103,9 +89,9 @@ def _dump(views: Sequence[View], folder: Path, reporter: Reporter) -> Sequence[P
     return list(reporter.track("Writing images", in_threads(write, range(len(views))), len(views)))
 
 
-def _tell(group: Group, reporter: Reporter) -> None:
+def _tell(group: FramedDataset, reporter: Reporter) -> None:
     dataset = group.dataset
-    reporter.plan({"Data": group.concept.data} | group.rows(most_shapes=100))
+    reporter.plan({"Data": group.concept.data} | group.summary(max_shapes=100))
     captions = Counter(" | ".join(example.entry.captions) for example in dataset.examples if example.entry.captions)
     if captions:
         reporter.say("Final captions:" + listed([f'{uses:,} x "{text}"' for text, uses in captions.most_common()]))
@@ -123,15 +109,3 @@ def _write_sheet(views: Sequence[View], path: Path | None) -> Path:
     with replacing(path) as draft:
         contact_sheet(views).save(draft, "PNG")
     return path
-
-
-def contact_sheet(views: Sequence[View], most: int = MOST_ON_SHEET) -> Image.Image:
-    shown, buckets = spaced(views, most), Counter(view.size for view in views)
-    shrink = partial(ImageOps.contain, size=(CELL, CELL))
-    pictures = list(in_threads(lambda view: shrink(view.render()), shown))
-    sections = [
-        (f"{width}x{height}: {counted(total, 'image')}", found)
-        for (width, height), total in buckets.most_common()
-        if (found := [picture for picture, view in zip(pictures, shown, strict=True) if view.size == (width, height)])
-    ]
-    return sheet(sections, CELL, min(8, max(2, *(len(found) for _, found in sections))))

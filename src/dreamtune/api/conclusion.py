@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dreamtune.api.check import contact_sheet, typical_views
+from dreamtune.data.sheets import contact_sheet
 from dreamtune.errors import first_line
 from dreamtune.progress.stopping import Stopped, Watch
 from dreamtune.report import write_report
@@ -67,7 +67,7 @@ def _write_sheet(plan: Plan, watch: Watch) -> None:
     data = data_digest(plan.datasets)
     # Until the claim, the folder may still be another run's.
     if plan.run.identity().get("data") == data and not read_ledger(plan.run).holds(path, None, data):
-        views = [view for group in plan.groups for view in typical_views(group)]
+        views = [view for group in plan.groups for view in group.typical_views()]
         sheet = contact_sheet(views, MOST_ON_SHEET)
         Ledger(plan.run, watch).write(path, lambda draft: sheet.save(draft, quality=80), form=data)
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dreamtune.api.check import read_group, typical_views
 from dreamtune.data.dataset import read_dataset
-from dreamtune.errors import DreamtuneError, listed
+from dreamtune.data.framed import FramedDataset, read_framed
+from dreamtune.errors import DreamtuneError
 from dreamtune.evaluation.generating import Gallery
 from dreamtune.evaluation.prompts import Subject, Trial, trials_for
 from dreamtune.evaluation.rule import LOSS, recommend
@@ -18,6 +18,7 @@ from dreamtune.files import user_path
 from dreamtune.models.sources.prediction import with_prediction
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.wording import listed
 from dreamtune.report import write_report
 from dreamtune.run.finding import moved_out, named_run, unlinked
 from dreamtune.run.folder import METRICS_FILE, REPORT_FILE, RunFolder
@@ -25,7 +26,6 @@ from dreamtune.run.history import History
 from dreamtune.run.images import MOST_NAMED, data_digest, recorded_images, unknown_images
 from dreamtune.run.keeping import check_replaceable, keep
 from dreamtune.run.ledger import Ledger
-from dreamtune.run.plan import Group
 from dreamtune.run.scores import read_scores, recommendation, write_scores
 from dreamtune.run.selection import base_of
 from dreamtune.run.state import holding, read_status, scoring
@@ -107,7 +107,7 @@ def _trials(run: RunFolder, settings: EvaluateSettings, reporter: Reporter) -> l
         _refuse_other_images(run, groups, reporter)
     subjects = [
         Subject(
-            tuple(typical_views(group)),
+            tuple(group.typical_views()),
             [word.strip() for word in (trained.token, group.concept.trigger) if word],
             group.concept.prompt,
         )
@@ -116,10 +116,10 @@ def _trials(run: RunFolder, settings: EvaluateSettings, reporter: Reporter) -> l
     return trials_for(subjects, settings.prompt, settings.identifier)
 
 
-def _references(concept: Concept, seed: int, reporter: Reporter) -> Group:
+def _references(concept: Concept, seed: int, reporter: Reporter) -> FramedDataset:
     some = replace(concept, max_images=min(concept.max_images or MOST_REFERENCES, MOST_REFERENCES))
     try:
-        group = read_group(some, seed, reporter)
+        group = read_framed(some, seed, reporter)
         if group.dataset.examples:
             return group
         raise DreamtuneError(f"No image in {concept.data} can be read.")
@@ -128,7 +128,7 @@ def _references(concept: Concept, seed: int, reporter: Reporter) -> Group:
         raise DreamtuneError(f"{error}\n{advice}") from error
 
 
-def _refuse_other_images(run: RunFolder, references: Sequence[Group], reporter: Reporter) -> None:
+def _refuse_other_images(run: RunFolder, references: Sequence[FramedDataset], reporter: Reporter) -> None:
     """Likeness to an image that the run never saw says nothing of what it learnt."""
     way_on = "Put back the images that it trained on, or add --current-images to compare with those that are there."
     if (before := recorded_images(run)) is not None:

@@ -6,10 +6,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from dreamtune.errors import counted
 from dreamtune.files import check_writable
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.wording import counted
 from dreamtune.run.folder import SAMPLES
 from dreamtune.run.selection import Selected, select
 from dreamtune.settings import SampleSettings

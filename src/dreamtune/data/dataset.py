@@ -8,11 +8,12 @@ from dreamtune.data.captions import as_captions
 from dreamtune.data.examples import Entry, Example, Skipped, inspect
 from dreamtune.data.folder import Folder
 from dreamtune.data.images import EXTENSIONS
-from dreamtune.data.schedule import Stream, generator
+from dreamtune.data.seeds import Stream, generator
 from dreamtune.data.wording import completed
-from dreamtune.errors import DreamtuneError, counted, listed
+from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest, may_be_hub_id, user_path
 from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.wording import counted, listed
 from dreamtune.settings import Concept
 from dreamtune.settings.recipes import held_out
 

@@ -1,31 +1,61 @@
 """Rows of images under headings, in one image."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import TypeVar
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from dreamtune.data.examples import in_threads
+from dreamtune.data.views import View
+from dreamtune.progress.wording import counted
+
 T = TypeVar("T")
 
-GAP, HEADING = 8, 30
+GAP = 8
+HEADING_HEIGHT = 30
+PAPER = (228, 228, 228)
+CONTACT_CELL = 160
+MAX_CONTACT_IMAGES = 96
 
 
-def spaced(items: Sequence[T], most: int) -> list[T]:
-    """No more than `most` of them, evenly spread from the first to the last."""
-    number = min(most, len(items))
-    return [items[place * (len(items) - 1) // max(1, number - 1)] for place in range(number)]
+def spaced(items: Sequence[T], limit: int) -> list[T]:
+    """Returns up to `limit` of the items, evenly spread from the first to the last."""
+    number = min(limit, len(items))
+    return [items[index * (len(items) - 1) // max(1, number - 1)] for index in range(number)]
 
 
 def sheet(sections: Sequence[tuple[str, Sequence[Image.Image]]], cell: int, columns: int) -> Image.Image:
+    """Returns each section's heading above its images, which are fitted into squares of `cell` pixels."""
     pitch = cell + GAP
-    heights = [HEADING + -(-len(pictures) // columns) * pitch for _, pictures in sections]
-    page, top = Image.new("RGB", (GAP + columns * pitch, sum(heights)), (228, 228, 228)), 0
-    for (heading, pictures), height in zip(sections, heights, strict=True):
+    heights = [HEADING_HEIGHT + math.ceil(len(images) / columns) * pitch for _, images in sections]
+    page = Image.new("RGB", (GAP + columns * pitch, sum(heights)), PAPER)
+    top = 0
+    for (heading, images), height in zip(sections, heights, strict=True):
         ImageDraw.Draw(page).text((GAP, top + GAP), heading, "black", ImageFont.load_default(16))
-        for index, picture in enumerate(pictures):
+        for index, image in enumerate(images):
             row, column = divmod(index, columns)
-            fitted = ImageOps.contain(picture, (cell, cell), Image.Resampling.LANCZOS)
-            x, y = GAP + column * pitch, top + HEADING + row * pitch
-            page.paste(fitted, (x + (cell - fitted.width) // 2, y + (cell - fitted.height) // 2))
+            fitted = ImageOps.contain(image, (cell, cell), Image.Resampling.LANCZOS)
+            x = GAP + column * pitch + (cell - fitted.width) // 2
+            y = top + HEADING_HEIGHT + row * pitch + (cell - fitted.height) // 2
+            page.paste(fitted, (x, y))
         top += height
     return page
+
+
+def contact_sheet(views: Sequence[View], limit: int = MAX_CONTACT_IMAGES) -> Image.Image:
+    """Returns a sheet of up to `limit` of the views, with a section for each bucket."""
+    shown = spaced(views, limit)
+    thumbnails = list(in_threads(_thumbnail, shown))
+    sections = []
+    for (width, height), total in Counter(view.size for view in views).most_common():
+        images = [image for image, view in zip(thumbnails, shown, strict=True) if view.size == (width, height)]
+        if images:
+            sections.append((f"{width}x{height}: {counted(total, 'image')}", images))
+    longest = max(len(images) for _, images in sections)
+    return sheet(sections, CONTACT_CELL, columns=min(8, max(2, longest)))
+
+
+def _thumbnail(view: View) -> Image.Image:
+    return ImageOps.contain(view.render(), (CONTACT_CELL, CONTACT_CELL))

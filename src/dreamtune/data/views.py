@@ -1,8 +1,9 @@
 """How an image is sized, mirrored and cropped before it is encoded."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from typing import Self
 
 from PIL import Image, ImageOps
 
@@ -12,6 +13,11 @@ from dreamtune.settings import Concept
 
 RANDOM_CROPS = 9  # evenly spaced along the long side; a finite set is what lets them be cached
 VERSION = 1  # part of every cache key: raise it when the same view would give other pixels
+
+# What is assumed where no model has been chosen.
+USUAL_RESOLUTION = 512
+USUAL_LATENT_SCALE = 8
+USUAL_SIZE_MULTIPLE = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +31,10 @@ class View:
     flip: bool
     interpolation: str
     background: str
+    latent_scale: int
 
     def recipe(self) -> tuple[object, ...]:
+        """Returns everything that decides the rendered pixels, for a cache key."""
         return (
             VERSION,
             self.example.digest,
@@ -39,82 +47,107 @@ class View:
         )
 
     def render(self) -> Image.Image:
-        return self._framed(to_srgb(self._decoded(self.example.read()), self.background), self.interpolation)
+        image = to_srgb(self._decoded(self.example.read()), self.background)
+        return self._framed(image, self.interpolation)
 
-    def mask(self, stride: int) -> Image.Image:
-        """How much of each latent lies inside the mask file, or else is opaque."""
-        image = self._decoded((file := self.example.read_mask()) or self.example.read())
-        levels = mask_levels(image) if file else image.convert("RGBA").getchannel("A")
-        return self._framed(levels, "box").convert("F").reduce(stride)
+    def mask(self) -> Image.Image:
+        """Returns a pixel for each latent: how much of it, from 0 to 255, is white in the mask file or else opaque."""
+        if mask_file := self.example.read_mask():
+            levels = mask_levels(self._decoded(mask_file))
+        else:
+            levels = self._decoded(self.example.read()).convert("RGBA").getchannel("A")
+        return self._framed(levels, "box").convert("F").reduce(self.latent_scale)
 
     def _decoded(self, content: bytes) -> Image.Image:
-        """Twice the final size leaves the filter enough to work with."""
-        return decode(content, 2 * min(covering(self.example.size, self.size)))[0]
+        """Decodes at no less than twice the final size, which leaves the filter enough to work with."""
+        image, _ = decode(content, 2 * min(covering(self.example.size, self.size)))
+        return image
 
     def _framed(self, image: Image.Image, interpolation: str) -> Image.Image:
         scaled = covering(self.example.size, self.size)
         if interpolation == "area":  # averaging areas can only shrink
             interpolation = "box" if scaled[0] < image.width else "lanczos"
         image = image.resize(scaled, Image.Resampling[interpolation.upper()])
-        image = ImageOps.mirror(image) if self.flip else image
+        if self.flip:
+            image = ImageOps.mirror(image)
         return image.crop((self.left, self.top, self.left + self.size[0], self.top + self.size[1]))
 
 
-def on_grid(width: int, height: int | None, stride: int) -> Size:
-    """The nearest size that a model can take, downwards. Without a height it is a square."""
-    return width // stride * stride, (height or width) // stride * stride
+def on_grid(width: int, height: int | None, size_multiple: int) -> Size:
+    """Returns the size with each side rounded down to a multiple. Without a height it is a square."""
+    return _round_down(width, size_multiple), _round_down(height or width, size_multiple)
 
 
 def covering(image: Size, frame: Size) -> Size:
+    """Returns the smallest size of the image's shape that covers the frame."""
     scale = max(frame[0] / image[0], frame[1] / image[1])
     return round(image[0] * scale), round(image[1] * scale)
 
 
 @dataclass(frozen=True)
 class Framing:
-    size: Size
-    stride: int  # pixels to a latent
+    """Chooses the bucket and the possible views of each image of a concept."""
+
+    size: Size  # of the main bucket, whose area is the budget of the others
     concept: Concept
+    _: KW_ONLY
+    latent_scale: int  # pixels along one side of a latent
+    size_multiple: int  # the model takes only sides that are multiples of this
+
+    @classmethod
+    def without_model(cls, concept: Concept, resolution: int = USUAL_RESOLUTION) -> Self:
+        """Returns the framing of a usual model. `resolution` counts if the concept sets none."""
+        size = on_grid(concept.resolution or resolution, concept.height, USUAL_SIZE_MULTIPLE)
+        return cls(size, concept, latent_scale=USUAL_LATENT_SCALE, size_multiple=USUAL_SIZE_MULTIPLE)
 
     @cached_property
     def step(self) -> int:
-        """64 from 512 px up."""
-        wanted = self.concept.bucket_step or min(64, min(self.size) // 8)
-        return max(self.stride, wanted // self.stride * self.stride)
+        """The pixels between the sides of neighbouring buckets: by default 64, or fewer below 512 px."""
+        step = self.concept.bucket_step or min(64, min(self.size) // 8)
+        return max(self.size_multiple, _round_down(step, self.size_multiple))
 
     @cached_property
     def buckets(self) -> list[Size]:
         """For each width the greatest height within the pixel budget, both ways up. By default from 1:4 to 4:1."""
-        area, step, shapes = math.prod(self.size), self.step, [self.size]
-        least = math.ceil((self.concept.bucket_min or math.sqrt(area) / 2) / step) * step
-        most = int(self.concept.bucket_max or 2 * math.sqrt(area)) // step * step
-        for width in range(least, most + 1, step):
-            if (height := min(most, area // width // step * step)) >= least:
+        area = math.prod(self.size)
+        step = self.step
+        shortest = math.ceil((self.concept.bucket_min or math.sqrt(area) / 2) / step) * step
+        longest = _round_down(int(self.concept.bucket_max or 2 * math.sqrt(area)), step)
+        shapes = [self.size]
+        for width in range(shortest, longest + 1, step):
+            height = min(longest, _round_down(area // width, step))
+            if height >= shortest:
                 shapes += [(width, height), (height, width)]
         return shapes
 
     def bucket(self, image: Size) -> Size:
+        """Returns the size at which an image of this size is trained: that of the nearest aspect ratio."""
         if "bucket" not in self.concept.crop:
             return self.size
         if self.concept.keep_small and math.prod(image) < math.prod(self.size):
-            width, height = (max(self.step, side // self.step * self.step) for side in image)
+            width, height = (max(self.step, _round_down(side, self.step)) for side in image)
             return width, height
         return min(self.buckets, key=lambda shape: abs(math.log(shape[0] * image[1] / (shape[1] * image[0]))))
 
     def views(self, example: Example) -> list[View]:
-        """Every way in which training may see this image, all equally likely."""
-        size, concept = self.bucket(example.size), self.concept
+        """Returns every way in which training may see this image, all equally likely."""
+        concept = self.concept
+        size = self.bucket(example.size)
         width, height = covering(example.size, size)
-        places = [i / (RANDOM_CROPS - 1) for i in range(RANDOM_CROPS)] if "random" in concept.crop else [0.5]
-        offsets = [(round(place * (width - size[0])), round(place * (height - size[1]))) for place in places]
+        shares = [index / (RANDOM_CROPS - 1) for index in range(RANDOM_CROPS)] if "random" in concept.crop else [0.5]
+        offsets = [(round(share * (width - size[0])), round(share * (height - size[1]))) for share in shares]
         flips = (False, True) if concept.flip else (False,)
         return [
-            View(example, size, *offset, flip, concept.interpolation, concept.background)
-            for offset in offsets
+            View(example, size, left, top, flip, concept.interpolation, concept.background, self.latent_scale)
+            for left, top in offsets
             for flip in flips
         ]
 
     def typical_view(self, example: Example) -> View:
-        """Unmirrored, and from the middle."""
+        """Returns the view that is unmirrored and cut from the middle."""
         views = [view for view in self.views(example) if not view.flip]
         return views[len(views) // 2]
+
+
+def _round_down(number: int, multiple: int) -> int:
+    return number // multiple * multiple

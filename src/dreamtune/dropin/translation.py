@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamtune.data.dataset import find
-from dreamtune.data.schedule import epoch_length
+from dreamtune.data.order import epoch_length
 from dreamtune.distributed.rank import Rank
 from dreamtune.dropin.flags import Flags, Given, refuse
 from dreamtune.errors import DreamtuneError

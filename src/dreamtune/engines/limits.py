@@ -1,6 +1,7 @@
 """Refuses the options that a run's engine lacks."""
 
-from dreamtune.errors import DreamtuneError, listed
+from dreamtune.errors import DreamtuneError
+from dreamtune.progress.wording import listed
 from dreamtune.settings import Settings
 from dreamtune.settings.engines import ENGINES
 from dreamtune.settings.options import flag

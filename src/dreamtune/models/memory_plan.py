@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dreamtune.errors import counted
+from dreamtune.progress.wording import counted
 from dreamtune.runtime.memory import GIB
 
 GRAPH_BYTES = 40 * 2**20  # the driver's copy of one graph; an allowance that no card has confirmed

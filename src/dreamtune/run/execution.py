@@ -9,7 +9,7 @@ import torch
 
 from dreamtune.data.cache import Cache
 from dreamtune.data.examples import Example
-from dreamtune.data.schedule import Schedule
+from dreamtune.data.order import SampleOrder
 from dreamtune.engines.registry import engine_factory
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
@@ -93,8 +93,10 @@ class _Attempt:
             watch.say(f"Continuing from step {start:,}." if start < settings.steps else "This run has finished.")
             self.memory = self._choose(tuple(fixed) if fixed else None)
         memory = self.memory
-        subjects = [group.subject(images, settings.seed) for group, images in zip(plan.groups, classes, strict=True)]
-        schedule = Schedule(subjects, total_batch=settings.total_batch, seed=settings.seed, token=settings.token)
+        subjects = [
+            group.training_set(images, settings.seed) for group, images in zip(plan.groups, classes, strict=True)
+        ]
+        schedule = SampleOrder(subjects, total_batch=settings.total_batch, seed=settings.seed, token=settings.token)
         model = open_model(plan.source, plan.runtime, memory)
         resumption = Resumption(start, plan.run.checkpoint(start), frozenset(changed))
         keeping = keeping_records(plan, start, watch) if self._world.is_main else nullcontext(Records())

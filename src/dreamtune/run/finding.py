@@ -4,11 +4,12 @@ import os
 from pathlib import Path
 from urllib.parse import quote
 
-from dreamtune.errors import DreamtuneError, listed
+from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
 from dreamtune.files.aside import move
 from dreamtune.files.paths import first_free, nearest_folder, numbered
 from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.wording import listed
 from dreamtune.run.folder import MARK, RunFolder, spare_home
 from dreamtune.run.ledger import PREVIOUS, read_ledger
 from dreamtune.run.state import is_run, read_status

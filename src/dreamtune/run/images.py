@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dreamtune.data.dataset import Dataset
-from dreamtune.errors import listed
 from dreamtune.files import digest
 from dreamtune.files.records import read_versioned, record_text
+from dreamtune.progress.wording import listed
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.ledger import Ledger, read_ledger
 

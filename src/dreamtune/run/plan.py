@@ -1,7 +1,6 @@
 """A run as it will be done, and how it is told to the user."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from textwrap import shorten
@@ -9,16 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from dreamtune.data.dataset import Dataset
 from dreamtune.data.examples import Example
-from dreamtune.data.schedule import Subject, epoch_length
-from dreamtune.data.views import Framing
-from dreamtune.data.wording import completed
-from dreamtune.errors import counted
+from dreamtune.data.framed import FramedDataset
 from dreamtune.files import digest, file_digest
 from dreamtune.models.source import Source
+from dreamtune.progress.wording import counted
 from dreamtune.run.folder import RunFolder, shaping_values
 from dreamtune.run.images import data_digest
 from dreamtune.run.layout import Layout
-from dreamtune.settings import Concept, Resolved
+from dreamtune.settings import Resolved
 from dreamtune.settings.presets import PLAIN
 
 if TYPE_CHECKING:
@@ -28,48 +25,10 @@ METHODS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
 
 
 @dataclass(frozen=True)
-class Group:
-    """A concept with its images."""
-
-    dataset: Dataset
-    framing: Framing
-
-    @property
-    def concept(self) -> Concept:
-        return self.framing.concept
-
-    @property
-    def epoch(self) -> int:
-        return epoch_length(len(self.dataset.examples) - self.dataset.held_out, self.concept)
-
-    def subject(self, class_images: Sequence[Example], seed: int) -> Subject:
-        images, held_out = self.dataset.parted(seed)
-        return Subject(images, class_images, self.framing, held_out)
-
-    def rows(self, most_shapes: int = 6) -> dict[str, str]:
-        concept, examples = self.concept, self.dataset.examples
-        buckets = Counter(self.framing.bucket(example.size) for example in examples).most_common()
-        sizes = [f"{number:,} at {width}x{height}" for (width, height), number in buckets]
-        sizes[most_shapes:] = [f"and {len(sizes) - most_shapes} more shapes"] * (len(sizes) > most_shapes)
-        own, prompted = self.dataset.captioned, len(examples) - self.dataset.captioned
-        rest = f'"{completed(concept.prompt or "", concept)}"' if concept.prompt or concept.trigger else "without one"
-        captions = [f"{own:,} of their own"] * bool(own) + [f"{prompted:,} {rest}"] * bool(prompted)
-        rows = {"Images": f"{len(examples):,} ({', '.join(sizes)})", "Captions": ", ".join(captions)}
-        rows["Images"] += f", {concept.repeats:g} times an epoch" * (concept.repeats != 1)
-        rows["Images"] += f", weight {concept.weight:g}" * (concept.weight != 1)
-        rows["Images"] += f", {self.dataset.held_out} held out for validation" * bool(self.dataset.held_out)
-        rows["Images"] += f", masked by {concept.mask}" * (concept.mask != "none")
-        rows["Captions"] += f', each with "{concept.trigger}"' * bool(concept.trigger and own)
-        if concept.class_images:
-            rows["Class"] = f'{concept.class_images:,} of "{concept.class_prompt}", weight {concept.prior_weight:g}'
-        return rows
-
-
-@dataclass(frozen=True)
 class Plan:
     settings: Resolved
     source: Source
-    groups: list[Group]
+    groups: list[FramedDataset]
     runtime: "Runtime"
     layout: Layout
     auto_precision: bool
@@ -113,7 +72,7 @@ class Plan:
     def rows(self) -> dict[str, str]:
         settings, rows = self.settings, {"Model": self.source.describe()}
         for number, group in enumerate(self.groups, 1):
-            rows |= {f"{label} {number}" if self.groups[1:] else label: text for label, text in group.rows().items()}
+            rows |= {f"{label} {number}" if self.groups[1:] else label: text for label, text in group.summary().items()}
         text_lr = settings.text_encoder_lr
         rates = f"{settings.lr:g}" + (f" ({text_lr:g} for text)" if text_lr not in (None, settings.lr) else "")
         rates += f" with {settings.optimizer}" * (settings.optimizer != "adamw")
@@ -121,7 +80,7 @@ class Plan:
             rates += f", {settings.schedule}"
         if settings.preset != PLAIN:
             rows["Preset"] = str(settings.preset)
-        images = sum(group.epoch for group in self.groups)
+        images = sum(group.epoch_length for group in self.groups)
         epochs = round(settings.steps / math.ceil(images / settings.total_batch), 1)
         rows |= {
             "Training": _describe_method(settings),

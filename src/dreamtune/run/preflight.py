@@ -5,22 +5,24 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dreamtune.data.dataset import Dataset, read_dataset, refuse_broken
-from dreamtune.data.schedule import epoch_length
+from dreamtune.data.framed import FramedDataset
+from dreamtune.data.order import epoch_length
 from dreamtune.data.views import Framing
 from dreamtune.data.wording import completed, word_pattern
 from dreamtune.engines.limits import refuse_lacking
-from dreamtune.errors import DreamtuneError, counted, listed
+from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, check_writable, user_path
 from dreamtune.models.source import Source
 from dreamtune.models.sources.locate import locate
 from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.wording import counted, listed
 from dreamtune.run.base_model import plan_with_base
 from dreamtune.run.continuation import plan_in
 from dreamtune.run.destination import check_inputs_are_safe, check_names
 from dreamtune.run.finding import folder_for
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.layout import Layout
-from dreamtune.run.plan import Group, Plan
+from dreamtune.run.plan import Plan
 from dreamtune.run.starting import read_start, review_start, settings_from_start
 from dreamtune.settings import Resolved, Settings
 from dreamtune.settings.engines import ENGINES
@@ -127,7 +129,10 @@ def _settle(
         prompts=[_own_prompt(dataset) for dataset in datasets],
     )
     groups = [
-        Group(replace(dataset, concept=x), Framing(source.size(x.resolution, x.height), source.stride, x))
+        FramedDataset(
+            replace(dataset, concept=x),
+            Framing(source.size(x.resolution, x.height), x, latent_scale=source.stride, size_multiple=source.stride),
+        )
         for x, dataset in zip(settings.each_concept(), datasets, strict=True)
     ]
     return Plan(settings, source, groups, runtime, layout or Layout(settings.output), given.precision == "auto")

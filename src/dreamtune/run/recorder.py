@@ -6,9 +6,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from dreamtune.errors import counted
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.stopping import Stopped
+from dreamtune.progress.wording import counted
 from dreamtune.run.checkpoints import save_checkpoint
 from dreamtune.run.folder import METRICS_FILE, SAMPLES
 from dreamtune.run.ledger import Ledger, read_ledger

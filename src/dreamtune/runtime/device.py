@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from dreamtune.distributed.world import ALONE, World
-from dreamtune.errors import DreamtuneError, counted, first_line
+from dreamtune.errors import DreamtuneError, first_line
+from dreamtune.progress.wording import counted
 from dreamtune.runtime.abilities import Abilities, abilities
 from dreamtune.settings import HardwareSettings, Precision
 from dreamtune.tensors.named import Tensors

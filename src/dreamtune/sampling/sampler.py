@@ -12,7 +12,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
-from dreamtune.data.schedule import chunks
+from dreamtune.data.samples import chunks
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import replacing
 from dreamtune.models.model import Model

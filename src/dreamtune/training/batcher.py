@@ -9,7 +9,9 @@ from itertools import islice, product
 import numpy as np
 import torch
 
-from dreamtune.data.schedule import Sample, Schedule, Stream, generator, split
+from dreamtune.data.order import SampleOrder
+from dreamtune.data.samples import Sample, split
+from dreamtune.data.seeds import Stream, generator
 from dreamtune.models.model import Model
 from dreamtune.settings import Resolved
 from dreamtune.tensors.named import Tensors, stack
@@ -25,7 +27,7 @@ FEWEST_USES_TO_CAPTURE = 4  # capturing and checking a shape costs about this ma
 class Batcher:
     def __init__(
         self,
-        schedule: Schedule,
+        schedule: SampleOrder,
         encodings: Encodings,
         objective: Objective,
         draw: Callable[[np.random.Generator], Tensors],

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from dreamtune.data.cache import Cache
 from dreamtune.data.examples import in_threads
-from dreamtune.data.schedule import Sample, chunks
+from dreamtune.data.samples import Sample, chunks
 from dreamtune.data.views import View
-from dreamtune.errors import DreamtuneError, counted, listed
+from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
 from dreamtune.models.model import Model
 from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.wording import counted, listed
 from dreamtune.settings import Resolved
 from dreamtune.tensors.named import Tensors, as_pixels, unstack
 
@@ -64,7 +65,7 @@ class Encodings:
         return digest(self._image_encoder, view.recipe())
 
     def _mask_key(self, view: View) -> str:
-        return digest("mask", view.example.mask_digest, self._model.source.stride, view.recipe())
+        return digest("mask", view.example.mask_digest, view.latent_scale, view.recipe())
 
     def _caption_key(self, caption: str) -> str:
         return digest(self._text_encoder, caption)
@@ -108,5 +109,5 @@ class Encodings:
             yield from unstack(self._model.encode_images(pixels))
 
     def _encode_masks(self, views: list[View]) -> Iterator[Tensors]:
-        for mask in in_threads(lambda view: view.mask(self._model.source.stride), views):
+        for mask in in_threads(View.mask, views):
             yield {"mask": torch.from_numpy(np.asarray(mask) / 255)[None]}

@@ -14,10 +14,11 @@ from PIL import Image
 from dreamtune.data.dataset import refuse_broken
 from dreamtune.data.examples import Example, inspect
 from dreamtune.data.folder import Folder
-from dreamtune.errors import DreamtuneError, counted
+from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, digest, remove_drafts, replacing
 from dreamtune.models.model import Model
 from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.wording import counted
 from dreamtune.sampling.sampler import Prompt, Sampler
 from dreamtune.settings import Concept, Preview
 

@@ -12,7 +12,7 @@ import torch
 
 from dreamtune.adapters.methods import make_trainable
 from dreamtune.data.cache import Cache
-from dreamtune.data.schedule import Schedule
+from dreamtune.data.order import SampleOrder
 from dreamtune.distributed.gradient_sync import make_gradient_sync
 from dreamtune.models.model import Model
 from dreamtune.models.sources.loading import stored_average
@@ -39,7 +39,7 @@ class Trainer:
     def __init__(
         self,
         model: Model,
-        schedule: Schedule,
+        schedule: SampleOrder,
         cache: Cache,
         settings: Resolved,
         records: Records,

@@ -9,9 +9,10 @@ from torch import nn
 from dreamtune.engines.mindspore import update
 from dreamtune.engines.mindspore.tensors import Array, fetch, send
 from dreamtune.engines.mindspore.translation import Gradient, Loss, Translator
-from dreamtune.errors import DreamtuneError, counted
+from dreamtune.errors import DreamtuneError
 from dreamtune.models.model import Model
 from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.wording import counted
 from dreamtune.runtime.graphs import shapes
 from dreamtune.runtime.modules import own_forwards
 from dreamtune.settings import Resolved

@@ -12,12 +12,11 @@ from typing import Any
 from nicegui import events, run, ui
 from nicegui.elements.upload_files import FileUpload
 
-from dreamtune.api.check import STRIDE
 from dreamtune.data.examples import Entry
 from dreamtune.data.images import MOST_BYTES
-from dreamtune.data.views import Framing, on_grid
+from dreamtune.data.views import Framing
 from dreamtune.data.wording import completed
-from dreamtune.errors import counted, listed
+from dreamtune.progress.wording import counted, listed
 from dreamtune.settings import Concept
 from dreamtune.settings.shared import FRAMING, SELECTION
 from dreamtune.web import uploads
@@ -64,8 +63,7 @@ class Gallery:
                     with self.problem.catching():
                         self._album = await run.io_bound(Album, listing)
                     self._waiting.show("")
-            size = on_grid(concept.resolution or resolution, concept.height, STRIDE)
-            self._region.show(self._album, Framing(size, STRIDE, _only(concept, FRAMING)))
+            self._region.show(self._album, Framing.without_model(_only(concept, FRAMING), resolution))
             for reword in self._rewordings:
                 reword()
 

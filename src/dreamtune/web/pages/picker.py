@@ -9,8 +9,9 @@ from nicegui import ui
 
 from dreamtune.data.folder import LITTER
 from dreamtune.data.images import EXTENSIONS
-from dreamtune.errors import DreamtuneError, counted
+from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
+from dreamtune.progress.wording import counted
 from dreamtune.web.pages.parts import FIELD, Problem, Region, box, button, card
 
 MOST_ROWS = 500

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dreamtune.data.examples import Entry, Example
-from dreamtune.data.schedule import Schedule, Subject, split
+from dreamtune.data.order import SampleOrder, TrainingSet
+from dreamtune.data.samples import split
 from dreamtune.data.views import Framing, covering
 from dreamtune.files import digest
 from dreamtune.settings import Concept
@@ -18,11 +19,11 @@ shapes = st.lists(st.sampled_from([(512, 512), (900, 600), (600, 900), (2000, 50
 
 
 def framing(side=512, **options):
-    return Framing((side, side), 8, Concept(**options))
+    return Framing.without_model(Concept(**options), side)
 
 
 def make_schedule(images, class_images=(), *, total_batch, seed=0, **options):
-    return Schedule([Subject(images, class_images, framing(**options))], total_batch=total_batch, seed=seed)
+    return SampleOrder([TrainingSet(images, class_images, framing(**options))], total_batch=total_batch, seed=seed)
 
 
 def examples(sizes, caption="subject"):
@@ -114,6 +115,6 @@ def test_the_order_is_the_one_that_stored_runs_began_with(options, expected):
 
 def test_only_the_rows_that_are_asked_for_are_made(monkeypatch):
     worded = []
-    monkeypatch.setattr("dreamtune.data.schedule.varied", lambda caption, *_: worded.append(caption))
+    monkeypatch.setattr("dreamtune.data.cycle.varied", lambda caption, *_: worded.append(caption))
     make_schedule(examples([(512, 512), (900, 600)] * 10), total_batch=4, repeats=1000).samples(0)
     assert len(worded) == 4

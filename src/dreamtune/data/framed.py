@@ -1,0 +1,81 @@
+"""A concept's dataset together with the sizes at which it is trained."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dreamtune.data.dataset import Dataset, read_dataset
+from dreamtune.data.examples import Example
+from dreamtune.data.order import TrainingSet, epoch_length
+from dreamtune.data.views import Framing, View
+from dreamtune.data.wording import completed
+from dreamtune.progress.reporter import Reporter
+from dreamtune.settings import Concept
+
+
+@dataclass(frozen=True)
+class FramedDataset:
+    dataset: Dataset
+    framing: Framing
+
+    @property
+    def concept(self) -> Concept:
+        return self.framing.concept
+
+    @property
+    def epoch_length(self) -> int:
+        """How many images an epoch shows, counting repeats."""
+        return epoch_length(len(self.dataset.examples) - self.dataset.held_out, self.concept)
+
+    def training_set(self, class_images: Sequence[Example], seed: int) -> TrainingSet:
+        images, held_out = self.dataset.parted(seed)
+        return TrainingSet(images, class_images, self.framing, held_out)
+
+    def typical_views(self) -> list[View]:
+        return [self.framing.typical_view(example) for example in self.dataset.examples]
+
+    def summary(self, max_shapes: int = 6) -> dict[str, str]:
+        """Returns labelled lines about the images, the captions and the class images, for a plan."""
+        concept = self.concept
+        lines = {"Images": self._describe_images(max_shapes), "Captions": self._describe_captions()}
+        if concept.class_images:
+            lines["Class"] = f'{concept.class_images:,} of "{concept.class_prompt}", weight {concept.prior_weight:g}'
+        return lines
+
+    def _describe_images(self, max_shapes: int) -> str:
+        concept = self.concept
+        examples = self.dataset.examples
+        buckets = Counter(self.framing.bucket(example.size) for example in examples).most_common()
+        sizes = [f"{number:,} at {width}x{height}" for (width, height), number in buckets[:max_shapes]]
+        if len(buckets) > max_shapes:
+            sizes.append(f"and {len(buckets) - max_shapes} more shapes")
+        phrases = [f"{len(examples):,} ({', '.join(sizes)})"]
+        if concept.repeats != 1:
+            phrases.append(f"{concept.repeats:g} times an epoch")
+        if concept.weight != 1:
+            phrases.append(f"weight {concept.weight:g}")
+        if self.dataset.held_out:
+            phrases.append(f"{self.dataset.held_out} held out for validation")
+        if concept.mask != "none":
+            phrases.append(f"masked by {concept.mask}")
+        return ", ".join(phrases)
+
+    def _describe_captions(self) -> str:
+        concept = self.concept
+        captioned = self.dataset.captioned
+        uncaptioned = len(self.dataset.examples) - captioned
+        phrases = []
+        if captioned:
+            phrases.append(f"{captioned:,} of their own")
+        if uncaptioned and (concept.prompt or concept.trigger):
+            phrases.append(f'{uncaptioned:,} "{completed(concept.prompt or "", concept)}"')
+        elif uncaptioned:
+            phrases.append(f"{uncaptioned:,} without one")
+        if captioned and concept.trigger:
+            phrases.append(f'each with "{concept.trigger}"')
+        return ", ".join(phrases)
+
+
+def read_framed(concept: Concept, seed: int, reporter: Reporter) -> FramedDataset:
+    """Reads the concept's images for a command that has no model to ask for sizes."""
+    return FramedDataset(read_dataset(concept, seed, reporter), Framing.without_model(concept))
