@@ -380,7 +380,8 @@ def test_a_kill_after_the_result_shows_in_the_report(train, listener, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("entry", "file"), [("../../mine", "."), ("..//{root}/mine", "."), ("{root}/mine", "."), ("samples", "../../mine")]
+    ("entry", "file"),
+    [("../../mine", "."), ("..//{root}/mine", "."), ("{root}/mine", "."), ("checkpoints", "../../mine")],
 )
 def test_a_ledger_cannot_claim_a_file_outside_its_run(entry, file, train, tmp_path):
     run = train(steps=1)
