@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import cosine_similarity
@@ -34,7 +35,8 @@ VISION = NARROW | {"image_size": 32, "patch_size": 8}
 @pytest.fixture(scope="module")
 def judges(tmp_path_factory):
     """A tiny random ViT, saved as DINO's first release is, and a tiny random CLIP."""
-    root, _ = tmp_path_factory.mktemp("judges"), torch.manual_seed(0)
+    root = tmp_path_factory.mktemp("judges")
+    torch.manual_seed(0)
     transformers.ViTModel(transformers.ViTConfig(**VISION, initializer_range=0.3), False).save_pretrained(root / "dino")
     transformers.ViTImageProcessorPil(size=32).save_pretrained(root / "dino")
     config = transformers.CLIPConfig(text_config=NARROW, vision_config=VISION, projection_dim=8)
@@ -52,8 +54,8 @@ def real_dino():
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
         try:
             return snapshot_download(EvaluateSettings.dino_model, allow_patterns=["*.json", "*.safetensors"])
-        except Exception as error:
-            pytest.skip(f"{EvaluateSettings.dino_model} cannot be had: {error}")
+        except LocalEntryNotFoundError as error:  # a wrong name or a full disk raises something else, and fails
+            pytest.skip(f"{EvaluateSettings.dino_model} is not cached, and the Hub cannot be reached: {error}")
 
 
 @pytest.fixture
@@ -86,7 +88,7 @@ def test_scores_are_those_of_stock_models(train, evaluate, judges, tmp_path):
     assert scores == json.loads((run / "scores.json").read_text())
     assert (scores["format"], scores["missing"], scores["recommended"]) == (1, {}, 3)
     (row,) = scores["checkpoints"]
-    drawn = [[Image.open(run / name) for name in names] for names in row["pictures"]]
+    generated = [[Image.open(run / name) for name in names] for names in row["pictures"]]
     for source, name in ((run, row["pictures"][1][2]), ("miniature", scores["base"]["pictures"][1][2])):
         (file,) = dreamtune.sample(source, prompt=prompts[1], seed=7, steps=2, precision="fp32", device="cpu")
         assert distance(Image.open(file), Image.open(run / name)) < 0.05
@@ -98,11 +100,11 @@ def test_scores_are_those_of_stock_models(train, evaluate, judges, tmp_path):
     pixels = transformers.AutoImageProcessor.from_pretrained(judges["dino_model"])
     real, blurred, *ours = (
         vit(**pixels(images, return_tensors="pt")).last_hidden_state[:, 0]
-        for images in (originals, reconstructed, *drawn)
+        for images in (originals, reconstructed, *generated)
     )
     inputs = transformers.CLIPProcessor.from_pretrained(judges["clip_model"])(
         text=["a photo of dog", prompts[1].removeprefix("sks ")],
-        images=[*drawn[0], *drawn[1], *originals],
+        images=[*generated[0], *generated[1], *originals],
         padding=True,
         truncation=True,
         max_length=77,
@@ -124,7 +126,7 @@ def test_scores_are_those_of_stock_models(train, evaluate, judges, tmp_path):
 
 
 @pytest.mark.slow
-def test_only_new_pictures_are_drawn_and_all_move_aside_with_their_run(train, evaluate, listener):
+def test_only_new_images_are_generated_and_all_move_aside_with_their_run(train, evaluate, listener):
     first = evaluate(run := train(steps=2, checkpoint_every=1))
     before, listener.totals = fingerprint(run / "evaluation"), {}
     assert evaluate(run) == first
@@ -177,7 +179,7 @@ def test_default_prompts_hold_the_runs_token_which_clip_does_not_read(train, eva
     plain = ["dog 0", "dog 1, in deep snow", "dog 2", "dog 4, in a meadow of flowers"]
     assert scores["prompts"] == [f"<rex>, {text}" for text in plain]
     trials = recipe._trials(RunFolder(run), EvaluateSettings(run="run"), dreamtune.Reporter())
-    assert [trial.meaning for trial in trials] == plain
+    assert [trial.clip_text for trial in trials] == plain
 
 
 def test_mistakes_are_named_and_a_damaged_checkpoint_costs_only_itself(train, evaluate, photos, listener):

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from dreamtune.errors import counted
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.wording import counted
 from dreamtune.run.folder import SAMPLES
 from dreamtune.run.selection import select
 from dreamtune.settings import SampleSettings

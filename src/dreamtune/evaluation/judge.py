@@ -19,65 +19,79 @@ from dreamtune.hub.pretrained import load_pretrained
 from dreamtune.settings.evaluate import NO_MODEL, EvaluateSettings
 
 Reconstructions = Callable[[Sequence[View]], Sequence[Path]]
-Score = Callable[[ScoredPrompt, Sequence[Path]], dict[str, float]]
+Scorer = Callable[[ScoredPrompt, Sequence[Path]], dict[str, float]]  # some scores of one prompt's images
 
 
 class Judge:
-    """Scores with whichever models can be had. `missing` says why each other score is absent."""
+    """Scores images with whichever models can be loaded. `missing` says why each other score is absent."""
 
     def __init__(self, settings: EvaluateSettings, device: torch.device, reconstructions: Reconstructions) -> None:
-        self.missing = {"diversity": "It takes a --count of 2 or more."} if settings.count < 2 else {}
-        self._panel: list[Score] = []
-        dino = partial(_DinoScores, device=device, reconstructions=reconstructions)
-        self._enlist("--dino-model", settings.dino_model, dino, ["likeness", "dino", "diversity", "nearness"])
-        self._enlist("--clip-model", settings.clip_model, partial(_ClipScores, device=device), ["clip_i", "clip_t"])
+        self.missing: dict[str, str] = {}
+        if settings.count < 2:
+            self.missing["diversity"] = "It takes a --count of 2 or more."
+        self._scorers: list[Scorer] = []
+        load_dino = partial(_DinoScorer, device=device, reconstructions=reconstructions)
+        load_clip = partial(_ClipScorer, device=device)
+        self._add("--dino-model", settings.dino_model, load_dino, ["likeness", "dino", "diversity", "nearness"])
+        self._add("--clip-model", settings.clip_model, load_clip, ["clip_i", "clip_t"])
 
-    def _enlist(self, flag: str, model: str, load: Callable[[Path], Score], scores: list[str]) -> None:
+    def score(self, images: Mapping[ScoredPrompt, Sequence[Path]]) -> dict[str, float | None]:
+        """Each score's mean over the prompts, or None if it is missing."""
+        values: dict[str, list[float]] = {name: [] for name in TITLES}
+        for scorer in self._scorers:
+            for prompt, files in images.items():
+                for name, value in scorer(prompt, files).items():
+                    values[name].append(value)
+        return {name: round(fmean(by_prompt), 6) if by_prompt else None for name, by_prompt in values.items()}
+
+    def _add(self, flag: str, model: str, load: Callable[[Path], Scorer], score_names: list[str]) -> None:
+        """Loads a scorer, or notes why its scores are missing."""
         try:
             if model == NO_MODEL:
                 raise DreamtuneError(f"{flag} is {NO_MODEL}.")
-            self._panel.append(load_pretrained(model, load))
+            self._scorers.append(load_pretrained(model, load))
         except DreamtuneError as error:
-            self.missing |= dict.fromkeys(scores, str(error))
-
-    def score(self, pictures: Mapping[ScoredPrompt, Sequence[Path]]) -> dict[str, float | None]:
-        found = [score(trial, files) for score in self._panel for trial, files in pictures.items()]
-        values = {name: [scores[name] for scores in found if name in scores] for name in TITLES}
-        return {name: round(fmean(each), 6) if each else None for name, each in values.items()}
+            self.missing |= dict.fromkeys(score_names, str(error))
 
 
-class _DinoScores:
+class _DinoScorer:
     def __init__(self, folder: Path, device: torch.device, reconstructions: Reconstructions) -> None:
-        self._dino = dino = Dino(folder, device)
-        self._originals = _remembering(dino)
-        self._reconstructed = cache(lambda views: dino.embed_images(_opened(reconstructions(views))))
+        dino = Dino(folder, device)
+        self._dino = dino
+        self._embed_originals = _view_embedder(dino)
+        self._embed_reconstructions = cache(lambda views: dino.embed_images(_opened(reconstructions(views))))
 
-    def __call__(self, trial: ScoredPrompt, files: Sequence[Path]) -> dict[str, float]:
-        drawn = self._dino.embed_images(_opened(files))
+    def __call__(self, prompt: ScoredPrompt, files: Sequence[Path]) -> dict[str, float]:
+        generated = self._dino.embed_images(_opened(files))
         # DINO sees the blur of a VAE too, which is the same at every step and can drown what training changed.
-        alike = drawn @ self._reconstructed(trial.views).T
+        to_reconstructions = generated @ self._embed_reconstructions(prompt.views).T
+        to_originals = generated @ self._embed_originals(prompt.views).T
         scores = {
-            "likeness": alike.mean(),
-            "dino": (drawn @ self._originals(trial.views).T).mean(),
-            "nearness": alike.amax(dim=1).mean(),
+            "likeness": to_reconstructions.mean().item(),
+            "dino": to_originals.mean().item(),
+            "nearness": to_reconstructions.amax(dim=1).mean().item(),
         }
-        if len(drawn) > 1:
-            scores["diversity"] = 1 - (drawn @ drawn.T)[~torch.eye(len(drawn), dtype=torch.bool)].mean()
-        return {name: value.item() for name, value in scores.items()}
+        if len(generated) > 1:
+            to_each_other = generated @ generated.T
+            off_diagonal = ~torch.eye(len(generated), dtype=torch.bool)
+            scores["diversity"] = (1 - to_each_other[off_diagonal].mean()).item()
+        return scores
 
 
-class _ClipScores:
+class _ClipScorer:
     def __init__(self, folder: Path, device: torch.device) -> None:
         self._clip = Clip(folder, device)
-        self._originals = _remembering(self._clip)
+        self._embed_originals = _view_embedder(self._clip)
 
-    def __call__(self, trial: ScoredPrompt, files: Sequence[Path]) -> dict[str, float]:
-        drawn = self._clip.embed_images(_opened(files))
-        others = {"clip_i": self._originals(trial.views), "clip_t": self._clip.embed_texts([trial.meaning])}
-        return {name: (drawn @ vectors.T).mean().item() for name, vectors in others.items()}
+    def __call__(self, prompt: ScoredPrompt, files: Sequence[Path]) -> dict[str, float]:
+        generated = self._clip.embed_images(_opened(files))
+        to_originals = generated @ self._embed_originals(prompt.views).T
+        to_text = generated @ self._clip.embed_texts([prompt.clip_text]).T
+        return {"clip_i": to_originals.mean().item(), "clip_t": to_text.mean().item()}
 
 
-def _remembering(encoder: Dino) -> Callable[[tuple[View, ...]], Tensor]:
+def _view_embedder(encoder: Dino) -> Callable[[tuple[View, ...]], Tensor]:
+    """A function from training images to vectors of shape (images, width), which embeds each set only once."""
     return cache(lambda views: encoder.embed_images(in_threads(View.render, views)))
 
 

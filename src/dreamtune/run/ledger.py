@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from dreamtune.files import naming, remove_files, scratch
@@ -34,15 +34,23 @@ def read_ledger(run: RunFolder) -> Written:
     record = read_versioned(run.path / LEDGER_FILE, FORMAT)
     if not record:
         return written_before_ledgers(run)
-    entries = {
-        _path(run, name): Entry(**values | {"files": {file: Stamp(**x) for file, x in values["files"].items()}})
-        for name, values in record["entries"].items()
-        if IN_OUTPUT not in PurePosixPath(name).parts[1:] and not Path(name).anchor  # runs are passed around
-    }
-    if not (result := record["result"]):
+    entries = {}
+    for name, values in record["entries"].items():
+        # Runs are passed around, so a ledger may name anything.
+        if _stays_inside(name.removeprefix(f"{IN_OUTPUT}/")) or name == IN_OUTPUT:
+            files = {file: Stamp(**stamp) for file, stamp in values["files"].items() if _stays_inside(file)}
+            entries[_path(run, name)] = Entry(**values | {"files": files})
+    result = record["result"]
+    if not result:
         return Written(entries)
     paths = {kind: [_path(run, name) for name in result[kind]] for kind in ("paths", "copies")}
     return Written(entries, Result(**result | paths))
+
+
+def _stays_inside(name: str) -> bool:
+    """Whether a stored name leads to somewhere within the folder that it is joined to."""
+    path = Path(name)
+    return not path.anchor and ".." not in path.parts
 
 
 def write_ledger(run: RunFolder, written: Written) -> None:
@@ -58,7 +66,7 @@ def write_ledger(run: RunFolder, written: Written) -> None:
 
 
 def _name(run: RunFolder, path: Path) -> str:
-    """Relative, so that a run can be moved or copied."""
+    """The path as the ledger stores it: relative, so that a run can be moved or copied."""
     name = run.relative(path)
     return (name if run.holds(path) else IN_OUTPUT / name).as_posix()
 
@@ -70,7 +78,7 @@ def _path(run: RunFolder, name: str) -> Path:
 
 @dataclass(frozen=True)
 class Ledger:
-    """Whoever uses it holds the run folder's lock."""
+    """Writes into a run and keeps its account. Whoever uses it holds the run folder's lock."""
 
     run: RunFolder
     reporter: Reporter
@@ -112,7 +120,7 @@ class Ledger:
         write_ledger(self.run, written)
 
     def prune(self, paths: Iterable[Path]) -> None:
-        """Deletes what may be deleted of these."""
+        """Deletes those of the paths that the run wrote, are unchanged and never were its result."""
         written = read_ledger(self.run)
         stale = [path for path in set(paths) if path in written.entries and not written.entries[path].handed_over]
         for path in stale:
@@ -121,6 +129,7 @@ class Ledger:
             write_ledger(self.run, written)
 
     def _put(self, draft: Path, path: Path, entry: Entry) -> None:
+        """Notes the draft in the ledger and moves it to the path, having made room there."""
         written = read_ledger(self.run)
         before = written.entries.get(path)
         unchanged = entry.intact(path)
@@ -181,7 +190,7 @@ class Ledger:
 
 
 def _stamps(draft: Path) -> dict[str, Stamp]:
-    """Of the draft's files, which are first made to last. A model's index comes last, as it makes the folder one."""
+    """Flushes the draft's files and returns their stamps. A model's index comes last, as it makes the folder one."""
     files = sorted(make_lasting(draft), key=lambda file: (-len(file.parts), file))
     return {file.relative_to(draft).as_posix(): Stamp.of(file) for file in files}
 

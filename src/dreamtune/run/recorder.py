@@ -6,9 +6,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from dreamtune.errors import counted
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.stopping import Stopped
+from dreamtune.progress.wording import counted
 from dreamtune.run.checkpoints import save_checkpoint
 from dreamtune.run.folder import METRICS_FILE, SAMPLES
 from dreamtune.run.ledger import Ledger, read_ledger
@@ -62,7 +62,7 @@ class RunRecords(Records):
             yield
 
     def save(self, snapshot: Snapshot, *, checkpoint: bool) -> None:
-        """The result goes first: if the disk has room for only one of the two, that is the one to have."""
+        """Writes the step's results, and then its checkpoint. If the disk has room for only one, the result wins."""
         resumable = self._publisher.resumable_steps(snapshot.step)
         try:
             self._publisher.publish(snapshot, checkpoint=checkpoint)

@@ -12,12 +12,12 @@ FORMAT = 1
 
 
 def read_scores(run: RunFolder) -> dict[str, Any] | None:
-    """The file's content, or None if the run has not been scored."""
+    """What scores.json holds, or None if the run has not been scored."""
     return read_versioned(run.path / SCORES_FILE, FORMAT) or None
 
 
 def write_scores(ledger: Ledger, scores: Mapping[str, Any]) -> None:
-    """Adds `kept`: the step of the run's result, if that was chosen as the best."""
+    """Writes scores.json, adding `kept`: the step of the run's result, if that was chosen as the best."""
     result = read_ledger(ledger.run).result
     kept = result.step if result and result.why == "best" else None
     ledger.write_text(ledger.run.path / SCORES_FILE, record_text({"format": FORMAT, **scores, "kept": kept}))
@@ -30,8 +30,16 @@ def note_kept(ledger: Ledger) -> None:
 
 
 def recommended_step(scores: Mapping[str, Any] | None, status: Status) -> int | None:
-    """None if the run has not been scored, or has trained on since."""
-    return scores["recommended"] if scores and _scored_at(scores) == status.step else None
+    """The step that scoring recommended, or None if the run has not been scored or has trained on since."""
+    if not scores or _scored_at(scores) != status.step:
+        return None
+    return int(scores["recommended"])
+
+
+def recommendation_fact(scores: Mapping[str, Any] | None, status: Status) -> dict[str, str]:
+    """The recommended step as a labelled line beside `Status.facts`. Empty if there is none."""
+    step = recommended_step(scores, status)
+    return {"Best": f"step {step:,}"} if step else {}
 
 
 def recommendation(scores: Mapping[str, Any], status: Status) -> str:
@@ -46,4 +54,4 @@ def recommendation(scores: Mapping[str, Any], status: Status) -> str:
 
 def _scored_at(scores: Mapping[str, Any]) -> int:
     """The step that the run had reached when it was scored."""
-    return int(scores.get("reached") or max(row["step"] for row in scores["checkpoints"]))
+    return int(scores.get("reached") or max(checkpoint["step"] for checkpoint in scores["checkpoints"]))

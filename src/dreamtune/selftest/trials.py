@@ -16,7 +16,7 @@ TRIAL_FILE = "trial.json"
 OUTCOME_FILE = "outcome.json"
 PATIENCE_MINUTES = 10
 # `train` is handed in, as this package lies below the commands.
-PROGRAM = "import sys, dreamtune; from dreamtune.selftest import trial_process; trial_process.main(dreamtune.train, sys.argv[1])"
+PROGRAM = "import sys, dreamtune, dreamtune.selftest.trial_process as trial; trial.main(dreamtune.train, sys.argv[1])"
 
 PLAN_LINE = re.compile(r"Memory: about ([\d.]+) of ([\d.]+) GiB; (.*)")
 NO_GRAPH = "Training without a CUDA graph"

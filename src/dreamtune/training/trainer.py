@@ -12,7 +12,7 @@ import torch
 
 from dreamtune.adapters.methods import make_trainable
 from dreamtune.data.cache import Cache
-from dreamtune.data.schedule import Schedule
+from dreamtune.data.order import SampleOrder
 from dreamtune.distributed.gradient_sync import make_gradient_sync
 from dreamtune.models.model import Model
 from dreamtune.models.sources.loading import stored_average
@@ -24,6 +24,7 @@ from dreamtune.training.batcher import Batcher
 from dreamtune.training.breakdown import Health
 from dreamtune.training.checkpoints import Resumption
 from dreamtune.training.encodings import Encodings
+from dreamtune.training.engine import EngineFactory
 from dreamtune.training.exports import Snapshot
 from dreamtune.training.objective import Objective
 from dreamtune.training.previews import Previews
@@ -38,12 +39,13 @@ class Trainer:
     def __init__(
         self,
         model: Model,
-        schedule: Schedule,
+        schedule: SampleOrder,
         cache: Cache,
         settings: Resolved,
         records: Records,
         watch: Watch,
         resumption: Resumption,
+        make_engine: EngineFactory | None = None,
     ) -> None:
         """Gets ready to take the steps that are left."""
         start = resumption.step
@@ -68,15 +70,15 @@ class Trainer:
         learning = trainable.leaves if plan.sharded else trainable.weights
         watch.say(f"{sum(weight.numel() for weight in learning.values()):,} trainable parameters")
         full = settings.method == "full"
-        gradient_sync = make_gradient_sync(trainable, self.step.tallies, self._world, full=full, sharded=plan.sharded)
+        gradient_sync = make_gradient_sync(
+            trainable.weights, trainable.leaves, self.step.tallies, self._world, full=full, sharded=plan.sharded
+        )
         self.runner = StepRunner(self.step, watch, gradient_sync)
         self._taken = start
         self._saved = start
         self.engine = None
-        if settings.engine == "mindspore":
-            from dreamtune.engines.mindspore.engine import Engine
-
-            self.engine = Engine(self.step, loss, trainable.leaves, model, settings, watch)
+        if make_engine:
+            self.engine = make_engine(self.step, loss, trainable.leaves, model, settings, watch)
 
     def warm_up(self) -> None:
         """Tries the largest batch first, so that a run which starts also finishes. Then captures the step."""
@@ -158,7 +160,7 @@ class Trainer:
 
     def _validation_loss(self) -> float:
         runtime = self.model.runtime
-        with running_out_together(runtime.world, self.model.plan), self.step.result_in_place(), torch.no_grad():
+        with running_out_together(runtime.world, self.model.plan.sharded), self.step.result_in_place(), torch.no_grad():
             own = sum(self._loss(runtime.send(batch)).item() for batch in self.batcher.validation_batches())
         return float(sum(self._world.gather(own)))
 
