@@ -67,7 +67,7 @@ def _write_sheet(plan: Plan, watch: Watch) -> None:
     data = data_digest(plan.datasets)
     # Until the claim, the folder may still be another run's.
     if plan.run.identity().get("data") == data and not read_ledger(plan.run).holds(path, None, data):
-        views = [view for group in plan.groups for view in group.typical_views()]
+        views = [view for framed in plan.framed_datasets for view in framed.typical_views()]
         sheet = contact_sheet(views, MOST_ON_SHEET)
         Ledger(plan.run, watch).write(path, lambda draft: sheet.save(draft, quality=80), form=data)
 

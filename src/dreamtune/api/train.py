@@ -1,17 +1,12 @@
 """`dreamtune train`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dreamtune.api.conclusion import choose_result, reported
-from dreamtune.distributed.rank import Rank
 from dreamtune.engines.limits import refuse_lacking
-from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
@@ -25,12 +20,11 @@ from dreamtune.run.layout import Layout
 from dreamtune.run.ledger import read_ledger
 from dreamtune.run.plan import Plan
 from dreamtune.run.preflight import make_plan
+from dreamtune.run.processes import with_launched_processes, world_for
 from dreamtune.run.state import attempt, holding
+from dreamtune.run.summary import summary
 from dreamtune.settings import Settings
-from dreamtune.settings.file import SETTINGS_FILE, gather_settings, write_settings
-
-if TYPE_CHECKING:
-    from dreamtune.distributed.world import World
+from dreamtune.settings.file import SETTINGS_FILE, gather_settings
 
 
 def train(
@@ -56,43 +50,25 @@ def train(
 def _run_of(config: Path) -> RunFolder | None:
     """The run whose own settings these are. Their `output` is out of date if it has been moved or copied."""
     run = RunFolder(plain_path(config).parent)
-    return run if config.name == SETTINGS_FILE and read_ledger(run).holds(run.path / SETTINGS_FILE, None) else None
+    is_its_own = config.name == SETTINGS_FILE and read_ledger(run).holds(run.path / SETTINGS_FILE, None)
+    return run if is_its_own else None
 
 
-def run_training(given: Settings, layout: Layout | None, reporter: Reporter) -> Path:
-    if (size := Rank.launched().size) > 1:
-        if given.processes not in (1, size):
-            raise DreamtuneError(f"The launcher started {size} processes, and --processes asks for {given.processes}.")
-        given = replace(given, processes=size)
-    if given.shard and (given.processes == 1 or given.optimizer != "adamw"):
-        raise DreamtuneError("--shard needs several --processes, and --optimizer adamw.")
-    refuse_lacking(given)
-    with _world(given) as world:
-        plan = make_plan(given, layout, reporter, world)
-        reporter.plan(plan.rows())
-        (_lead if plan.runtime.world.is_main else _follow)(plan, reporter)
+def run_training(settings: Settings, layout: Layout | None, reporter: Reporter) -> Path:
+    """Trains, and returns the folder of the results. `layout` names an old command's files."""
+    settings = with_launched_processes(settings)
+    refuse_lacking(settings)
+    with world_for(settings) as world:
+        plan = make_plan(settings, layout, reporter, world)
+        reporter.plan(summary(plan))
+        if plan.runtime.world.is_main:
+            _as_main_process(plan, reporter)
+        else:
+            _as_other_process(plan, reporter)
     return plan.layout.root
 
 
-@contextmanager
-def _world(given: Settings) -> Iterator["World | None"]:
-    if given.processes == 1:
-        yield None  # and torch is not imported before the likelier mistakes are reported
-        return
-    from dreamtune.distributed.launch import joined, started
-    from dreamtune.distributed.world import World
-
-    if (launched := World.launched()).size > 1:
-        with joined(launched) as world:
-            yield world
-        return
-    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        write_settings(config := Path(folder, SETTINGS_FILE), given)
-        with started(given.processes, ["-P", "-m", "dreamtune", "train", f"--config={config}"], Path(folder)) as world:
-            yield world
-
-
-def _lead(plan: Plan, reporter: Reporter) -> None:
+def _as_main_process(plan: Plan, reporter: Reporter) -> None:
     settings = plan.settings
     run = plan.run
     upload = None
@@ -119,7 +95,7 @@ def _lead(plan: Plan, reporter: Reporter) -> None:
             watch.say(f"Uploaded to {upload.send(result.paths)} on the Hub.")
 
 
-def _follow(plan: Plan, reporter: Reporter) -> None:
+def _as_other_process(plan: Plan, reporter: Reporter) -> None:
     from dreamtune.run.execution import carry_out
 
     watch = Watch([], reporter)

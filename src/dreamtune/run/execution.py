@@ -94,7 +94,8 @@ class _Attempt:
             self.memory = self._choose(tuple(fixed) if fixed else None)
         memory = self.memory
         subjects = [
-            group.training_set(images, settings.seed) for group, images in zip(plan.groups, classes, strict=True)
+            framed.training_set(images, settings.seed)
+            for framed, images in zip(plan.framed_datasets, classes, strict=True)
         ]
         schedule = SampleOrder(subjects, total_batch=settings.total_batch, seed=settings.seed, token=settings.token)
         model = open_model(plan.source, plan.runtime, memory)
@@ -167,15 +168,15 @@ class _Attempt:
         runtime = self._plan.runtime
         base = open_model(source, runtime, Generation(source, runtime, source.size(None)).choose(budget))
         with capped(runtime, self._budget):
-            classes = [class_examples(base, group.concept, self._watch) for group in self._plan.groups]
+            classes = [class_examples(base, framed.concept, self._watch) for framed in self._plan.framed_datasets]
         base.release(*source.networks)
         return classes
 
 
 def _planner(plan: Plan) -> Planner:
-    examples = [(group, example) for group in plan.groups for example in group.dataset.examples]
-    sizes = {group.framing.bucket(example.size) for group, example in examples}
-    sizes |= {group.framing.size for group in plan.groups if group.concept.class_prompt}
+    examples = [(framed, example) for framed in plan.framed_datasets for example in framed.dataset.examples]
+    sizes = {framed.framing.bucket(example.size) for framed, example in examples}
+    sizes |= {framed.framing.size for framed in plan.framed_datasets if framed.concept.class_prompt}
     captions = {caption for _, example in examples for caption in example.entry.captions}
     longest = heapq.nlargest(CAPTIONS_TO_TOKENIZE, captions, key=lambda caption: (len(caption.encode()), caption))
     model = open_model(plan.source, plan.runtime)

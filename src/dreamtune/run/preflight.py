@@ -76,7 +76,9 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, world:
 
 def _check(plan: Plan, run: RunFolder) -> None:
     settings = plan.settings
-    for folder in filter(None, (*(group.concept.class_dir for group in plan.groups), run.path, cache_root())):
+    for folder in filter(
+        None, (*(framed.concept.class_dir for framed in plan.framed_datasets), run.path, cache_root())
+    ):
         check_writable(folder)
     check_writable(plan.layout.root)
     check_names(plan)

@@ -49,7 +49,7 @@ class Upload:
 
     def _card(self, result: Path) -> str:
         settings, base = self._plan.settings, self._plan.source.hub_id
-        prompts = [group.concept.prompt for group in self._plan.groups if group.concept.prompt]
+        prompts = [framed.concept.prompt for framed in self._plan.framed_datasets if framed.concept.prompt]
         kinds = ["lora"] * settings.has_adapter + ["textual_inversion"] * bool(settings.token)
         header = {
             "base_model": base,

@@ -1,0 +1,90 @@
+"""A plan in words, as it is shown before training."""
+
+import math
+from textwrap import shorten
+
+from dreamtune.progress.wording import counted
+from dreamtune.run.plan import Plan
+from dreamtune.settings import Resolved
+from dreamtune.settings.presets import PLAIN
+
+METHODS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
+
+
+def summary(plan: Plan) -> dict[str, str]:
+    """Returns labelled lines, in the order in which they are shown."""
+    settings = plan.settings
+    lines = {"Model": plan.source.describe()}
+    for number, framed in enumerate(plan.framed_datasets, 1):
+        suffix = f" {number}" if len(plan.framed_datasets) > 1 else ""
+        lines |= {label + suffix: text for label, text in framed.summary().items()}
+    if settings.preset != PLAIN:
+        lines["Preset"] = str(settings.preset)
+    lines["Training"] = _method(plan)
+    lines["Steps"] = f"{_length(plan)}, learning rate {_learning_rate(settings)}"
+    lines["Previews"] = _previews(settings)
+    lines["Device"] = plan.runtime.describe()
+    if settings.processes > 1:
+        lines["Device"] += f", and {settings.processes - 1} more"
+    lines["Precision"] = settings.precision
+    lines["Output"] = str(plan.layout.root)
+    if plan.run.path != plan.layout.root:
+        lines["Run folder"] = str(plan.run.path)
+    return lines
+
+
+def _method(plan: Plan) -> str:
+    settings = plan.settings
+    parts = []
+    if not settings.freeze_unet:
+        parts.append(plan.source.family.denoiser_title)
+    if settings.train_text_encoder:
+        parts.append("text encoder")
+    networks = " and ".join(parts)
+    if settings.method == "full":
+        return f"all weights of the {networks}"
+    phrases = []
+    if settings.has_adapter:
+        phrases.append(f"{_adapter(settings)} of the {networks}")
+    if settings.token:
+        phrases.append(f"the new token {settings.token}")
+    return ", and ".join(phrases)
+
+
+def _adapter(settings: Resolved) -> str:
+    """Words such as "LoRA of rank 16 on attention layers (alpha 8)"."""
+    layers = f"{settings.layers} layers"
+    if settings.only_layers or settings.skip_layers:
+        layers = f"some of the {layers}"
+    words = f"{METHODS[settings.method]} of rank {settings.rank} on {layers}"
+    if settings.alpha != settings.rank:
+        words += f" (alpha {settings.alpha:g})"
+    return words
+
+
+def _length(plan: Plan) -> str:
+    settings = plan.settings
+    images = sum(framed.epoch_length for framed in plan.framed_datasets)
+    epochs = round(settings.steps / math.ceil(images / settings.total_batch), 1)
+    return f"{settings.steps:,} ({epochs:g} epochs) of {counted(settings.total_batch, 'image')}"
+
+
+def _learning_rate(settings: Resolved) -> str:
+    words = f"{settings.lr:g}"
+    if settings.text_encoder_lr not in (None, settings.lr):
+        words += f" ({settings.text_encoder_lr:g} for text)"
+    if settings.optimizer != "adamw":
+        words += f" with {settings.optimizer}"
+    if settings.schedule != "constant":
+        words += f", {settings.schedule}"
+    return words
+
+
+def _previews(settings: Resolved) -> str:
+    previews = settings.each_preview()
+    if not previews:
+        return "none" if settings.no_previews else "none; --sample-every asks for them"
+    prompts = counted(len(previews), "prompt") if len(previews) > 1 else f'"{shorten(previews[0].prompt, 80)}"'
+    if settings.asks_for_previews:
+        return f"{prompts}, every {counted(settings.sample_every or settings.checkpoint_every, 'step')}"
+    return f"{prompts}, within a tenth of the time"
