@@ -11,7 +11,6 @@ NO_SYSTEM_MEMORY = re.compile(
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|Cannot allocate memory|bad.alloc|can't start new thread"
     r"|failed to map segment|out of memory (error )?when (reading|writing) image|paging file is too small"
 )
-SURROGATE = re.compile(r"[\ud800-\udfff]")  # how Python keeps a byte that it could not decode
 
 
 class DreamtuneError(Exception):
@@ -32,14 +31,6 @@ def out_of_system_memory(error: BaseException) -> bool:
         return error.errno == errno.ENOMEM
     said = not isinstance(error, DreamtuneError) and bool(NO_SYSTEM_MEMORY.search(str(error)))
     return said or isinstance(error, MemoryError)
-
-
-def check_utf8(what: str, text: str) -> None:
-    """Linux allows any bytes in a name. TOML, safetensors and the tokenizers do not."""
-    if SURROGATE.search(text):
-        shown = SURROGATE.sub(lambda found: f"\\x{ord(found[0]) & 0xFF:02x}", text)
-        advice = "It may be in an old encoding such as Latin-1. Rename or retype it."
-        raise DreamtuneError(f"{what} is not valid UTF-8: {shown}. {advice}")
 
 
 def in_plain_words(error: BaseException) -> str | None:

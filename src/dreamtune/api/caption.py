@@ -1,21 +1,22 @@
 """`dreamtune caption`."""
 
-import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
+
+from PIL import Image
 
 from dreamtune.data.captions import as_captions
 from dreamtune.data.dataset import refuse_broken
 from dreamtune.data.examples import Example, in_threads, inspect
-from dreamtune.data.folder import SIDE_CARS, Folder
-from dreamtune.data.images import EXTENSIONS, decode, to_srgb
+from dreamtune.data.folder import Folder
+from dreamtune.data.images import decode, to_srgb
+from dreamtune.data.side_cars import is_caption
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import check_writable, remove_drafts, replacing, user_path
+from dreamtune.files.paths import is_vacant
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.wording import counted, listed
@@ -29,37 +30,38 @@ def caption(data: str | Path = "", *, reporter: Reporter | None = None, **option
     """Captions each image that has no caption, and returns the new files. `options` are `CaptionSettings`' fields."""
     with reporting(reporter) as reporter:
         settings = CaptionSettings.from_mapping(options | {"data": data})
-        if not (root := user_path(settings.data)).is_dir():
+        root = user_path(settings.data)
+        if not root.is_dir():
             raise DreamtuneError(f"There is no folder {root.absolute()}.")
         folder = Folder(root, Concept(caption_extension=settings.caption_extension))
         for parent in {image.parent for image in folder.images}:
             remove_drafts(parent)
         examples = _uncaptioned(folder, reporter)
-        names = Counter(name for file in folder.files if file.suffix.casefold() in EXTENSIONS for name in _names(file))
-        written, left = [], []
+        written = []
+        failures = []
         for example, text in zip(examples, _describe(examples, settings, reporter), strict=True):
-            # a.txt would caption a.png as well as a.jpg.
             image = Path(example.entry.name)
-            path = image.with_name(f"{image.stem if names[_names(image)[0]] == 1 else image.name}.txt")
-            if not text.strip() or os.path.lexists(path):
-                left.append(f"{image}: {f'{path.name} is in the way' if text.strip() else 'the model said nothing'}")
-                continue
-            with replacing(path) as draft:
-                draft.write_text(as_captions(f"{settings.prefix} {text}")[0] + "\n", encoding="utf-8")
-            written.append(path)
-        if left:
-            reporter.say(f"Not captioned:{listed(left)}")
-        had = counted(len(folder.images) - len(examples), "image")
-        reporter.say(f"Wrote {counted(len(written), 'caption')}. {had} had one already.")
+            path = folder.new_side_car(image)
+            if not text.strip():
+                failures.append(f"{image}: the model said nothing")
+            elif not is_vacant(path):
+                failures.append(f"{image}: {path.name} is in the way")
+            else:
+                _write_caption(path, f"{settings.prefix} {text}")
+                written.append(path)
+        if failures:
+            reporter.say(f"Not captioned:{listed(failures)}")
+        captioned = counted(len(folder.images) - len(examples), "image")
+        reporter.say(f"Wrote {counted(len(written), 'caption')}. {captioned} had one already.")
         return written
 
 
 def _uncaptioned(folder: Folder, reporter: Reporter) -> list[Example]:
-    """An empty caption counts as one. So might any that cannot be read, so those stop the command."""
+    """Returns the images without a caption. An empty one counts, and one that cannot be read stops the command."""
     entries = folder.captioned_entries()
     if not folder.images:
         raise DreamtuneError(f"There are no images in {folder.root}.")
-    if tables := [path for path in folder.stray_captions() if path.suffix.casefold() not in SIDE_CARS]:
+    if tables := [path for path in folder.stray_captions() if not is_caption(path)]:
         advice = "Train with --metadata to use it, or move it away to have new ones written."
         raise DreamtuneError(f"{tables[0]} seems to hold captions already. {advice}")
     examples, broken = inspect([entry for entry in entries if not entry.captions], reporter, "Reading images")
@@ -69,13 +71,14 @@ def _uncaptioned(folder: Folder, reporter: Reporter) -> list[Example]:
     return examples
 
 
-def _names(image: Path) -> tuple[str, str]:
-    """What a side-car's name may begin with."""
-    stem, name = (normalize("NFC", str(path)).casefold() for path in (image.with_suffix(""), image))
-    return stem, name
+def _write_caption(path: Path, text: str) -> None:
+    (line,) = as_captions(text)
+    with replacing(path) as draft:
+        draft.write_text(line + "\n", encoding="utf-8")
 
 
 def _describe(examples: Sequence[Example], settings: CaptionSettings, reporter: Reporter) -> Iterator[str]:
+    """Yields a caption for each example. The model is loaded only if there is one."""
     if not examples:
         return
     from dreamtune.captioning.captioner import Captioner
@@ -86,7 +89,12 @@ def _describe(examples: Sequence[Example], settings: CaptionSettings, reporter: 
     runtime = Runtime.choose(settings)
     with memory_advice("Try a smaller --batch-size. The captions so far are kept."):
         captioner = load_pretrained(settings.model, partial(Captioner, settings=settings, runtime=runtime))
-        images = in_threads(lambda example: to_srgb(decode(example.read(), SHORT_SIDE)[0], "white"), examples)
-        batches = iter(lambda: list(islice(images, settings.batch_size)), [])
+        images = in_threads(_opened, examples)
+        batches = iter(lambda: list(islice(images, settings.batch_size)), [])  # until one comes back empty
         texts = (text for batch in batches for text in captioner.describe(batch))
         yield from reporter.track("Captioning", texts, len(examples))
+
+
+def _opened(example: Example) -> Image.Image:
+    image, _ = decode(example.read(), SHORT_SIDE)
+    return to_srgb(image, "white")

@@ -8,8 +8,9 @@ from PIL import Image
 from dreamtune.api.sample import sample
 from dreamtune.api.train import train
 from dreamtune.data.sheets import sheet
-from dreamtune.errors import check_utf8
+from dreamtune.data.side_cars import NEW_CAPTION_SUFFIX
 from dreamtune.files import check_writable, naming, user_path
+from dreamtune.files.text import check_utf8
 from dreamtune.miniature.drawing import CHARACTER, COLOURS, Canvas
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
@@ -58,7 +59,7 @@ def write_demo_images(folder: Path) -> list[Path]:
         CHARACTER.draw(canvas)
         with naming(path):
             canvas.picture().save(path)
-            path.with_suffix(".txt").write_text(CAPTION.format(background), encoding="utf-8")
+            path.with_suffix(NEW_CAPTION_SUFFIX).write_text(CAPTION.format(background), encoding="utf-8")
     return paths
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.files import read_json, read_text
-from dreamtune.files.reading import MOST_TEXT_BYTES
+from dreamtune.files.text import MAX_TEXT_BYTES
 from dreamtune.settings import Concept
 
 Row = dict[str, Any]
@@ -106,7 +106,7 @@ def _csv_row(header: list[str], row: list[str]) -> Row:
 
 
 def _json_rows(path: Path, file_columns: Sequence[str]) -> list[Row]:
-    content = read_json(path, MOST_TEXT_BYTES)
+    content = read_json(path, MAX_TEXT_BYTES)
     if not isinstance(content, dict) or not all(isinstance(text, str | list) for text in content.values()):
         raise DreamtuneError(f'{path} must give a caption for each file name: {{"a.jpg": "a dog"}}')
     return [{FILE_COLUMN: name, "text": text} for name, text in content.items()]

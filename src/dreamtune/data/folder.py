@@ -1,169 +1,110 @@
-"""Finds the images in a folder, and the caption that belongs to each."""
+"""Finds the images in a folder, and the caption and mask that belong to each."""
 
-import os
-import posixpath
 import re
-import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
 from dreamtune.data.captions import READERS, TABLES, as_captions, read_table
 from dreamtune.data.examples import Entry, Skipped
 from dreamtune.data.images import EXTENSIONS, read_image
+from dreamtune.data.listing import Listing, lookup_key
+from dreamtune.data.side_cars import (
+    CAPTION_SUFFIXES,
+    DOUBLED_SUFFIX,
+    caption_paths,
+    is_caption,
+    is_labelled_mask,
+    mask_paths,
+)
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import read_text
 from dreamtune.settings import Concept
 
-LITTER = re.compile(
-    r"\..*|~\$.*|__macosx|__pycache__|@eadir|@recycle|#recycle|#snapshot|\$recycle\.bin|system volume information"
-    r"|(eh)?thumbs\.db|desktop\.ini|icon\r|.*:zone\.identifier",
-    re.IGNORECASE,
-)
 SPLITS = {"train", "test", "val", "valid", "validation"}
-SIDE_CARS = (".txt", ".caption")
-MASK_LABEL = "-masklabel"  # as OneTrainer names them
-MOST_SIDE_CAR_BYTES = 10**6
+MAX_SIDE_CAR_BYTES = 10**6
 EVERYTHING = Concept()
 
 
 class Folder:
-    """A listing, looked up as Windows and macOS would: whatever the case, slash or Unicode form."""
+    """A folder as one concept reads it. It notes which files its entries use, and why it passes over the others."""
 
     def __init__(self, root: Path, concept: Concept = EVERYTHING) -> None:
-        self.root, self._concept = root, concept
-        self._skipped: dict[Path, Skipped] = {}
-        self.files = sorted(self._walk(root, frozenset()), key=lambda path: (_plain(path), path))
-        self._by_name = defaultdict(list)
-        for path in self.files:
-            self._by_name[_plain(path)].append(path)
+        self.root = root
+        self._concept = concept
+        self._listing = Listing(root)
+        self.files = self._listing.files
         self._uses: Counter[Path] = Counter()
-        wanted = list(self._wanted())
-        kinds = {_suffix(kind) for kind in concept.extension} or EXTENSIONS
-        self.images = [path for path in wanted if path.suffix.casefold() in kinds and not self._is_mask(path)]
-        self._tables = [concept.metadata] if concept.metadata else [p for p in wanted if p.name.casefold() in TABLES]
+        self._skipped: dict[Path, Skipped] = {}
+        for path in self._listing.litter:
+            self._skip(path, "hidden, or left by the system", litter=True)
+        selected = list(self._selected_files())
+        suffixes = {_suffix(extension) for extension in concept.extension} or EXTENSIONS
+        self.images = [path for path in selected if path.suffix.casefold() in suffixes and not self._is_mask(path)]
+        self._tables = [path for path in selected if path.name.casefold() in TABLES]
+        if concept.metadata:
+            self._tables = [concept.metadata]
 
     def entries(self) -> list[Entry]:
+        """Returns an entry for each image, without captions."""
         self._uses.update(self.images)
         return [self._entry(path) for path in self.images]
 
     def captioned_entries(self) -> list[Entry]:
-        from_tables, alone, entries = self.table_captions, self._concept.metadata, []
-        for image in sorted(from_tables) if alone else self.images:
-            found = {*from_tables.get(image, []), *(() if alone else self._side_car_captions(image))}
-            if len(found) > 1:
-                texts = " and ".join(repr(" | ".join(captions)) for captions in sorted(found))
+        """Returns an entry for each image, with its captions. A `--metadata` table alone names both."""
+        from_tables = self.table_captions
+        images = sorted(from_tables) if self._concept.metadata else self.images
+        entries = []
+        for image in images:
+            versions = set(from_tables.get(image, []))
+            if not self._concept.metadata:
+                versions.update(self._side_car_captions(image))
+            if len(versions) > 1:
+                texts = " and ".join(repr(" | ".join(captions)) for captions in sorted(versions))
                 self._skip(image, f"its captions disagree: {texts}", broken=True)
             else:
                 self._uses[image] += 1
-                entries.append(self._entry(image, *found))
+                entries.append(self._entry(image, next(iter(versions), ())))
         return entries
 
     def skipped(self) -> list[Skipped]:
-        """Every file that the entries asked for so far do not use."""
-        for path in self.files:
-            if path not in self._uses and path not in self._skipped:
-                self._skip(path, self._why_unused(path))
+        """Returns every file that the entries asked for so far do not use."""
+        for path in self._unused():
+            self._skip(path, self._why_unused(path))
         return [self._skipped[path] for path in sorted(self._skipped)]
 
+    def side_cars(self, image: Path) -> list[Path]:
+        """Returns the image's caption files. If it has none of the chosen extension, the usual ones count."""
+        chosen = self._concept.caption_extension
+        preferred = self._captions_ending(image, [_suffix(chosen)]) if chosen else []
+        return preferred or self._captions_ending(image, [*CAPTION_SUFFIXES, DOUBLED_SUFFIX])
+
+    def new_side_car(self, image: Path) -> Path:
+        """Returns where to write a caption for this image alone: a.txt, or a.jpg.txt if there is also an a.png."""
+        by_stem, by_name = caption_paths(image)
+        return by_stem if self._images_by_side_car[lookup_key(by_stem)] == 1 else by_name
+
     def shared_side_cars(self) -> list[Path]:
+        """Returns the caption files that served more than one of the entries asked for so far."""
         return [path for path, uses in self._uses.items() if uses > 1]
 
     def stray_captions(self) -> list[Path]:
-        """Unused files that look as if they were meant to caption these images."""
-        unused = [path for path in self.files if path not in self._uses and path not in self._skipped]
-        side_cars = [path for path in unused if path.suffix.casefold() in SIDE_CARS]
-        tables = [path for path in unused if _is_table(path) and re.match("(?i)metadata|caption", path.name)]
-        return tables + side_cars * (len(side_cars) >= max(3, len(self.images) / 2))
-
-    def _entry(self, image: Path, captions: tuple[str, ...] = ()) -> Entry:
-        mask = self._mask(image) if self._concept.mask == "files" else None
-        return Entry(str(image), partial(read_image, image), captions, partial(read_image, mask) if mask else None)
-
-    def _is_mask(self, path: Path) -> bool:
-        inside = self._concept.mask_dir and path.absolute().is_relative_to(self._concept.mask_dir.absolute())
-        return bool(inside) or path.stem.casefold().endswith(MASK_LABEL)
-
-    def _mask(self, image: Path) -> Path | None:
-        masks = self._masks
-        stems = [masks.root / image.relative_to(self.root).with_suffix("")] * (masks is not self)
-        stems += [Path(f"{stem}{MASK_LABEL}") for stem in stems or [image.with_suffix("")]]
-        names = (Path(f"{stem}{suffix}") for stem in stems for suffix in (".png", *sorted(EXTENSIONS)))
-        if found := next(filter(None, map(masks._find, names)), None):
-            self._uses[found] = 1
-        return found
-
-    @cached_property
-    def _masks(self) -> "Folder":
-        if (folder := self._concept.mask_dir) and not folder.is_dir():
-            raise DreamtuneError(f"There is no folder of masks {folder.absolute()}.")
-        return Folder(folder) if folder else self
-
-    def _walk(self, folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-        """Follows links, but never round in a circle."""
-        if (real := folder.resolve()) in above:
-            return
-        for item in list(os.scandir(folder)):
-            if LITTER.fullmatch(item.name):
-                self._skip(Path(item), "hidden, or left by the system", litter=True)
-            else:
-                yield from self._walk(Path(item), above | {real}) if item.is_dir() else [Path(item)]
-
-    def _wanted(self) -> Iterator[Path]:
-        root, split = self.root, self._concept.dataset_split
-        if not (has_splits := (root / split).is_dir()) and split != "train":
-            raise DreamtuneError(f"{root} has no subfolder for the split {split}.")
-        for path in self.files:
-            if has_splits and path.parts[len(root.parts)].casefold() in SPLITS - {split}:
-                self._skip(path, f"outside the {split} split")
-            elif self._concept.skip_subfolders and path.parent != root:
-                self._skip(path, "in a subfolder")
-            else:
-                yield path
-
-    def _why_unused(self, path: Path) -> str:
-        suffix = path.suffix.casefold()
-        if suffix in EXTENSIONS and self._is_mask(path):
-            return "the mask of no image" if self._concept.mask == "files" else "a mask, used only with --mask files"
-        if suffix in EXTENSIONS:
-            return "not named in the table" if self._concept.metadata else "not of a chosen --extension"
-        if suffix in SIDE_CARS or _is_table(path):
-            if self._concept.ignore_captions:
-                return "captions are being ignored"
-            return "a table is read only if --metadata names it" if _is_table(path) else "the caption of no image"
-        return "not a kind of image that dreamtune reads"
-
-    def _skip(self, path: Path, reason: str, *, broken: bool = False, litter: bool = False) -> None:
-        self._skipped[path] = Skipped(str(path), reason.removeprefix(str(path)).lstrip(":, "), broken, litter)
-
-    def _find(self, path: Path) -> Path | None:
-        matches = self._by_name.get(_plain(path), [])
-        return path if path in matches else next(iter(matches), None)
-
-    def side_cars(self, image: Path) -> list[Path]:
-        """The chosen extension is a preference: an image that lacks it still gets the caption it has."""
-        chosen = self._concept.caption_extension
-        found: list[Path] = []
-        # Notepad adds .txt to a name that Explorer already shows without it.
-        for suffixes in ([_suffix(chosen)] if chosen else [], (*SIDE_CARS, ".txt.txt")):
-            names = [stem + suffix for stem in (image.stem, image.name) for suffix in suffixes]
-            found = found or [path for name in names if (path := self._find(image.with_name(name)))]
-        return found
-
-    def _side_car_captions(self, image: Path) -> Iterator[tuple[str, ...]]:
-        for path in self.side_cars(image):
-            self._uses[path] += 1
-            try:
-                yield as_captions(read_text(path, MOST_SIDE_CAR_BYTES))
-            except (DreamtuneError, OSError) as error:
-                self._skip(path, str(error), broken=True)
+        """Returns the unused files that look as if they were meant to caption these images."""
+        unused = self._unused()
+        strays = [path for path in unused if _is_table(path) and re.match("(?i)metadata|caption", path.name)]
+        side_cars = [path for path in unused if is_caption(path)]
+        if len(side_cars) >= max(3, len(self.images) / 2):  # a few may be notes
+            strays += side_cars
+        return strays
 
     @cached_property
     def table_captions(self) -> dict[Path, list[tuple[str, ...]]]:
-        concept, captions = self._concept, defaultdict(list)
+        """For each image that a table names, the captions of each row that names it."""
+        concept = self._concept
         if concept.caption_column and not self._tables:
             raise DreamtuneError(f"--caption-column needs one of {', '.join(TABLES)} in {self.root}.")
+        captions = defaultdict(list)
         for table in self._tables:
             self._uses[table] += 1
             try:
@@ -171,13 +112,98 @@ class Folder:
             except DreamtuneError as error:
                 self._skip(table, str(error), broken=True)
                 continue
+            base = self.root if concept.metadata else table.parent
             for name, texts in rows:
-                path = (self.root if concept.metadata else table.parent) / name.replace("\\", "/")
-                if (image := self._find(path)) and image.suffix.casefold() in EXTENSIONS:
+                path = base / name.replace("\\", "/")
+                image = self._listing.find(path)
+                if image and _is_image(image):
                     captions[image].append(texts)
                 else:
                     self._skip(path, f"{table.name} names it, but there is no such image", broken=True)
         return captions
+
+    def _entry(self, image: Path, captions: tuple[str, ...] = ()) -> Entry:
+        mask = self._mask(image) if self._concept.mask == "files" else None
+        return Entry(str(image), partial(read_image, image), captions, partial(read_image, mask) if mask else None)
+
+    def _captions_ending(self, image: Path, suffixes: Sequence[str]) -> list[Path]:
+        by_stem, by_name = zip(*(caption_paths(image, suffix) for suffix in suffixes), strict=True)
+        return self._listing.find_all(by_stem + by_name)
+
+    def _side_car_captions(self, image: Path) -> Iterator[tuple[str, ...]]:
+        for path in self.side_cars(image):
+            self._uses[path] += 1
+            try:
+                yield as_captions(read_text(path, MAX_SIDE_CAR_BYTES))
+            except (DreamtuneError, OSError) as error:
+                self._skip(path, str(error), broken=True)
+
+    @cached_property
+    def _images_by_side_car(self) -> Counter[str]:
+        """For each place where a new caption could go, how many images it would serve."""
+        images = {*self.images, *filter(_is_image, self.files)}
+        return Counter(lookup_key(path) for image in images for path in caption_paths(image))
+
+    def _is_mask(self, path: Path) -> bool:
+        mask_dir = self._concept.mask_dir
+        if mask_dir and path.absolute().is_relative_to(mask_dir.absolute()):
+            return True
+        return is_labelled_mask(path)
+
+    def _mask(self, image: Path) -> Path | None:
+        masks = self._mask_listing
+        paths = mask_paths(masks.root / image.relative_to(self.root), in_mask_folder=bool(self._concept.mask_dir))
+        mask = next(filter(None, map(masks.find, paths)), None)
+        if mask:
+            self._uses[mask] = 1
+        return mask
+
+    @cached_property
+    def _mask_listing(self) -> Listing:
+        mask_dir = self._concept.mask_dir
+        if not mask_dir:
+            return self._listing
+        if not mask_dir.is_dir():
+            raise DreamtuneError(f"There is no folder of masks {mask_dir.absolute()}.")
+        return Listing(mask_dir)
+
+    def _selected_files(self) -> Iterator[Path]:
+        """Yields the files that the choice of split and of subfolders leaves, and notes the others as skipped."""
+        root = self.root
+        split = self._concept.dataset_split
+        has_splits = (root / split).is_dir()
+        if not has_splits and split != "train":
+            raise DreamtuneError(f"{root} has no subfolder for the split {split}.")
+        for path in self.files:
+            top_name = path.parts[len(root.parts)].casefold()
+            if has_splits and top_name in SPLITS - {split}:
+                self._skip(path, f"outside the {split} split")
+            elif self._concept.skip_subfolders and path.parent != root:
+                self._skip(path, "in a subfolder")
+            else:
+                yield path
+
+    def _unused(self) -> list[Path]:
+        return [path for path in self.files if path not in self._uses and path not in self._skipped]
+
+    def _why_unused(self, path: Path) -> str:
+        if _is_image(path) and self._is_mask(path):
+            return "the mask of no image" if self._concept.mask == "files" else "a mask, used only with --mask files"
+        if _is_image(path):
+            return "not named in the table" if self._concept.metadata else "not of a chosen --extension"
+        if is_caption(path) or _is_table(path):
+            if self._concept.ignore_captions:
+                return "captions are being ignored"
+            return "a table is read only if --metadata names it" if _is_table(path) else "the caption of no image"
+        return "not a kind of image that dreamtune reads"
+
+    def _skip(self, path: Path, reason: str, *, broken: bool = False, litter: bool = False) -> None:
+        without_path = reason.removeprefix(str(path)).lstrip(":, ")
+        self._skipped[path] = Skipped(str(path), without_path, broken, litter)
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.casefold() in EXTENSIONS
 
 
 def _is_table(path: Path) -> bool:
@@ -186,7 +212,3 @@ def _is_table(path: Path) -> bool:
 
 def _suffix(extension: str) -> str:
     return "." + extension.lstrip(".").casefold()
-
-
-def _plain(path: Path) -> str:
-    return unicodedata.normalize("NFC", posixpath.normpath(path.as_posix())).casefold()

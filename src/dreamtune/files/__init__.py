@@ -1,17 +1,13 @@
 """Naming, reading, hashing and safely writing files."""
 
+from dreamtune.files.aside import remove_files
+from dreamtune.files.config import read_json, read_toml, read_yaml, write_toml
 from dreamtune.files.digests import digest, file_digest
+from dreamtune.files.drafts import remove_drafts
 from dreamtune.files.paths import cache_root, may_be_hub_id, user_path
-from dreamtune.files.reading import check_format, read_json, read_text, read_toml, read_yaml
-from dreamtune.files.writing import (
-    check_writable,
-    naming,
-    remove_drafts,
-    remove_files,
-    replacing,
-    scratch,
-    write_toml,
-)
+from dreamtune.files.records import check_format
+from dreamtune.files.text import read_text
+from dreamtune.files.writing import check_writable, naming, replacing, scratch
 
 __all__ = [
     "cache_root",

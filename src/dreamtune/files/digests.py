@@ -9,11 +9,12 @@ from dreamtune.files.writing import replacing
 
 
 def digest(*parts: object) -> str:
+    """Returns the SHA-256 of the parts as JSON. Runs store it, so it must never change."""
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
 
 
 def file_digest(path: Path) -> str:
-    """SHA-256 of the content. Weights run to gigabytes, so the answer is kept until the file is touched."""
+    """Returns the SHA-256 of the content. Weights run to gigabytes, so it is cached until the file is touched."""
     status = path.stat()
     stamp = digest(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
     note = cache_root() / "digests" / stamp

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.files.reading import check_format, read_text
+from dreamtune.files.text import read_text
 from dreamtune.files.writing import replacing
 
 
 def read_record(file: Path) -> dict[str, Any]:
-    """The JSON object in the file. Empty if the file is missing, or holds anything else."""
+    """Returns the JSON object in the file. It is empty if the file is missing, or holds anything else."""
     try:
         content = json.loads(read_text(file)) if file.is_file() else {}
     except (FileNotFoundError, ValueError, DreamtuneError):
@@ -20,12 +20,18 @@ def read_record(file: Path) -> dict[str, Any]:
 
 
 def read_versioned(file: Path, newest: int) -> dict[str, Any]:
-    """A record that has a format number. Empty if the file has none, and so is somebody else's."""
+    """Returns a record that has a format number. It is empty if the file has none, and so is somebody else's."""
     record = read_record(file)
     if not isinstance(record.get("format"), int):
         return {}
     check_format(file, record["format"], newest)
     return record
+
+
+def check_format(file: Path, found: object, newest: int) -> None:
+    """Refuses a file whose format number is not one from 1 to `newest`."""
+    if found not in range(1, newest + 1):
+        raise DreamtuneError(f"{file} has format {found!r}, which this dreamtune cannot read. Upgrade dreamtune.")
 
 
 def record_text(content: Mapping[str, Any]) -> str:

@@ -7,13 +7,12 @@ way moves aside, and the user is told. A folder that holds anything else stays w
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from dreamtune.files import naming, remove_files, scratch
 from dreamtune.files.aside import move_all
-from dreamtune.files.paths import first_free, nearest_folder, numbered
+from dreamtune.files.paths import first_free, is_vacant, nearest_folder, numbered, plain_or_numbered
 from dreamtune.files.records import read_versioned, write_record
 from dreamtune.files.writing import make_lasting
 from dreamtune.progress.reporter import Reporter
@@ -160,7 +159,7 @@ class Ledger:
         """
         step = written.entries[path].step
         first = self._beside(path) / EARLIER_RESULTS / (f"step-{step:06d}" if step else "step-unknown")
-        kept = self._move_into(chain([first], numbered(first, 2)), files) / self.run.relative(path)
+        kept = self._move_into(plain_or_numbered(first), files) / self.run.relative(path)
         written.entries.pop(kept, None)  # the user has deleted what lay there
         written = written.moved(lambda other: kept if other == path else other)
         write_ledger(self.run, written)
@@ -179,8 +178,7 @@ class Ledger:
     def _move_into(self, folders: Iterator[Path], files: list[Path]) -> Path:
         """Moves the files into the first of the folders that holds none of their names, and returns that."""
         names = [self.run.relative(file) for file in reversed(files)]
-        roomy = (folder for folder in folders if not any(os.path.lexists(folder / name) for name in names))
-        folder = next(folder for folder in roomy if not folder.is_file())
+        folder = first_free(folders, lambda path: not path.is_file() and all(is_vacant(path / name) for name in names))
         move_all({file: folder / name for file, name in zip(reversed(files), names, strict=True)})
         return folder
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dreamtune.files import replacing
 from dreamtune.files.aside import move_all
-from dreamtune.files.paths import numbered
+from dreamtune.files.paths import first_free, is_vacant, numbered
 from dreamtune.files.records import read_record, write_record
 from dreamtune.formats.names import STATE_FILE
 from dreamtune.run.finding import unlinked
@@ -33,7 +33,7 @@ def retire(run: RunFolder, after: int | None = None) -> RunFolder | None:
     if not has_work and (after is not None or not _records(run, written)):
         return None
     folders = numbered(run.workplace / PREVIOUS)
-    aside = next(folder for folder in folders if not folder.exists() and not run.with_output(folder).path.exists())
+    aside = first_free(folders, lambda folder: is_vacant(folder) and is_vacant(run.with_output(folder).path))
     write_ledger(run, written)  # an earlier release's is drawn up from the files, which are about to go
     write_record(run.path / MOVE_FILE, {"to": aside.name, "after": after})
     return finish_retiring(run)

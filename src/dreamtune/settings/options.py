@@ -11,8 +11,9 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Self, TypeVar, Union, get_args, get_origin
 
-from dreamtune.errors import DreamtuneError, check_utf8
+from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
+from dreamtune.files.text import check_utf8
 
 Part = TypeVar("Part", bound="Options")
 

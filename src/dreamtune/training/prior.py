@@ -16,6 +16,7 @@ from dreamtune.data.examples import Example, inspect
 from dreamtune.data.folder import Folder
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, digest, remove_drafts, replacing
+from dreamtune.files.paths import first_free
 from dreamtune.models.model import Model
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.wording import counted
@@ -75,8 +76,8 @@ def _shows(path: Path, prompt: str) -> bool:
 
 
 def _generate(base: Model, text: str, folder: Path, missing: int, reporter: Reporter) -> None:
-    names = (f"class-{number:05d}.png" for number in count())
-    free = list(islice((name for name in names if not (folder / name).exists()), missing))
+    paths = (folder / f"class-{number:05d}.png" for number in count())
+    free = [first_free(paths).name for _ in range(missing)]
     made = base.runtime.world.share_out(free, partial(_supply, base, text, folder, reporter))
     for name, content in reporter.track("Making class images", made, missing):
         if not (folder / name).exists():  # processes may share the folder

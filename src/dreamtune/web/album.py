@@ -1,6 +1,5 @@
 """A folder of photos as training will read it, with captions that can be changed."""
 
-from collections import Counter
 from io import BytesIO
 from pathlib import Path
 
@@ -33,9 +32,6 @@ class Album:
         self.entries = folder.entries() if concept.ignore_captions else folder.captioned_entries()
         self.skipped = [item for item in folder.skipped() if not item.litter]
         self.captions = {entry.name: " | ".join(entry.captions) for entry in self.entries}
-        self._names = Counter(
-            (image.parent, name.casefold()) for image in folder.images for name in (image.stem, image.name)
-        )
         self._shared = set(folder.shared_side_cars())
         self._unreadable = {item.name: item.reason for item in self.skipped if item.broken}
 
@@ -59,8 +55,7 @@ class Album:
             raise DreamtuneError(reason)
         if len(caption) > MOST_CAPTION_CHARACTERS:
             raise DreamtuneError(f"A caption may have {MOST_CAPTION_CHARACTERS:,} characters at most.")
-        stem = image.stem if self._names[image.parent, image.stem.casefold()] == 1 else image.name
-        files = self._folder.side_cars(image) or [image.with_name(f"{stem}.txt")]
+        files = self._folder.side_cars(image) or [self._folder.new_side_car(image)]
         for file in filter(Path.exists, files):
             if as_captions(read_text(file)) != (self.captions[entry.name],):
                 raise DreamtuneError(f"{file.name} was changed elsewhere. Reload the page to see it.")

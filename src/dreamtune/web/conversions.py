@@ -2,14 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from itertools import chain
 from pathlib import Path
 
 import dreamtune
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import scratch
 from dreamtune.files.aside import move
-from dreamtune.files.paths import first_free, numbered
+from dreamtune.files.paths import first_free, plain_or_numbered
 from dreamtune.files.records import read_record, write_record
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.finding import PAGE_FOLDER
@@ -51,8 +50,8 @@ class Conversions:
             header = read_metadata(draft)
             weights = header["dreamtune.weights"]
             step = header.get("dreamtune.step", "unknown")
-            usual = self._folder / f"{name}-step-{step}-{weights[:SHORT_DIGEST]}.safetensors"
-            file = first_free(chain([usual], numbered(usual, 2)))
+            usual = self._folder / f"{name}-step-{step}-{weights[:SHORT_DIGEST]}"
+            file = first_free(plain_or_numbered(usual, ".safetensors"))
             # Noted first: a file that is not noted could never be removed.
             self._write(self._own() | {file: Conversion(weights, Stamp.of(draft))})
             move(draft, file)

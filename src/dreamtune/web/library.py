@@ -4,13 +4,12 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import date
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
-from dreamtune.files.paths import first_free
+from dreamtune.files.paths import first_free, numbered, plain_or_numbered
 from dreamtune.files.records import write_record
 from dreamtune.run.destination import check_inputs_are_safe
 from dreamtune.run.finding import PAGE_FOLDER, plain_path, possible_runs
@@ -53,11 +52,10 @@ class Library:
 
     def free_name(self, wanted: str) -> str:
         stem = folder_name(wanted)[:50].removesuffix(MARK)
-        names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
-        return next(name for name in names if self._is_free(self.root / name))
+        return first_free(plain_or_numbered(self.root / stem), self._is_free).name
 
     def new_upload_folder(self) -> Path:
-        return first_free(self.uploads / f"{date.today()}-{number}" for number in count(1))
+        return first_free(numbered(self.uploads / str(date.today())))
 
     def settings(self, options: Mapping[str, Any]) -> Settings:
         """Those of a new run, if nothing speaks against them yet."""

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import count
 from pathlib import Path
 
 from dreamtune.data.examples import Entry
-from dreamtune.data.folder import SIDE_CARS, Folder
+from dreamtune.data.folder import Folder
 from dreamtune.data.images import EXTENSIONS
+from dreamtune.data.side_cars import CAPTION_SUFFIXES, split_side_car_name
 from dreamtune.files import replacing
-from dreamtune.files.paths import first_free, numbered
+from dreamtune.files.paths import first_free, numbered, plain_or_numbered
 from dreamtune.settings.recipes import folder_name
 from dreamtune.web.album import problem_with
 
@@ -19,10 +19,8 @@ REMOVED = ".removed"  # hidden, so training passes over it
 def split_name(name: str) -> tuple[str, str]:
     """A stem that is safe on any system, and the rest. a.jpg, a.txt and a.jpg.txt all have the stem a."""
     path = Path(re.split(r"[/\\]", name)[-1])
-    inner = Path(path.stem)
-    if path.suffix.casefold() in SIDE_CARS and inner.suffix.casefold() in EXTENSIONS:
-        return folder_name(inner.stem), (inner.suffix + path.suffix).casefold()
-    return folder_name(path.stem.lstrip("~$")), path.suffix.casefold()
+    stem, rest = split_side_car_name(path)
+    return folder_name(stem.lstrip("~$")), rest.casefold()
 
 
 def store(folder: Path, stem: str, arrived: Sequence[tuple[str, bytes]]) -> list[str]:
@@ -35,8 +33,7 @@ def store(folder: Path, stem: str, arrived: Sequence[tuple[str, bytes]]) -> list
         return [refusal for file in arrived for refusal in store(folder, stem, [file])]
     refused = {suffix: why for suffix, content in files.items() if (why := _why_refused(suffix, content))}
     taken = {suffix: content for suffix, content in files.items() if suffix not in refused}
-    names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
-    name = next(name for name in names if _fits(folder, name, taken))
+    name = first_free(plain_or_numbered(folder / stem), lambda path: _fits(folder, path.name, taken)).name
     if name != stem and not taken.keys() & EXTENSIONS:
         refused, taken = refused | dict.fromkeys(taken, "that photo has another caption already"), {}
     for suffix, content in taken.items():
@@ -58,7 +55,7 @@ def remove(image: Path) -> None:
 def _why_refused(suffix: str, content: bytes) -> str:
     if suffix in EXTENSIONS:
         return problem_with(Entry("", lambda: content))
-    return "" if suffix.endswith(SIDE_CARS) else "neither a photo nor a .txt caption"
+    return "" if suffix.endswith(CAPTION_SUFFIXES) else "neither a photo nor a .txt caption"
 
 
 def _fits(folder: Path, stem: str, files: Mapping[str, bytes]) -> bool:

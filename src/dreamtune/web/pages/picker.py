@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 from nicegui import ui
 
-from dreamtune.data.folder import LITTER
 from dreamtune.data.images import EXTENSIONS
+from dreamtune.data.listing import LITTER
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
 from dreamtune.progress.wording import counted
