@@ -14,7 +14,7 @@ from dreamtune import DreamtuneError
 from dreamtune.dropin.flags import truth
 from dreamtune.dropin.run import TOOLS, translate
 from dreamtune.settings import Resolved
-from dreamtune.training.rates import rate_factor
+from dreamtune.training.lr_schedule import lr_factor
 
 YAML = (Path(__file__).parents[1] / "finetune.yaml").as_posix()
 MODEL = "--pretrained_model_name_or_path=miniature"
@@ -240,5 +240,5 @@ def test_pinkneys_schedule(cycles):
             expected = (
                 start + (most - start) * n / warmup if n < warmup else least + (most - least) * (length - n) / length
             )
-            assert rate_factor(resolved, step) == pytest.approx(expected)
+            assert lr_factor(resolved, step) == pytest.approx(expected)
             step += 1

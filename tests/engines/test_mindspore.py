@@ -25,7 +25,7 @@ from dreamtune.runtime import cpu_layers
 from dreamtune.settings import Settings
 from dreamtune.tensors.named import under
 from dreamtune.training import step
-from dreamtune.training.checkpoints import read_state
+from dreamtune.training.state_file import read_state
 from tests.helpers import distance, losses, metrics, relative_error, result, stock_pipeline
 
 pytestmark = pytest.mark.skipif(not find_spec("mindspore"), reason="needs mindspore")

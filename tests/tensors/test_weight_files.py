@@ -20,7 +20,7 @@ from dreamtune.run.folder import RunFolder
 from dreamtune.tensors import weight_files
 from dreamtune.tensors.unmapped import Extent
 from dreamtune.tensors.weight_files import DamagedError, WeightFile
-from dreamtune.training.checkpoints import numerics, read_state
+from dreamtune.training.state_file import read_numerics, read_state
 from tests.helpers import identical, result
 
 pytestmark = pytest.mark.windows
@@ -173,7 +173,7 @@ def test_a_full_fine_tune_resumes_without_mapping_or_holding_its_state(train, re
     most_held = request.getfixturevalue("most_held")
     run = RunFolder(train(steps=1, **options))
     most_held()
-    assert (numerics(run.checkpoint(1)), most_held()) == ((False, False), 0)
+    assert (read_numerics(run.checkpoint(1)), most_held()) == ((False, False), 0)
     read_state(run.checkpoint(1), verify=True)
     assert 0 < most_held() <= 2 * max(tensor.nbytes for tensor in unbroken.values())
     assert identical(result(train(steps=2, **options)), unbroken)

@@ -242,9 +242,9 @@ def freeze_the_rate(monkeypatch, recorder):
     update = Step.update
 
     def reads_the_rate(self):
-        shared, self.rate_factor = self.rate_factor, torch.full((), float(self.rate_factor.numpy()))
+        shared, self.lr_factor = self.lr_factor, torch.full((), float(self.lr_factor.numpy()))
         update(self)
-        self.rate_factor = shared
+        self.lr_factor = shared
 
     monkeypatch.setattr(Step, "update", reads_the_rate)
 

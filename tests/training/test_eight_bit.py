@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dreamtune.memory.planner import Planner
-from dreamtune.training.checkpoints import read_state
+from dreamtune.training.state_file import read_state
 from tests.helpers import identical
 
 bitsandbytes = pytest.importorskip("bitsandbytes")

@@ -118,7 +118,7 @@ def test_sdxl_is_told_the_crop_that_was_really_taken(trainer, tiny, tmp_path):
     ours = trainer(folder_of(tmp_path / "one", image), model=tiny("sdxl"), crop="random", flip=True, steps=12)
     seen = set()
     for step in range(12):
-        (row,) = ours.batcher.schedule.samples(step)
+        (row,) = ours.batcher.order.samples(step)
         height, width, top, left, *size = ours.batcher.batches(step)[0]["time_ids"][0].int().tolist()
         assert (height, width, top, size) == (128, 256, 0, [64, 64])
         scaled = image.resize((128, 64), Image.Resampling.LANCZOS)

@@ -68,7 +68,7 @@ def test_what_a_mask_leaves_out_gives_no_loss_wherever_the_crop_puts_it(trainer,
     image.save(data / "sub/a.b.png")
     ours = trainer(data, crop="random", flip=True, steps=8, **options)
     for step in range(8):
-        (row,), (batch,) = ours.batcher.schedule.samples(step), ours.batcher.batches(step)
+        (row,), (batch,) = ours.batcher.order.samples(step), ours.batcher.batches(step)
         whole = np.asarray(ImageOps.mirror(mask) if row.view.flip else mask)[:, 2 * row.view.left :][:, :128] / 255
         expected = torch.tensor(whole.reshape(8, 16, 8, 16).mean(axis=(1, 3)))
         prediction = (batch["noise"] + 1).requires_grad_()
@@ -142,7 +142,7 @@ def test_varied_captions_keep_the_trigger_and_the_leading_tags_and_invent_nothin
 def test_captions_vary_at_their_rates_and_class_images_do_not(trainer, photos, tmp_path):
     options = {"caption_dropout": 0.2, "tag_dropout": 0.5, "shuffle_tags": True, "keep_tags": 1, "trigger": "sks"}
     classes = {"class_prompt": "x, y", "class_images": 2, "class_dir": shutil.copytree(photos, tmp_path / "class")}
-    schedule = trainer(prompt="tasks, b, c", steps=1000, **options, **classes).batcher.schedule
+    schedule = trainer(prompt="tasks, b, c", steps=1000, **options, **classes).batcher.order
     own, prior = (Counter(schedule.samples(step)[index].caption for step in range(1000)) for index in (0, 1))
     assert prior == {"x, y": 1000}
     expected = {"": 200} | {f"sks, tasks{rest}": 200 for rest in ("", ", b", ", c")}
@@ -280,7 +280,7 @@ def test_a_runs_rates_do_not_follow_it_to_another_optimizer_or_method(train):
 
 def test_a_token_survives_tag_dropout_in_any_concept(trainer, photos):
     concepts = [{"data": str(photos), "caption_suffix": ", <rex>"}]
-    schedule = trainer(None, concepts=concepts, token="<rex>", tag_dropout=0.5, steps=40).batcher.schedule
+    schedule = trainer(None, concepts=concepts, token="<rex>", tag_dropout=0.5, steps=40).batcher.order
     assert {schedule.samples(step)[0].caption for step in range(40)} == {"<rex>", f"{PROMPT}, <rex>"}
 
 
@@ -294,7 +294,7 @@ def many(folder, count, caption=None):
 
 def test_the_validation_loss_is_the_stock_loss_on_images_that_are_never_trained_on(trainer, tiny, tmp_path):
     ours = trainer(many(tmp_path / "many", 60), model=tiny(), batch_size=19, steps=6, dropout=0.5, noise_offset=9.0)
-    schedule, pipeline = ours.batcher.schedule, stock_pipeline(tiny())
+    schedule, pipeline = ours.batcher.order, stock_pipeline(tiny())
     trained = {row.caption for step in range(6) for row in schedule.samples(step)}
     captions = [row.caption for row in schedule.validation_samples()]
     assert (len(trained), len(set(captions)), trained & set(captions)) == (57, 3, set())

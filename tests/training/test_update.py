@@ -17,8 +17,8 @@ from dreamtune.runtime.device import Runtime
 from dreamtune.settings import Resolved
 from dreamtune.training import step as step_module
 from dreamtune.training.library_optimizers import library_optimizer
-from dreamtune.training.optimizers import Group, HostSteered
-from dreamtune.training.rates import rate_factor
+from dreamtune.training.lr_schedule import lr_factor
+from dreamtune.training.optimizers import HostSteered, ParamGroup
 from dreamtune.training.runner import StepRunner
 from dreamtune.training.step import Step
 from tests.helpers import identical, relative_error
@@ -67,7 +67,8 @@ def test_accumulation_clipping_adamw_schedule_and_ema(kind, max_norm):
     if kind == "host":
         named = [{n: w for n, w in step.weights.items() if n.startswith(part)} for part in ("unet", "text")]
         step.optimizer = HostSteered(
-            partial(library_optimizer, settings, MemoryPlan()), [Group(named[0], 1e-2, 0.1), Group(named[1], 3e-3, 0.1)]
+            partial(library_optimizer, settings, MemoryPlan()),
+            [ParamGroup(named[0], 1e-2, 0.1), ParamGroup(named[1], 3e-3, 0.1)],
         )
     stock = pytest.importorskip("bitsandbytes").optim.AdamW8bit if kind == "8bit" else torch.optim.AdamW
     optimizer = stock(groups(twin), **ADAM)
@@ -77,7 +78,7 @@ def test_accumulation_clipping_adamw_schedule_and_ema(kind, max_norm):
     )
     for index in range(12):
         batches = [batch(2 * index), batch(2 * index + 1)]
-        run(batches, rate_factor(settings, index))
+        run(batches, lr_factor(settings, index))
         total = sum(loss(twin, part) for part in batches)
         total.backward()
         norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), max_norm or float("inf"))
@@ -88,7 +89,7 @@ def test_accumulation_clipping_adamw_schedule_and_ema(kind, max_norm):
         assert step.metrics.tolist() == pytest.approx([total.item(), norm.item(), 0], rel=1e-3)
     tolerance = 1e-3 if kind == "8bit" else 1e-5
     assert relative_error(step.weights.values(), twin.parameters()) < tolerance
-    assert relative_error(step.ema.values(), ema.shadow_params) < tolerance
+    assert relative_error(step.ema.averages.values(), ema.shadow_params) < tolerance
 
 
 def test_loss_scaling_follows_torchs_scaler(monkeypatch):
@@ -143,4 +144,4 @@ def test_rates_are_those_of_diffusers(name, warmup, rest, cycles, power):
         power=power,
     )
     for step in range(settings.steps):
-        assert rate_factor(settings, step) == pytest.approx(theirs.lr_lambdas[0](step), abs=1e-9)
+        assert lr_factor(settings, step) == pytest.approx(theirs.lr_lambdas[0](step), abs=1e-9)

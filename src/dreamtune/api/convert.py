@@ -22,7 +22,7 @@ from dreamtune.runtime.device import DTYPES
 from dreamtune.settings import ConvertSettings, ModelChoice
 from dreamtune.tensors.named import Tensors
 from dreamtune.tensors.weight_files import PICKLE_SUFFIXES, WeightFile
-from dreamtune.training.checkpoints import trained_weights
+from dreamtune.training.state_file import trained_weights
 
 FILE_SUFFIXES = (".safetensors", *PICKLE_SUFFIXES)
 # The header entries that say nothing of the machine or the data that a file came from.

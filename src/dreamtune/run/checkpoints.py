@@ -5,15 +5,17 @@ from functools import partial
 
 from dreamtune.files import remove_files, replacing
 from dreamtune.formats.names import STATE_FILE
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.folder import RunFolder, result_files
 from dreamtune.run.ledger import Ledger
+from dreamtune.run.migration import numerics_before_headers
 from dreamtune.tensors.weight_files import DamagedError
-from dreamtune.training.checkpoints import read_state, write_state
 from dreamtune.training.exports import Snapshot
+from dreamtune.training.state_file import read_numerics, read_state, write_state
 
 
-def save_checkpoint(ledger: Ledger, snapshot: Snapshot, spared: Collection[int]) -> None:
+def save_checkpoint(ledger: Ledger, snapshot: Snapshot, plan: MemoryPlan, spared: Collection[int]) -> None:
     """Saves the snapshot, and only then deletes the checkpoints that are too old, but for the `spared` steps."""
     run = ledger.run
     settings = snapshot.settings
@@ -21,7 +23,7 @@ def save_checkpoint(ledger: Ledger, snapshot: Snapshot, spared: Collection[int])
     loadable = {} if settings.method == "full" else result_files(settings)
     # The state takes its place last, as it makes the folder a checkpoint.
     with replacing(folder / STATE_FILE, folder.parent) as draft:
-        write_state(snapshot.state, draft)
+        write_state(snapshot.state, draft, plan)
         for name, kind in loadable.items():
             ledger.write(folder / name, partial(snapshot.write, kind=kind), snapshot.step)
     if keep := settings.keep_checkpoints:
@@ -29,6 +31,12 @@ def save_checkpoint(ledger: Ledger, snapshot: Snapshot, spared: Collection[int])
         for old in set(steps[:-keep]).difference(spared):
             ledger.prune(run.checkpoint(old) / name for name in loadable)
             remove_files(run.checkpoint(old), [STATE_FILE])
+
+
+def checkpoint_numerics(run: RunFolder, step: int) -> tuple[bool, bool]:
+    """Whether that step's checkpoint has 8-bit moments, and whether its weights are bf16."""
+    folder = run.checkpoint(step)
+    return read_numerics(folder) or numerics_before_headers(folder)
 
 
 def newest_good(run: RunFolder, reporter: Reporter) -> int:

@@ -102,7 +102,7 @@ def _changed_images(plan: Plan, changed: list[str]) -> str:
 
 
 def _go_back(run: RunFolder, branch: Branch, reporter: Reporter) -> RunFolder | None:
-    from dreamtune.training.checkpoints import read_state  # with torch, which `check_claim` can do without
+    from dreamtune.training.state_file import read_state  # with torch, which `check_claim` can do without
 
     read_state(run.checkpoint(branch.step), verify=True)  # before anything moves
     if retired := retire(run, after=branch.step):

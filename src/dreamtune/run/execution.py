@@ -20,7 +20,7 @@ from dreamtune.models.registry import open_model
 from dreamtune.models.sources.prediction import check_prediction
 from dreamtune.progress.stopping import Watch
 from dreamtune.run.branching import changed_since
-from dreamtune.run.checkpoints import newest_good
+from dreamtune.run.checkpoints import checkpoint_numerics, newest_good
 from dreamtune.run.claim import claim
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.plan import Plan
@@ -36,9 +36,9 @@ from dreamtune.runtime.memory import (
     memory_advice,
     out_of_memory,
 )
-from dreamtune.training.checkpoints import Resumption, numerics
+from dreamtune.training.bookkeeping import Records
 from dreamtune.training.prior import class_examples
-from dreamtune.training.records import Records
+from dreamtune.training.state_file import Resumption
 from dreamtune.training.trainer import Trainer
 
 # Free system memory is no hard limit, so against it the leanest plan is tried even a little over.
@@ -133,7 +133,7 @@ class _Attempt:
         changed = sorted(changed_since(plan.run, start)) if start else []
         if "optimizer" in changed:
             self._watch.say("One optimizer's state means nothing to another, so the new one starts without any.")
-        fixed = numerics(plan.run.checkpoint(start)) if start and "optimizer" not in changed else None
+        fixed = checkpoint_numerics(plan.run, start) if start and "optimizer" not in changed else None
         return start, fixed, changed
 
     def step_down(self, *, within_cap: bool) -> None:

@@ -17,7 +17,7 @@ from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import budget_bytes, capped
 from dreamtune.settings import MemorySettings
 from dreamtune.tensors.named import overwrite
-from dreamtune.training.checkpoints import trained_weights
+from dreamtune.training.state_file import trained_weights
 
 ADAPTER_BYTES = 7  # for each of its values, at most: fp32 for a DoRA, and the copy that a pass casts
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.stopping import Stopped
 from dreamtune.progress.wording import counted
@@ -17,8 +18,8 @@ from dreamtune.run.plan import Plan
 from dreamtune.run.publisher import Publisher
 from dreamtune.run.trackers import Tracker, tracking
 from dreamtune.sampling.sampler import GeneratedImage
+from dreamtune.training.bookkeeping import Records
 from dreamtune.training.exports import Snapshot
-from dreamtune.training.records import Records
 
 
 class RunRecords(Records):
@@ -61,17 +62,17 @@ class RunRecords(Records):
         with self._log.paused():
             yield
 
-    def save(self, snapshot: Snapshot, *, checkpoint: bool) -> None:
+    def save(self, snapshot: Snapshot, plan: MemoryPlan, *, checkpoint: bool) -> None:
         """Writes the step's results, and then its checkpoint. If the disk has room for only one, the result wins."""
         resumable = self._publisher.resumable_steps(snapshot.step)
         try:
             self._publisher.publish(snapshot, checkpoint=checkpoint)
         except OSError:
             with suppress(OSError):  # then the same command has only the export left to do
-                save_checkpoint(self._ledger, snapshot, resumable)
+                save_checkpoint(self._ledger, snapshot, plan, resumable)
             raise
         if checkpoint or (snapshot.step in resumable and snapshot.step != self._start):
-            save_checkpoint(self._ledger, snapshot, resumable)
+            save_checkpoint(self._ledger, snapshot, plan, resumable)
 
     def previews(self, step: int, images: Sequence[GeneratedImage]) -> None:
         for index, image in enumerate(images):

@@ -1,10 +1,10 @@
-"""Makes each step's batches from the schedule and the cache."""
+"""Makes each step's micro-batches from the order of the samples and their cached encodings."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, product
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,103 +18,152 @@ from dreamtune.tensors.named import Tensors, stack
 from dreamtune.training.encodings import Encodings
 from dreamtune.training.objective import Objective, normal
 
-Shape = tuple[int, int, int, int]  # rows, width, height, chunks of text
-
-LOOK_AHEAD = 2000
+LOOK_AHEAD = 2000  # how many steps' batches are searched for the shapes to come
 FEWEST_USES_TO_CAPTURE = 4  # capturing and checking a shape costs about this many eager steps
 
 
+class BatchShape(NamedTuple):
+    samples: int
+    width: int
+    height: int
+    text_chunks: int
+
+    def size(self) -> tuple[int, int]:
+        """A key that sorts shapes by the memory that they need."""
+        return self.samples * self.width * self.height, self.text_chunks
+
+
+class ComingBatch(NamedTuple):
+    step: int
+    samples: list[Sample]
+
+
 class Batcher:
+    """Builds batches on the host. Steps are counted from 0.
+
+    A batch holds, for B samples: `latents` and `noise` (B, channels, height, width), `timesteps` and the loss `weight`
+    (B,), the text as tokens or encoded, `mask` (B, 1, height, width) if the run has masks, and whatever else the
+    objective, the model and the adapter need.
+    """
+
     def __init__(
         self,
-        schedule: SampleOrder,
+        order: SampleOrder,
         encodings: Encodings,
         objective: Objective,
-        draw: Callable[[np.random.Generator], Tensors],
+        random_inputs: Callable[[np.random.Generator], Tensors],
         model: Model,
         settings: Resolved,
     ) -> None:
-        """`draw` gives a row's random inputs besides the objective's."""
-        self.schedule, self._encodings, self._objective, self._draw = schedule, encodings, objective, draw
-        self._model, self._world = model, model.runtime.world
+        """`random_inputs` gives a sample's random tensors besides the objective's, such as dropout masks."""
+        self.order = order
+        self._encodings = encodings
+        self._objective = objective
+        self._random_inputs = random_inputs
+        self._model = model
+        self._world = model.runtime.world
         self._masked = any(concept.mask != "none" for concept in settings.each_concept())
 
     def batches(self, step: int) -> list[Tensors]:
-        """This process's, on the host. The losses of all processes' batches add up to the step's."""
-        return [self._batch(step, rows) for rows in self._own(self.schedule.samples(step))]
+        """This process's micro-batches for a step. The losses of all processes' batches add up to the step's."""
+        return [self._batch(step, samples) for samples in self._local_split(self.order.samples(step))]
 
     def probe(self, step: int) -> Tensors:
-        """A batch that is the same in every process."""
-        return self._batch(step, self._split(self.schedule.samples(step), 0)[0])
+        """One of a step's batches, the same in every process."""
+        first = self._split(self.order.samples(step), rank=0)[0]
+        return self._batch(step, first)
 
     def validation_batches(self) -> Iterator[Tensors]:
-        """The same every time: plain noise at evenly spread timesteps, and no dropout."""
-        rows, timesteps = self.schedule.validation_samples(), self._objective.timesteps
+        """This process's validation batches. They are the same every time."""
+        all_samples = self.order.validation_samples()
+        for samples in self._local_split(all_samples):
+            yield stack([self._validation_inputs(sample, len(all_samples)) for sample in samples])
 
-        def fixed(row: Sample) -> Tensors:
-            rng = generator(self.schedule.seed, Stream.VALIDATION, row.position)
-            timestep, known = timesteps[int((row.position + 0.5) / len(rows) * len(timesteps))], self._known(row, rng)
-            return {**known, "timesteps": torch.tensor(timestep), "noise": normal(rng, known["latents"].shape)}
-
-        return (stack([fixed(row) for row in batch]) for batch in self._own(rows))
-
-    def common_pairs(self, steps: range) -> list[tuple[Tensors, Tensors]]:
+    def pairs_to_capture(self, steps: range) -> list[tuple[Tensors, Tensors]]:
         """Two batches of each shape that is worth a graph, largest first so that the others fit in its memory."""
-        uses = self._coming(steps, [self._world.rank])
-        plan = self._model.plan
-        if plan.eager_beside_graphs:
-            common = [shape for shape in uses if len(uses[shape]) >= FEWEST_USES_TO_CAPTURE]
-            chosen = sorted(common, key=lambda shape: -len(uses[shape]))[: plan.graphs]
-        else:  # all or none
-            worthwhile = sum(map(len, uses.values())) >= FEWEST_USES_TO_CAPTURE * len(uses)
-            chosen = list(uses) if worthwhile and len(uses) <= plan.graphs else []
-        largest = sorted(chosen, key=_size, reverse=True)
-        return [(self._batch(*uses[shape][0]), self._batch(*uses[shape][-1])) for shape in largest]
+        coming = self._coming_batches(steps, [self._world.rank])
+        shapes = self._worth_capturing({shape: len(batches) for shape, batches in coming.items()})
+        pairs = []
+        for shape in sorted(shapes, key=BatchShape.size, reverse=True):
+            first = self._batch(*coming[shape][0])
+            last = self._batch(*coming[shape][-1])
+            pairs.append((first, last))
+        return pairs
 
     def largest(self, steps: range) -> Tensors:
-        uses = self._coming(steps, range(self._world.size))
-        return self._batch(*uses[max(uses, key=_size)][0])
+        """The largest batch that any process has in the next steps."""
+        coming = self._coming_batches(steps, range(self._world.size))
+        shape = max(coming, key=BatchShape.size)
+        return self._batch(*coming[shape][0])
 
-    def _coming(self, steps: range, ranks: Iterable[int]) -> dict[Shape, list[tuple[int, list[Sample]]]]:
-        """The step and rows of each of the next batches."""
-        uses = defaultdict(list)
+    def _worth_capturing(self, uses: dict[BatchShape, int]) -> list[BatchShape]:
+        plan = self._model.plan
+        if plan.eager_beside_graphs:
+            common = [shape for shape in uses if uses[shape] >= FEWEST_USES_TO_CAPTURE]
+            common.sort(key=lambda shape: uses[shape], reverse=True)
+            return common[: plan.graphs]
+        # There is no room for an eager pass, so all the shapes get a graph or none does.
+        worthwhile = sum(uses.values()) >= FEWEST_USES_TO_CAPTURE * len(uses)
+        return list(uses) if worthwhile and len(uses) <= plan.graphs else []
+
+    def _coming_batches(self, steps: range, ranks: Iterable[int]) -> dict[BatchShape, list[ComingBatch]]:
+        """The batches that these ranks have in the first of these steps, by shape."""
+        coming = defaultdict(list)
         for step, rank in islice(product(steps[:LOOK_AHEAD], ranks), LOOK_AHEAD):
-            for rows in self._split(self.schedule.samples(step), rank):
-                uses[len(rows), *self._shape(rows[0])].append((step, rows))
-        return uses
+            for samples in self._split(self.order.samples(step), rank):
+                shape = BatchShape(len(samples), *self._sample_shape(samples[0]))
+                coming[shape].append(ComingBatch(step, samples))
+        return coming
 
-    def _own(self, rows: Sequence[Sample]) -> list[list[Sample]]:
-        own = self._split(rows, self._world.rank)
-        if self._model.plan.sharded:  # each pass gathers weights from all, so all must make as many
-            most = max(len(self._split(rows, rank)) for rank in range(self._world.size))
-            own += [[replace(rows[0], weight=0.0)]] * (most - len(own))
-        return own
+    def _local_split(self, samples: Sequence[Sample]) -> list[list[Sample]]:
+        """This process's share of the samples, cut into micro-batches."""
+        batches = self._split(samples, self._world.rank)
+        if self._model.plan.sharded:
+            # Each pass gathers weights from all processes, so one with less to do makes passes that count for nothing.
+            passes = max(len(self._split(samples, rank)) for rank in range(self._world.size))
+            while len(batches) < passes:
+                batches.append([replace(samples[0], weight=0.0)])
+        return batches
 
-    def _split(self, rows: Sequence[Sample], rank: int) -> list[list[Sample]]:
-        return split(rows[rank :: self._world.size], self._model.plan.micro_batch, self._shape)
+    def _split(self, samples: Sequence[Sample], rank: int) -> list[list[Sample]]:
+        """A rank's share of the samples, cut into micro-batches of one shape each."""
+        share = samples[rank :: self._world.size]
+        return split(share, self._model.plan.micro_batch, self._sample_shape)
 
-    def _shape(self, row: Sample) -> tuple[int, int, int]:
-        """Padding a caption to its neighbours' length would make its loss depend on them."""
-        return *row.view.size, self._encodings.tokens(row.caption).shape[1]
+    def _sample_shape(self, sample: Sample) -> tuple[int, int, int]:
+        """Width, height and chunks of text. Padding a caption to others' length would make its loss depend on them."""
+        width, height = sample.view.size
+        return width, height, self._encodings.tokens(sample.caption).shape[1]
 
-    def _batch(self, step: int, rows: list[Sample]) -> Tensors:
-        return stack([self._row(step, row) for row in rows])
+    def _batch(self, step: int, samples: list[Sample]) -> Tensors:
+        return stack([self._training_inputs(step, sample) for sample in samples])
 
-    def _row(self, step: int, row: Sample) -> Tensors:
-        rng = generator(self.schedule.seed, Stream.NOISE, step, row.position)
-        known = self._known(row, rng)
-        return {**known, **self._objective.sample_noise(rng, known["latents"].shape), **self._draw(rng)}
+    def _training_inputs(self, step: int, sample: Sample) -> Tensors:
+        """One sample's tensors. They follow from its position in the whole step, however the step is split."""
+        rng = generator(self.order.seed, Stream.NOISE, step, sample.position)
+        inputs = self._clean_inputs(sample, rng)
+        inputs.update(self._objective.sample_noise(rng, inputs["latents"].shape))
+        inputs.update(self._random_inputs(rng))
+        return inputs
 
-    def _known(self, row: Sample, rng: np.random.Generator) -> Tensors:
-        """All but the noise."""
-        view, posterior = row.view, self._encodings.posterior(row.view)
+    def _validation_inputs(self, sample: Sample, count: int) -> Tensors:
+        """The tensors of one of `count` samples: plain noise at evenly spread timesteps, and no dropout."""
+        rng = generator(self.order.seed, Stream.VALIDATION, sample.position)
+        inputs = self._clean_inputs(sample, rng)
+        timesteps = self._objective.timesteps
+        quantile = (sample.position + 0.5) / count
+        inputs["timesteps"] = torch.tensor(timesteps[int(quantile * len(timesteps))])
+        inputs["noise"] = normal(rng, inputs["latents"].shape)
+        return inputs
+
+    def _clean_inputs(self, sample: Sample, rng: np.random.Generator) -> dict[str, torch.Tensor]:
+        """One sample's tensors that do not depend on the noise: latents, loss weight, mask and conditioning."""
+        view = sample.view
+        posterior = self._encodings.posterior(view)
         latents = posterior["mean"] + posterior["deviation"] * normal(rng, posterior["mean"].shape)
-        known = {"latents": latents, "weight": torch.tensor(row.weight), **self._encodings.text(row.caption)}
+        inputs = {"latents": latents, "weight": torch.tensor(sample.weight), **self._encodings.text(sample.caption)}
         if self._masked:
-            inside = self._encodings.mask(view) if row.unmasked < 1 else torch.ones_like(latents[:1])
-            known["mask"] = row.unmasked + (1 - row.unmasked) * inside
-        return known | self._model.encode_geometry(view.example.size, view.size, view.left, view.top)
-
-
-def _size(shape: Shape) -> tuple[int, int]:
-    return math.prod(shape[:3]), shape[3]
+            inside = self._encodings.mask(view) if sample.unmasked < 1 else torch.ones_like(latents[:1])
+            inputs["mask"] = sample.unmasked + (1 - sample.unmasked) * inside
+        inputs.update(self._model.encode_geometry(view.example.size, view.size, view.left, view.top))
+        return inputs

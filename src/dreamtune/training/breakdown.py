@@ -1,49 +1,58 @@
 """Decides whether a set of weights deserves to be saved, and whether a run may be called a success."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
-from torch import Tensor
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.runtime.memory import out_of_memory
 from dreamtune.tensors.named import Tensors, checksum, under
-from dreamtune.training.step import Step
+from dreamtune.training.state_file import part_of
+from dreamtune.training.step import Loss, Step
 
 ADVICE = "Earlier checkpoints are kept. Try a lower --lr, or --precision fp32."
 
 
 class Health:
-    def __init__(self, step: Step, loss: Callable[[Tensors], Tensor]) -> None:
-        """To be made while the weights are still as they started."""
+    """Checks on a step's weights. Make it before they change, as it notes how they started."""
+
+    def __init__(self, step: Step, loss: Loss) -> None:
         self._step = step
         self._loss = loss
-        self._parts = sorted({name.partition(".")[0] for name in step.weights})
-        self._at_first = {part: checksum(under(f"{part}.", step.weights)) for part in self._parts}
+        parts = sorted({part_of(name) for name in step.weights})
+        self._first_checksums = {part: self._checksum(part) for part in parts}
 
     @torch.no_grad()
     def check_usable(self, step: int, batches: Iterable[Tensors]) -> None:
-        """Weights can be finite and still so large that the model's output is not, so it is tried out."""
-        results = (self._loss(self._step.runtime.send(batch)).isfinite() for batch in batches)
-        try:
-            works = any(results)
-        except RuntimeError as error:
-            if self._step.plan.sharded or not out_of_memory(error):  # other shards may be waiting inside the same pass
-                raise
-            works = True  # not being able to look is no reason to lose them
-        if not works or not all(weight.isfinite().all() for weight in self._step.weights.values()):
+        """Raises unless the weights are finite, and so is the loss on one of the batches.
+
+        Weights can be finite and still so large that the model's output is not.
+        """
+        weights = self._step.weights.values()
+        if not self._any_loss_is_finite(batches) or not all(weight.isfinite().all() for weight in weights):
             raise DreamtuneError(f"Training broke down by step {step:,}: the model no longer gives numbers. {ADVICE}")
 
     def check_learnt(self) -> None:
+        """Raises unless every trained part has had a gradient and has changed."""
         step = self._step
         if not step.updates:
             raise DreamtuneError("Every step overflowed, so nothing was learnt. Try more --steps, or --precision fp32.")
         # Weight decay alone would move weights that never had a gradient.
-        reached = {
-            name.partition(".")[0] for name, peak in zip(step.weights, step.peak_norms.tolist(), strict=True) if peak
-        }
-        for part in self._parts:
+        peak_norms = zip(step.weights, step.peak_norms.tolist(), strict=True)
+        reached = {part_of(name) for name, peak_norm in peak_norms if peak_norm}
+        for part, first_checksum in self._first_checksums.items():
             if part not in reached:
                 raise DreamtuneError(f"No gradient ever reached the {part}, so it learnt nothing.")
-            if checksum(under(f"{part}.", step.weights)) == self._at_first[part]:
+            if self._checksum(part) == first_checksum:
                 raise DreamtuneError(f"The {part} is unchanged. Try a higher --lr, more --steps or a shorter warm-up.")
+
+    def _any_loss_is_finite(self, batches: Iterable[Tensors]) -> bool:
+        try:
+            return any(self._loss(self._step.runtime.send(batch)).isfinite() for batch in batches)
+        except RuntimeError as error:
+            if self._step.plan.sharded or not out_of_memory(error):  # other shards may be waiting inside the same pass
+                raise
+            return True  # not being able to look is no reason to lose the weights
+
+    def _checksum(self, part: str) -> str:
+        return checksum(under(f"{part}.", self._step.weights))

@@ -13,7 +13,7 @@ from dreamtune.training.step import Step
 
 
 class Engine(Protocol):
-    def __call__(self, batches: Sequence[Tensors], rate_factor: float) -> None:
+    def __call__(self, batches: Sequence[Tensors], lr_factor: float) -> None:
         """Takes one step: a pass over each batch, then the update."""
 
     def write_back(self) -> None:

@@ -1,41 +1,58 @@
-"""Neighbours in an adapter's buffer as one weight, so that an optimizer which loops over tensors has few of them."""
+"""Joins weights that are neighbours in memory into one, for optimizers that loop over tensors in Python.
+
+An adapter's hundreds of small weights are views of one flat buffer, and their gradients of another. Weights that lie
+end to end there form a span, and a single flat view of a span can be updated in their place.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
 
 from torch import Tensor, nn
 
-Key = TypeVar("Key")
-
-Run = dict[Key, nn.Parameter]  # weights that lie end to end, as their gradients do
+Span = list[nn.Parameter]  # weights that lie end to end, as their gradients do
 
 
-def neighbours(
-    weights: Mapping[Key, nn.Parameter], may_extend: Callable[[Run[Key], Tensor], bool] = lambda *_: True
-) -> list[Run[Key]]:
-    """All the weights, in order. A new run begins at each gap, and wherever `may_extend` says no."""
-    runs: list[Run[Key]] = []
-    last = None
-    for name, weight in weights.items():
-        adjoins = last is not None and _adjoins(last, weight) and _adjoins(last.grad, weight.grad)
-        if not adjoins or not may_extend(runs[-1], weight):
-            runs.append({})
-        runs[-1][name] = weight
-        last = weight
-    return runs
+def find_spans(
+    weights: Sequence[nn.Parameter], may_extend: Callable[[Span, Tensor], bool] = lambda span, weight: True
+) -> dict[int, Span]:
+    """Cuts the weights into spans, and returns each under the index of its first weight.
+
+    A new span begins at each gap in memory, and wherever `may_extend` refuses to add the next weight.
+    """
+    spans: dict[int, Span] = {}
+    span: Span = []
+    for index, weight in enumerate(weights):
+        if span and _are_neighbours(span[-1], weight) and may_extend(span, weight):
+            span.append(weight)
+        else:
+            span = [weight]
+            spans[index] = span
+    return spans
 
 
-def joined(run: Sequence[nn.Parameter]) -> nn.Parameter:
-    """A flat view of a run's weights, whose gradient is a flat view of theirs."""
-    first = run[0]
-    size = sum(weight.numel() for weight in run)
+def flat_view(span: Span) -> nn.Parameter:
+    """A span as one weight of shape (total elements,). It shares their memory, and its gradient shares theirs."""
+    first = span[0]
     assert first.grad is not None
-    whole = nn.Parameter(first.detach().as_strided([size], [1]))
-    whole.grad = first.grad.as_strided([size], [1])
-    return whole
+    elements = sum(weight.numel() for weight in span)
+    joined = nn.Parameter(first.detach().as_strided([elements], [1]))
+    joined.grad = first.grad.as_strided([elements], [1])
+    return joined
 
 
-def _adjoins(before: Tensor | None, after: Tensor | None) -> bool:
-    if before is None or after is None or before.untyped_storage() is not after.untyped_storage():
+def join_neighbours(weights: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+    """A flat view of each span, under the name of its first weight. Checkpoints hold its state under that name."""
+    names = list(weights)
+    spans = find_spans(list(weights.values()))
+    return {names[index]: flat_view(span) for index, span in spans.items()}
+
+
+def _are_neighbours(before: nn.Parameter, after: nn.Parameter) -> bool:
+    if before.grad is None or after.grad is None:
         return False
-    return after.storage_offset() == before.storage_offset() + before.numel()
+    return _follows(before, after) and _follows(before.grad, after.grad)
+
+
+def _follows(before: Tensor, after: Tensor) -> bool:
+    """Whether `after` begins in memory just where `before` ends."""
+    same_buffer = before.untyped_storage() is after.untyped_storage()
+    return same_buffer and after.storage_offset() == before.storage_offset() + before.numel()

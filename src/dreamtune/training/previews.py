@@ -10,7 +10,7 @@ from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.memory import out_of_memory
 from dreamtune.sampling.sampler import GeneratedImage, Prompt, Sampler
 from dreamtune.settings import Resolved
-from dreamtune.training.records import Records
+from dreamtune.training.bookkeeping import Records
 
 MOST_SHARE = 0.1  # of a run's time, for previews that nobody asked for
 

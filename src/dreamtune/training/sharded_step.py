@@ -1,23 +1,29 @@
-"""The step of a process that holds a slice of each weight. Checkpoints are whole, so any team can resume them."""
+"""The step of a process that holds a slice of each weight. Checkpoints are whole, so any world can resume them."""
 
-from collections.abc import Callable
-from typing import Any
+import math
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from dreamtune.adapters.methods import Trainable
-from dreamtune.tensors.named import Tensors
-from dreamtune.training.step import Step
+from dreamtune.models.memory_plan import MemoryPlan
+from dreamtune.runtime.device import Runtime
+from dreamtune.settings import Resolved
+from dreamtune.training.step import Loss, Step
 
 
 class ShardedStep(Step):
-    def __init__(self, loss: Callable[[Tensors], Tensor], trainable: Trainable, *rest: Any) -> None:
-        super().__init__(loss, trainable, *rest)
-        self._world, self._group = self.runtime.world, self.runtime.world.group(self.runtime.device)
-        self._lengths = {name: len(weight) for name, weight in trainable.leaves.items()}
-        self._gain = self._world.size  # FSDP divides the sum by this
+    """FSDP cuts each weight along its first dimension into slices of one length. The last may be short or empty."""
+
+    def __init__(
+        self, loss: Loss, trainable: Trainable, settings: Resolved, runtime: Runtime, plan: MemoryPlan
+    ) -> None:
+        super().__init__(loss, trainable, settings, runtime, plan)
+        self._world = runtime.world
+        self._group = runtime.world.group(runtime.device)
+        self._whole_lengths = {name: len(weight) for name, weight in trainable.leaves.items()}
+        self._gradient_factor = self._world.size  # FSDP averages the processes' gradients, and the step needs the sum
 
     def gradient_norms(self) -> Tensor:
         squares = super().gradient_norms().square()
@@ -25,24 +31,39 @@ class ShardedStep(Step):
         return squares.sqrt()
 
     def whole_state(self) -> dict[str, Tensor]:
-        """In the leader's system memory."""
-        gathered = ((name, self._gather(name, tensor.detach())) for name, tensor in self.state().items())
-        return {name: tensor.cpu() for name, tensor in gathered if self._world.is_main}
+        """The state for a checkpoint, in the main process's system memory. The other processes get an empty one."""
+        state = {}
+        for name, part in self.state().items():
+            whole = self._gather(name, part.detach())
+            if self._world.is_main:
+                state[name] = whole.cpu()
+        return state
 
-    def _rows(self, name: str, tensor: Tensor) -> tuple[int, int]:
-        """Of the weight that a piece of state is cut like: in all, and in a slice. 0 if it is not cut."""
-        length = self._lengths.get(name.split("/")[1], 0) if "/" in name and tensor.ndim else 0
-        return length, -(-length // self._world.size)
+    def _local_part(self, name: str, whole: Tensor) -> Tensor:
+        whole_length = self._whole_length(name, whole)
+        if not whole_length:
+            return whole
+        length = self._slice_length(whole_length)
+        start = self._world.rank * length
+        return whole[start : start + length]
 
-    def _own_part(self, name: str, whole: Tensor) -> Tensor:
-        _, rows = self._rows(name, whole)
-        return whole[self._world.rank * rows :][:rows] if rows else whole
+    def _gather(self, name: str, part: Tensor) -> Tensor:
+        """Every process's slice of a tensor of the state, joined along the first dimension."""
+        whole_length = self._whole_length(name, part)
+        if not whole_length:
+            return part
+        length = self._slice_length(whole_length)
+        slices = [part.new_zeros(length, *part.shape[1:]) for _ in range(self._world.size)]
+        padding = slices[0][len(part) :]
+        dist.all_gather(slices, torch.cat([part, padding]), self._group)
+        return torch.cat(slices)[:whole_length]
 
-    def _gather(self, name: str, tensor: Tensor) -> Tensor:
-        length, rows = self._rows(name, tensor)
-        if not length:
-            return tensor
-        pieces = [tensor.new_zeros(rows, *tensor.shape[1:]) for _ in range(self._world.size)]
-        padded = torch.cat([tensor, pieces[0][len(tensor) :]])
-        dist.all_gather(pieces, padded, self._group)
-        return torch.cat(pieces)[:length]
+    def _whole_length(self, name: str, tensor: Tensor) -> int:
+        """The first dimension of the weight that a tensor of the state is cut like, or 0 if it is not cut."""
+        if "/" not in name or tensor.ndim == 0:  # a counter
+            return 0
+        weight_name = name.split("/")[1]
+        return self._whole_lengths.get(weight_name, 0)
+
+    def _slice_length(self, whole_length: int) -> int:
+        return math.ceil(whole_length / self._world.size)

@@ -1,11 +1,10 @@
-"""The one trainer: encode, release the encoders, then loop. Every process of a team runs it."""
+"""The one trainer: encode, release the encoders, then loop. Every process of a world runs it."""
 
 import math
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 import torch
@@ -13,7 +12,8 @@ import torch
 from dreamtune.adapters.methods import make_trainable
 from dreamtune.data.cache import Cache
 from dreamtune.data.order import SampleOrder
-from dreamtune.distributed.gradient_sync import make_gradient_sync
+from dreamtune.data.samples import Sample
+from dreamtune.distributed.gradient_sync import GradientSync, make_gradient_sync
 from dreamtune.models.model import Model
 from dreamtune.models.sources.loading import stored_average
 from dreamtune.progress.stopping import Watch
@@ -21,25 +21,27 @@ from dreamtune.runtime.graphs import CudaRecorder
 from dreamtune.runtime.memory import SharedOutOfMemoryError, out_of_memory, running_out_together
 from dreamtune.settings import Resolved
 from dreamtune.training.batcher import Batcher
+from dreamtune.training.bookkeeping import Records
 from dreamtune.training.breakdown import Health
-from dreamtune.training.checkpoints import Resumption
 from dreamtune.training.encodings import Encodings
 from dreamtune.training.engine import EngineFactory
 from dreamtune.training.exports import Snapshot
+from dreamtune.training.lr_schedule import lr_factor
 from dreamtune.training.objective import Objective
 from dreamtune.training.previews import Previews
-from dreamtune.training.rates import rate_factor
-from dreamtune.training.records import Records
 from dreamtune.training.runner import StepRunner
 from dreamtune.training.sharded_step import ShardedStep
+from dreamtune.training.state_file import Resumption
 from dreamtune.training.step import Step
 
 
 class Trainer:
+    """Takes a run's remaining steps. Here `index` counts steps from 0, and `step` is the number that have been taken."""
+
     def __init__(
         self,
         model: Model,
-        schedule: SampleOrder,
+        order: SampleOrder,
         cache: Cache,
         settings: Resolved,
         records: Records,
@@ -47,90 +49,142 @@ class Trainer:
         resumption: Resumption,
         make_engine: EngineFactory | None = None,
     ) -> None:
-        """Gets ready to take the steps that are left."""
+        """Encodes the data, loads the weights that learn, and restores the checkpoint if there is one."""
         start = resumption.step
-        self.model, self.settings, self._records, self._watch = model, settings, records, watch
-        self._steps, self._previews = range(start, settings.steps), Previews(model, settings, watch)
-        self._world, plan = model.runtime.world, model.plan
-        objective = Objective(model.source.noise_schedule, model.runtime.device, settings)
-        encodings, loss = Encodings(model, cache, settings), partial(objective.loss, model)
+        self.model = model
+        self.settings = settings
+        self._records = records
+        self._watch = watch
+        self._world = model.runtime.world
+        self._remaining = range(start, settings.steps)
+        self._steps_taken = start
+        self._last_checkpoint = start
+        # An interruption may have come between a checkpoint and the rest of that step's work.
         self._owes_validation, self._owes_files = self._world.any(records.lacks_validation(start), records.due(start))
-        validates = self._owes_validation or (settings.validate_every and self._steps)
-        validation = schedule.validation_samples() if validates else []
-        encodings.fill(chain(chain.from_iterable(map(schedule.samples, self._steps)), validation), watch)
-        self._trainable = trainable = make_trainable(model, settings, plan)
-        self.batcher, self._loss = Batcher(schedule, encodings, objective, trainable.draw, model, settings), loss
-        self.step = (ShardedStep if plan.sharded else Step)(loss, trainable, settings, model.runtime, plan)
-        self._health = Health(self.step, loss)
-        if settings.ema_style == "ldm":
-            self.step.continue_average(*stored_average(model.source))
-        if start:
-            saved = resumption.state() if self._world.is_main else {}
-            self.step.resume(self._world.broadcast(saved), other_settings=bool(resumption.changed))
-        learning = trainable.leaves if plan.sharded else trainable.weights
-        watch.say(f"{sum(weight.numel() for weight in learning.values()):,} trainable parameters")
-        full = settings.method == "full"
-        gradient_sync = make_gradient_sync(
-            trainable.weights, trainable.leaves, self.step.tallies, self._world, full=full, sharded=plan.sharded
-        )
-        self.runner = StepRunner(self.step, watch, gradient_sync)
-        self._taken = start
-        self._saved = start
+
+        # All that needs a frozen encoder comes first, as those are released before the denoiser is loaded.
+        self._previews = Previews(model, settings, watch)
+        objective = Objective(model.source.noise_schedule, model.runtime.device, settings)
+        encodings = Encodings(model, cache, settings)
+        encodings.fill(self._samples_to_encode(order), watch)
+
+        self._trainable = make_trainable(model, settings, model.plan)
+        self._loss = partial(objective.loss, model)
+        self.batcher = Batcher(order, encodings, objective, self._trainable.draw, model, settings)
+        step_class = ShardedStep if model.plan.sharded else Step
+        self.step = step_class(self._loss, self._trainable, settings, model.runtime, model.plan)
+        self._health = Health(self.step, self._loss)  # before a checkpoint changes the weights
+        self._restore(resumption)
+        watch.say(f"{self._count_parameters():,} trainable parameters")
+
+        self.runner = StepRunner(self.step, watch, self._gradient_sync())
         self.engine = None
         if make_engine:
-            self.engine = make_engine(self.step, loss, trainable.leaves, model, settings, watch)
+            self.engine = make_engine(self.step, self._loss, self._trainable.leaves, model, settings, watch)
+
+    def _samples_to_encode(self, order: SampleOrder) -> Iterator[Sample]:
+        for index in self._remaining:
+            yield from order.samples(index)
+        if self._owes_validation or (self.settings.validate_every and self._remaining):
+            yield from order.validation_samples()
+
+    def _restore(self, resumption: Resumption) -> None:
+        """Loads what the step goes on from: a base model's moving average, and the run's own checkpoint."""
+        if self.settings.ema_style == "ldm":
+            self.step.continue_average(*stored_average(self.model.source))
+        if resumption.step:
+            saved = resumption.state() if self._world.is_main else {}
+            self.step.resume(self._world.broadcast(saved), other_settings=bool(resumption.changed))
+
+    def _count_parameters(self) -> int:
+        # Sharded weights are this process's slices, while their leaves have the whole shape.
+        tensors = self._trainable.leaves if self.model.plan.sharded else self._trainable.weights
+        return sum(tensor.numel() for tensor in tensors.values())
+
+    def _gradient_sync(self) -> GradientSync:
+        return make_gradient_sync(
+            self._trainable.weights,
+            self._trainable.leaves,
+            self.step.tallies,
+            self._world,
+            full=self.settings.method == "full",
+            sharded=self.model.plan.sharded,
+        )
 
     def warm_up(self) -> None:
         """Tries the largest batch first, so that a run which starts also finishes. Then captures the step."""
-        if self._steps and self.model.runtime.device.type != "cpu":
-            self.step.accumulate(self.model.runtime.send(self.batcher.largest(self._steps)))
+        runtime = self.model.runtime
+        if self._remaining and runtime.device.type != "cpu":
+            self.step.accumulate(runtime.send(self.batcher.largest(self._remaining)))
             self.step.clear()
-        if self.model.plan.graphs and (pairs := self.batcher.common_pairs(self._steps)):
-            self.runner.capture(pairs, CudaRecorder(self.model.runtime))
+        if self.model.plan.graphs and (pairs := self.batcher.pairs_to_capture(self._remaining)):
+            self.runner.capture(pairs, CudaRecorder(runtime))
 
     def train(self) -> list[Path]:
         """Returns the paths of the result. If memory runs out, it saves first, for a leaner plan to go on from."""
         try:
+            self._catch_up()
             return self._loop()
         except RuntimeError as error:
             if out_of_memory(error) and not self.model.plan.sharded:
                 traceback.clear_frames(error.__traceback__)  # they hold the tensors that filled the device
                 self._rescue()
             if isinstance(error, SharedOutOfMemoryError):
-                self._world.wait()  # a launcher would kill the leader, still saving, once another process has ended
+                self._world.wait()  # or a launcher would see a worker end, and kill the main process as it saves
             raise
 
+    def _catch_up(self) -> None:
+        """Does what is due before the first step: the first preview, or whatever an interruption cut short."""
+        start = self._remaining.start
+        if self._owes_validation:
+            self._records.add_validation(start, self._validation_loss())
+        if self._owes_files:
+            self._save(start, checkpoint=False)
+        self._preview(start)
+
+    def _loop(self) -> list[Path]:
+        settings = self.settings
+        self._watch.deferring = True
+        self._records.begin(self._remaining)
+        for index in self._remaining:
+            step = index + 1
+            factor = lr_factor(settings, index)
+            self._take_step(index, factor)
+
+            is_last = step == settings.steps
+            stop, files_due = self._world.any(not is_last and self._watch.requested(), self._records.due(step))
+            self._log(step, settings.lr * factor)
+            checkpoint = stop or is_last or step % settings.checkpoint_every == 0
+            saves = checkpoint or files_due
+            if saves or self._previews.due(step):
+                with self._pause():
+                    if saves and not self._stalled():
+                        self._save(step, checkpoint=checkpoint)
+                    if not stop:
+                        self._preview(step)
+            if stop:
+                return self._records.end(stopped=True)
+        return self._records.end(stopped=False)
+
+    def _take_step(self, index: int, factor: float) -> None:
+        if self.settings.text_encoder_steps:
+            self.step.text_learns.fill_(index < self.settings.text_encoder_steps)
+        run_step = self.engine or self.runner
+        run_step(self.batcher.batches(index), factor)
+        self._steps_taken = index + 1
+
+    def _stalled(self) -> bool:
+        """Whether the latest steps were skipped. Only the main process knows, so every process must call this."""
+        return self._world.any(self._records.stalled())[0]
+
     def _rescue(self) -> None:
-        if self._taken > self._saved and not self.step.half_updated:
+        """Saves the steps since the last checkpoint, after memory has run out."""
+        if self._steps_taken > self._last_checkpoint and not self.step.half_updated:
             self.runner.drop_graphs()
             self.model.release("vae")
             with self._pause():
                 if not self._records.stalled():
-                    self._save(self._taken, checkpoint=True)
-
-    def _loop(self) -> list[Path]:
-        settings, steps, records = self.settings, self._steps, self._records
-        if self._owes_validation:
-            records.add_validation(steps.start, self._validation_loss())
-        if self._owes_files:
-            self._save(steps.start, checkpoint=False)
-        self._preview(steps.start)  # the first, or one that an interruption may have cost
-        self._watch.deferring, stop = True, False
-        records.begin(steps)
-        for index in steps:
-            factor, done = rate_factor(settings, index), index + 1
-            self._take(index, factor)
-            stop, publish = self._world.any(done < settings.steps and self._watch.requested(), records.due(done))
-            self._log(done, factor)
-            checkpoint = stop or done % settings.checkpoint_every == 0 or done == settings.steps
-            if checkpoint or publish or self._previews.due(done):
-                with self._pause():
-                    if (checkpoint or publish) and self._world.any(records.stalled()) == [False]:
-                        self._save(done, checkpoint=checkpoint)
-                    if stop:
-                        break
-                    self._preview(done)
-        return records.end(stopped=stop)
+                    self._save(self._steps_taken, checkpoint=True)
 
     @contextmanager
     def _pause(self) -> Iterator[None]:
@@ -140,38 +194,35 @@ class Trainer:
                 self.engine.write_back()
             yield
 
-    def _take(self, index: int, factor: float) -> None:
-        if self.settings.text_encoder_steps:
-            self.step.text_learns.fill_(index < self.settings.text_encoder_steps)
-        (self.engine or self.runner)(self.batcher.batches(index), factor)
-        self._taken = index + 1
-
-    def _log(self, step: int, factor: float) -> None:
+    def _log(self, step: int, lr: float) -> None:
+        """Logs the step's metrics, with the validation loss if that is due."""
         every = self.settings.validate_every
         extra = {}
         try:
             if every and (step % every == 0 or step == self.settings.steps):
-                extra["validation_loss"] = math.nan
+                extra["validation_loss"] = math.nan  # if this is logged, a resumed run knows that it owes one
                 self.step.updates.item()  # waits for the step, whose time this pause must not swallow
                 with self._pause():
                     extra["validation_loss"] = self._validation_loss()
         finally:  # the step stands, even if validating it runs out of memory
-            self._records.log(step, self.settings.lr * factor, self.step.metrics, extra)
+            self._records.log(step, lr, self.step.metrics, extra)
 
     def _validation_loss(self) -> float:
         runtime = self.model.runtime
         with running_out_together(runtime.world, self.model.plan.sharded), self.step.result_in_place(), torch.no_grad():
-            own = sum(self._loss(runtime.send(batch)).item() for batch in self.batcher.validation_batches())
-        return float(sum(self._world.gather(own)))
+            local_loss = sum(self._loss(runtime.send(batch)).item() for batch in self.batcher.validation_batches())
+        return float(sum(self._world.gather(local_loss)))
 
     def _save(self, step: int, *, checkpoint: bool) -> None:
-        if recent := range(self._steps.start, step)[:-3:-1]:
-            self._health.check_usable(step, map(self.batcher.probe, recent))
+        """Checks that the weights are worth saving, and writes whatever is due at this step."""
+        last_two = range(self._remaining.start, step)[-2:]  # earlier steps' samples may not be in the cache
+        if last_two:
+            self._health.check_usable(step, map(self.batcher.probe, reversed(last_two)))
         if step == self.settings.steps and self._world.is_main:
             self._health.check_learnt()
-        self._records.save(self._snapshot(step), checkpoint=checkpoint)
+        self._records.save(self._snapshot(step), self.model.plan, checkpoint=checkpoint)
         if checkpoint:
-            self._saved = step
+            self._last_checkpoint = step
 
     def _preview(self, step: int) -> None:
         if self._previews.due(step):
@@ -179,6 +230,7 @@ class Trainer:
                 self._previews.generate(step, self._records)
 
     def _snapshot(self, step: int) -> Snapshot:
-        images, earlier = self.batcher.schedule.image_count, max(0, self.step.ema_age - 1)
+        images = self.batcher.order.image_count
         state = self.step.whole_state()
-        return Snapshot(self.model.source, self._trainable, self.settings, step, images, state, earlier)
+        earlier_updates = self.step.ema.earlier_updates if self.step.ema else 0
+        return Snapshot(self.model.source, self._trainable, self.settings, step, images, state, earlier_updates)

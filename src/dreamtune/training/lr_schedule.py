@@ -9,7 +9,7 @@ from dreamtune.settings import Resolved
 POLYNOMIAL_FLOOR = 1e-7
 
 
-def rate_factor(settings: Resolved, step: int) -> float:
+def lr_factor(settings: Resolved, step: int) -> float:
     """The share of the full rate at a step counted from 0."""
     warmup = settings.warmup_steps or int(settings.warmup_share * settings.steps)
     if step < warmup:

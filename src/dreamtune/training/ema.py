@@ -1,0 +1,57 @@
+"""An exponential moving average of the trained weights, with the warm-up of diffusers' `EMAModel`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from dreamtune.tensors.named import Tensors
+
+MAX_DECAY = 0.9999
+
+
+class MovingAverage:
+    def __init__(self, weights: Tensors) -> None:
+        self._weights = weights
+        self.averages = {name: weight.detach().clone() for name, weight in weights.items()}
+        self.earlier_updates = 0  # those behind a base model's average, if this one continues it
+        self._head_start = 0
+
+    def count_from(self, updates: int) -> None:
+        """Goes on as the original latent diffusion code does, whose decay runs one update ahead of diffusers'."""
+        self.earlier_updates = updates
+        self._head_start = updates + 1
+
+    def update(self, updates: Tensor, finite: Tensor) -> None:
+        """Moves the averages towards the weights, unless the step was not `finite`. `updates` includes this one.
+
+        Both are scalars on the device, so conditions on them are products.
+        """
+        age = updates + self._head_start
+        decay = (age / (age + 9)).clamp(max=MAX_DECAY) * (age > 1)  # the first update copies the weights
+        share = (1 - decay) * finite
+        for name, average in self.averages.items():
+            average.lerp_(self._weights[name], share)
+
+    @contextmanager
+    def swapped_in(self, refresh: Callable[[], None]) -> Iterator[None]:
+        """Within this, the weights and their averages have changed places. `refresh` is called after each swap."""
+        # Allocated first, so that running out of memory cannot leave the swap half done.
+        largest = max(self.averages.values(), key=torch.numel)
+        scratch = largest.new_empty(largest.numel())
+        self._swap(scratch, refresh)
+        try:
+            yield
+        finally:
+            self._swap(scratch, refresh)
+
+    @torch.no_grad()
+    def _swap(self, scratch: Tensor, refresh: Callable[[], None]) -> None:
+        for name, average in self.averages.items():
+            weight = self._weights[name]
+            weight_copy = scratch[: average.numel()].view(average.shape)
+            weight_copy.copy_(weight)
+            weight.copy_(average)
+            average.copy_(weight_copy)
+        refresh()
