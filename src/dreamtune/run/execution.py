@@ -44,15 +44,20 @@ from dreamtune.training.trainer import Trainer
 # Free system memory is no hard limit, so against it the leanest plan is tried even a little over.
 LEEWAY = 1.25
 CAPTIONS_TO_TOKENIZE = 20  # the one with the most tokens is among those with the most bytes
+# These may change within a run, but decide when the processes wait for each other.
+PAUSE_SETTINGS = (
+    *("steps", "checkpoint_every", "validate_every", "restart_at", "shard"),
+    *("sample_every", "sample_first", "sample_prompt", "previews", "own_prompts"),
+)
 
 
 def carry_out(plan: Plan, watch: Watch, on_change: Callable[[RunFolder], None]) -> None:
-    """`on_change` is called with any run that has moved aside, and with this one as it begins to train."""
+    """Trains to the end. `on_change` is called with any run that moved aside, and with this one as training begins."""
     settings = plan.settings
     runtime = plan.runtime
     runtime.world.connect(runtime.device)
     attempt = _Attempt(plan, watch, on_change)
-    if runtime.world.is_main:  # it reads the UNet, so a run that cannot fit is refused first
+    if runtime.world.is_main:  # it reads the denoiser, so a run that cannot fit is refused first
         check_prediction(plan.source, watch)
     with tf32_products(settings.tf32), Cache(settings.cache_gb * 1e9) as cache:
         while True:
@@ -71,6 +76,8 @@ def carry_out(plan: Plan, watch: Watch, on_change: Callable[[RunFolder], None]) 
 
 
 class _Attempt:
+    """Tries the run under one memory plan, and can be told to try again under a leaner one."""
+
     def __init__(self, plan: Plan, watch: Watch, on_change: Callable[[RunFolder], None]) -> None:
         self._on_change = on_change
         self._plan = plan
@@ -84,26 +91,29 @@ class _Attempt:
         self.memory = self._choose(None)
 
     def run(self, cache: Cache) -> None:
-        plan, settings, watch = self._plan, self._plan.settings, self._watch
+        plan = self._plan
+        settings = plan.settings
+        watch = self._watch
         _check_agreed(plan, plan.identity())
-        classes = self._class_images()
-        _check_agreed(plan, {"class images": digest([[x.digest for x in images] for images in classes])})
-        start, fixed, changed = self._world.gather(self._claim(classes) if self._world.is_main else None)[0]
+        class_images = self._class_images()
+        _check_agreed(plan, {"class images": digest([[x.digest for x in images] for images in class_images])})
+        claimed = self._claim(class_images) if self._world.is_main else None
+        start, fixed, changed = self._world.gather(claimed)[0]
         if start:
             watch.say(f"Continuing from step {start:,}." if start < settings.steps else "This run has finished.")
             self.memory = self._choose(tuple(fixed) if fixed else None)
         memory = self.memory
-        subjects = [
+        training_sets = [
             framed.training_set(images, settings.seed)
-            for framed, images in zip(plan.framed_datasets, classes, strict=True)
+            for framed, images in zip(plan.framed_datasets, class_images, strict=True)
         ]
-        schedule = SampleOrder(subjects, total_batch=settings.total_batch, seed=settings.seed, token=settings.token)
+        order = SampleOrder(training_sets, total_batch=settings.total_batch, seed=settings.seed, token=settings.token)
         model = open_model(plan.source, plan.runtime, memory)
         resumption = Resumption(start, plan.run.checkpoint(start), frozenset(changed))
         keeping = keeping_records(plan, start, watch) if self._world.is_main else nullcontext(Records())
         with capped(plan.runtime, self._budget - memory.outside_allocator), keeping as records:
             self._announce()
-            trainer = Trainer(model, schedule, cache, settings, records, watch, resumption, engine_factory(settings))
+            trainer = Trainer(model, order, cache, settings, records, watch, resumption, engine_factory(settings))
             self._planner.apply_recomputation(model)
             trainer.warm_up()
             self._world.wait()  # on the host, where a process that has failed by now is missed
@@ -122,11 +132,11 @@ class _Attempt:
         if settings.encodes_text_live and not settings.learns_text:
             say("Captions whose tags vary cannot be cached, so the text encoder stays loaded.")
 
-    def _claim(self, classes: Sequence[Sequence[Example]]) -> tuple[int, Numerics | None, list[str]]:
+    def _claim(self, class_images: Sequence[Sequence[Example]]) -> tuple[int, Numerics | None, list[str]]:
         """Returns the step to go on from, the numerics that its checkpoint fixes, and the settings changed since."""
         plan = self._plan
         if not self._claimed:
-            retired = claim(plan, plan.identity(classes), self._watch)
+            retired = claim(plan, plan.identity(class_images), self._watch)
             self._claimed = True
             if retired:
                 self._on_change(retired)
@@ -138,7 +148,7 @@ class _Attempt:
         return start, fixed, changed
 
     def step_down(self, *, within_cap: bool) -> None:
-        """`within_cap`: it was the card that was full, so there is less free than there was at first."""
+        """Takes a leaner plan. `within_cap` says that the card itself was full, so less is free than at first."""
         self._plan.runtime.reclaim()
         if within_cap:
             self._budget = min(self._budget, free_bytes(self._plan.runtime))
@@ -153,7 +163,7 @@ class _Attempt:
         return self._planner.choose(self._budget, self._host, fixed, 1 if hard_limit else LEEWAY)
 
     def _class_images(self) -> list[list[Example]]:
-        """Returns each concept's. If memory runs out, the rest are made the leanest way."""
+        """Returns each concept's class images. If memory runs out, the rest are generated the leanest way."""
         with memory_advice("Close other programs. The class images so far are kept."):
             try:
                 return self._class_images_within(self._budget)
@@ -168,9 +178,9 @@ class _Attempt:
         runtime = self._plan.runtime
         base = open_model(source, runtime, Generation(source, runtime, source.size(None)).choose(budget))
         with capped(runtime, self._budget):
-            classes = [class_examples(base, framed.concept, self._watch) for framed in self._plan.framed_datasets]
+            class_images = [class_examples(base, framed.concept, self._watch) for framed in self._plan.framed_datasets]
         base.release(*source.networks)
-        return classes
+        return class_images
 
 
 def _planner(plan: Plan) -> Planner:
@@ -185,21 +195,9 @@ def _planner(plan: Plan) -> Planner:
 
 
 def _check_agreed(plan: Plan, facts: dict[str, Any]) -> None:
-    """Machines have their own copies of the data and the model, and their own command lines."""
+    """Raises unless all processes have these facts. Each machine has its own data, model and command line."""
     settings = plan.settings
-    pauses = (
-        "steps",
-        "checkpoint_every",
-        "sample_every",
-        "sample_first",
-        "sample_prompt",
-        "previews",
-        "own_prompts",
-        "restart_at",
-        "validate_every",
-        "shard",
-    )
-    first, *others = plan.runtime.world.gather(facts | {name: getattr(settings, name) for name in pauses})
+    first, *others = plan.runtime.world.gather(facts | {name: getattr(settings, name) for name in PAUSE_SETTINGS})
     for rank, other in enumerate(others, 1):
         if differing := sorted(name for name in {*first, *other} if first.get(name) != other.get(name)):
             raise DreamtuneError(f"Processes 0 and {rank} must do the same run, but differ in {', '.join(differing)}.")

@@ -24,7 +24,7 @@ from dreamtune.run.folder import RunFolder
 from dreamtune.run.layout import Layout
 from dreamtune.run.plan import Plan
 from dreamtune.run.starting import read_start, review_start, settings_from_start
-from dreamtune.settings import Resolved, Settings
+from dreamtune.settings import Concept, Resolved, Settings
 from dreamtune.settings.engines import ENGINES
 from dreamtune.settings.presets import PLAIN
 from dreamtune.settings.recipes import held_out, resolve
@@ -33,18 +33,23 @@ if TYPE_CHECKING:
     from dreamtune.distributed.world import World
     from dreamtune.runtime.device import Runtime
 
-LEAST_PRODIGY_RATE = 0.1
+MIN_PRODIGY_LR = 0.1
 PATHS = ("class_dir", "mask_dir", "metadata", "dataset_cache", "log_dir")
 PATHS_OR_IDS = ("data", "vae", "tokenizer")
 
 
 def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, world: "World | None" = None) -> Plan:
-    given = replace(given, **_anchored(vars(given)), concepts=tuple(t | _anchored(t) for t in given.concepts))
+    """Returns the run that the command asks for, having read its data and the base model's configuration.
+
+    `given` holds what the user gave, with None for what is left open. `layout` names an old command's files.
+    """
+    concepts = tuple(table | _absolute_paths(table) for table in given.concepts)
+    given = replace(given, **_absolute_paths(vars(given)), concepts=concepts)
     run = folder_for(given)
     given = replace(given, output=run.path)
     check_inputs_are_safe(given, layout)
     datasets = [read_dataset(concept, given.seed, reporter) for concept in given.each_concept()]
-    _review(datasets, given, reporter)
+    _review_data(datasets, given, reporter)
     source = locate(given.model, given)
     for note in source.notes:
         reporter.say(note)
@@ -52,35 +57,33 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, world:
     given = replace(given, model=source.name)
     start = read_start(source, given, reporter)
 
-    def settle(base: Source, wanted: Settings) -> Plan:
-        wanted = replace(wanted, **settings_from_start(start, wanted))
-        plan = _settle(wanted, base, datasets, runtime, layout)
-        if wanted.train_text_encoder is None and _patterns_leave_out_text(base, plan.settings):
-            plan = _settle(replace(wanted, train_text_encoder=False), base, datasets, runtime, layout)
+    def settle(base: Source, settings: Settings) -> Plan:
+        settings = replace(settings, **settings_from_start(start, settings))
+        plan = _settle(settings, base, datasets, runtime, layout)
+        if settings.train_text_encoder is None and _patterns_leave_out_text(base, plan.settings):
+            plan = _settle(replace(settings, train_text_encoder=False), base, datasets, runtime, layout)
         return plan
 
     def plan_for(base: Source) -> Plan:
         return plan_in(run, given, partial(settle, base), runtime.world)
 
-    _check(settle(source, given), run)  # before the probe, which reads the UNet
+    _check(settle(source, given), run)  # before the probe, which reads the denoiser
     plan = plan_with_base(run, source, plan_for, runtime.world, reporter)
     refuse_lacking(plan.settings)  # a stored run may have begun under another engine
     review_start(start, source, given, plan.settings, reporter)
     if plan.settings.has_adapter and plan.settings.preset == PLAIN and not given.preset:
-        reporter.say("This run began before there were presets, and keeps its settings. --preset starts a new one.")
+        reporter.say("This run has no preset, and keeps its settings. --preset starts a new one.")
     if given.name not in (None, plan.settings.name):
         reporter.say(f"This run began as {plan.settings.name}, and keeps that name.")
-    _review_rates(plan.settings, reporter)
+    _review_learning_rate(plan.settings, reporter)
     return plan
 
 
 def _check(plan: Plan, run: RunFolder) -> None:
     settings = plan.settings
-    for folder in filter(
-        None, (*(framed.concept.class_dir for framed in plan.framed_datasets), run.path, cache_root())
-    ):
+    class_folders = [dataset.concept.class_dir for dataset in plan.datasets if dataset.concept.class_dir]
+    for folder in (*class_folders, run.path, cache_root(), plan.layout.root):
         check_writable(folder)
-    check_writable(plan.layout.root)
     check_names(plan)
     if settings.only_layers or settings.skip_layers:
         from dreamtune.adapters.fresh import check_patterns
@@ -89,6 +92,7 @@ def _check(plan: Plan, run: RunFolder) -> None:
 
 
 def _patterns_leave_out_text(source: Source, settings: Resolved) -> bool:
+    """Whether --only-layers and --skip-layers leave nothing of the text encoders that a preset would train."""
     if not (settings.train_text_encoder and (settings.only_layers or settings.skip_layers)):
         return False
     from dreamtune.adapters.fresh import bare_parts
@@ -97,6 +101,7 @@ def _patterns_leave_out_text(source: Source, settings: Resolved) -> bool:
 
 
 def _runtime(given: Settings, world: "World | None") -> "Runtime":
+    """Returns the device and precision to train with, once the optimizer is known to run there."""
     # Importing torch takes seconds, so the likelier mistakes are reported first.
     from dreamtune.engines.registry import start_engine
     from dreamtune.runtime.device import Runtime
@@ -119,25 +124,37 @@ def _runtime(given: Settings, world: "World | None") -> "Runtime":
 def _settle(
     given: Settings, source: Source, datasets: list[Dataset], runtime: "Runtime", layout: Layout | None
 ) -> Plan:
-    counts, concepts = [len(dataset.examples) for dataset in datasets], given.each_concept()
-    held = list(map(held_out, concepts, counts))
-    tables = tuple(table | {"hold_out": number} for table, number in zip(given.concepts, held, strict=False))
+    """Returns the plan in which every option that was left open has its value."""
+    hold_outs = []
+    images_an_epoch = 0
+    for concept, dataset in zip(given.each_concept(), datasets, strict=True):
+        hold_out = held_out(concept, len(dataset.examples))
+        hold_outs.append(hold_out)
+        images_an_epoch += epoch_length(len(dataset.examples) - hold_out, concept)
+    if given.concepts:
+        tables = [table | {"hold_out": count} for table, count in zip(given.concepts, hold_outs, strict=True)]
+        filled_in = replace(given, concepts=tuple(tables))
+    else:
+        filled_in = replace(given, hold_out=hold_outs[0])
     settings = resolve(
-        replace(given, precision=runtime.precision, concepts=tables, hold_out=given.hold_out if tables else held[0]),
+        replace(filled_in, precision=runtime.precision),
         family=source.family.name,
         resolution=source.size(given.resolution)[0],
-        images=sum(epoch_length(n - spared, x) for n, spared, x in zip(counts, held, concepts, strict=True)),
+        images=images_an_epoch,
         captioned=any(dataset.captioned for dataset in datasets),
         prompts=[_own_prompt(dataset) for dataset in datasets],
     )
-    groups = [
-        FramedDataset(
-            replace(dataset, concept=x),
-            Framing(source.size(x.resolution, x.height), x, latent_scale=source.stride, size_multiple=source.stride),
-        )
-        for x, dataset in zip(settings.each_concept(), datasets, strict=True)
+    framed_datasets = [
+        FramedDataset(replace(dataset, concept=concept), _framing(source, concept))
+        for concept, dataset in zip(settings.each_concept(), datasets, strict=True)
     ]
-    return Plan(settings, source, groups, runtime, layout or Layout(settings.output), given.precision == "auto")
+    auto_precision = given.precision == "auto"
+    return Plan(settings, source, framed_datasets, runtime, layout or Layout(settings.output), auto_precision)
+
+
+def _framing(source: Source, concept: Concept) -> Framing:
+    size = source.size(concept.resolution, concept.height)
+    return Framing(size, concept, latent_scale=source.stride, size_multiple=source.stride)
 
 
 def _own_prompt(dataset: Dataset) -> str:
@@ -147,7 +164,7 @@ def _own_prompt(dataset: Dataset) -> str:
     return next((text for example in dataset.examples for text in example.entry.captions if text), "")
 
 
-def _review(datasets: list[Dataset], given: Settings, reporter: Reporter) -> None:
+def _review_data(datasets: list[Dataset], given: Settings, reporter: Reporter) -> None:
     skipped = [item for dataset in datasets for item in dataset.skipped]
     refuse_broken(skipped)
     if unused := [str(item) for item in skipped if not item.litter]:
@@ -162,8 +179,8 @@ def _review(datasets: list[Dataset], given: Settings, reporter: Reporter) -> Non
         raise DreamtuneError(f"No caption holds the token {given.token}. Put it in a prompt, or make it a trigger.")
 
 
-def _review_rates(settings: Resolved, reporter: Reporter) -> None:
-    if settings.optimizer == "prodigy" and settings.lr < LEAST_PRODIGY_RATE:
+def _review_learning_rate(settings: Resolved, reporter: Reporter) -> None:
+    if settings.optimizer == "prodigy" and settings.lr < MIN_PRODIGY_LR:
         reporter.say(
             f"Prodigy multiplies the rate that it finds by {settings.lr:g}, so it may learn little. 1 is usual."
         )
@@ -171,7 +188,7 @@ def _review_rates(settings: Resolved, reporter: Reporter) -> None:
         reporter.say("With relative_step, Adafactor sets its own rate. The learning rate and schedule play no part.")
 
 
-def _anchored(values: dict[str, Any]) -> dict[str, Any]:
-    """Absolute paths, so that the saved settings work from any folder."""
+def _absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
+    """The options that name files or folders, made absolute so that the saved settings work from any folder."""
     paths = {name: user_path(values[name]) for name in (*PATHS, *PATHS_OR_IDS) if values.get(name)}
     return {name: str(path.absolute()) for name, path in paths.items() if name in PATHS or path.exists()}
