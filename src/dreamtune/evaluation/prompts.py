@@ -1,8 +1,7 @@
-"""What a run is asked to draw."""
+"""The prompts that a run is scored on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle
 
 from dreamtune.data.sheets import spaced
 from dreamtune.data.views import View
@@ -13,17 +12,17 @@ SCENES = ("", "in deep snow", "on a busy street at night", "in a meadow of flowe
 
 
 @dataclass(frozen=True)
-class Trial:
+class ScoredPrompt:
     """A prompt, and the training images that its images should resemble."""
 
     prompt: str
-    meaning: str  # the prompt as CLIP reads it
+    clip_text: str  # the prompt without the run's made-up words, which CLIP has never met
     views: tuple[View, ...]
 
 
 @dataclass(frozen=True)
-class Subject:
-    """One concept of a run."""
+class TrainedConcept:
+    """The training images of one concept, and the words that call it up."""
 
     views: tuple[View, ...]
     words: list[str]  # its token and trigger
@@ -36,27 +35,45 @@ class Subject:
         return [caption for view in self.views for caption in view.example.entry.captions]
 
 
-def trials_for(subjects: Sequence[Subject], prompts: Sequence[str], identifier: str | None) -> list[Trial]:
-    """A given prompt is held to the subjects that it names, or to all of them if it names none."""
+def scored_prompts(
+    concepts: Sequence[TrainedConcept], prompts: Sequence[str], identifier: str | None
+) -> list[ScoredPrompt]:
+    """The user's prompts, or else each concept's default ones, with the images to compare each with.
+
+    A user's prompt is compared with the concepts that it names, or with all of them if it names none.
+    """
+    made_up_words = [identifier] if identifier else [word for concept in concepts for word in concept.words]
+
+    def scored(prompt: str, compared_with: Sequence[TrainedConcept]) -> ScoredPrompt:
+        views = tuple(view for concept in compared_with for view in concept.views)
+        return ScoredPrompt(prompt, _without(prompt, made_up_words), views)
+
+    found = []
     if prompts:
-        asked = [(text, [x for x in subjects if x.named_in(text)] or list(subjects)) for text in prompts]
+        for prompt in prompts:
+            named = [concept for concept in concepts if concept.named_in(prompt)]
+            found.append(scored(prompt, named or concepts))
     else:
-        asked = [(text, [x]) for x in subjects for text in default_prompts(x.captions())]
-    hidden = [identifier] if identifier else [word for subject in subjects for word in subject.words]
-    trials = (Trial(text, _without(text, hidden), sum((x.views for x in shown), ())) for text, shown in asked)
-    return list(dict.fromkeys(trials))
+        for concept in concepts:
+            found += [scored(prompt, [concept]) for prompt in default_prompts(concept.captions())]
+    return list(dict.fromkeys(found))
 
 
 def default_prompts(captions: Sequence[str]) -> list[str]:
-    """`captions` are as training saw them, so they hold its token and trigger."""
+    """One prompt for each of `SCENES`. `captions` are as training saw them, so they hold its token and trigger."""
     distinct = spaced(list(dict.fromkeys(captions)), len(SCENES)) or [""]
-    # Captions that differ bring scenes of their own, so only half of them are given another.
-    scenes = [scene if place % 2 or place >= len(distinct) else "" for place, scene in enumerate(SCENES)]
-    return [", ".join(filter(None, (text.rstrip(".,"), scene))) for text, scene in zip(cycle(distinct), scenes)]
+    prompts = []
+    for index, scene in enumerate(SCENES):
+        parts = [distinct[index % len(distinct)].rstrip(".,")]
+        # Captions that differ bring scenes of their own, so only half of them are given another.
+        is_repeat = index >= len(distinct)
+        if is_repeat or index % 2 == 1:
+            parts.append(scene)
+        prompts.append(", ".join(part for part in parts if part))
+    return prompts
 
 
 def _without(text: str, words: Sequence[str]) -> str:
-    """CLIP has never met the run's made-up word, so it reads the prompt without it."""
     for word in words:
         text = word_pattern(word).sub("", text)
     return " ".join(text.split()).strip(", ")

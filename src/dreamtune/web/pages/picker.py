@@ -12,7 +12,7 @@ from dreamtune.data.images import EXTENSIONS
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
 from dreamtune.progress.wording import counted
-from dreamtune.web.pages.parts import FIELD, Problem, Region, box, button, card
+from dreamtune.web.pages.widgets import FIELD, Problem, Region, box, button, card
 
 MOST_ROWS = 500
 
