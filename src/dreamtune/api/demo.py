@@ -32,29 +32,25 @@ def demo(output: str | Path = "runs/demo", *, reporter: Reporter | None = None) 
     with reporting(reporter) as reporter, TemporaryDirectory() as scratch:
         output = user_path(output)
         check_utf8("--output", str(output.absolute()))
-        pictures = write_pictures(output / "demo-pictures")
+        images = write_demo_images(output / "demo-pictures")
         # It must work on any laptop, also one whose card PyTorch cannot use.
         from dreamtune.runtime.installation import idle_card_problem
 
-        device = "cpu" if (problem := idle_card_problem()) else "auto"
-        run = train(pictures[0].parent, model="miniature", output=output, name="demo", device=device, reporter=reporter)
-        prompts = [CAPTION.format(background) for background in NEW_BACKGROUNDS]
-        before, after = (
-            sample(source, prompt=prompts, guidance=GUIDANCE, output=scratch, device=device, reporter=Reporter())
-            for source in ("miniature", run)
-        )
-        asked, path = f'"{CAPTION.format(" / ".join(NEW_BACKGROUNDS))}"', run / "before-and-after.png"
-        rows = {"The five training images": pictures, f"Before: {asked}": before, f"After: {asked}": after}
-        sections = [(heading, [Image.open(file) for file in files]) for heading, files in rows.items()]
-        with naming(path):
-            sheet(sections, 128, 5).save(path)
+        problem = idle_card_problem()
+        device = "cpu" if problem else "auto"
+        run = train(images[0].parent, model="miniature", output=output, name="demo", device=device, reporter=reporter)
+        before = _sample_new_backgrounds("miniature", scratch, device)
+        after = _sample_new_backgrounds(run, scratch, device)
+        path = run / "before-and-after.png"
+        _write_sheet(path, images, before, after)
         reporter.say(f"dreamtune works. See what it learnt: {path}")
         if problem:
             reporter.say(f"It ran on the CPU, though. {problem}")
         return path
 
 
-def write_pictures(folder: Path) -> list[Path]:
+def write_demo_images(folder: Path) -> list[Path]:
+    """Writes the captioned training images of the character, and returns their files."""
     check_writable(folder)
     paths = [folder / f"{background}.png" for background in POSES]
     for path, (background, pose) in zip(paths, POSES.items(), strict=True):
@@ -64,3 +60,19 @@ def write_pictures(folder: Path) -> list[Path]:
             canvas.picture().save(path)
             path.with_suffix(".txt").write_text(CAPTION.format(background), encoding="utf-8")
     return paths
+
+
+def _sample_new_backgrounds(source: str | Path, folder: str, device: str) -> list[Path]:
+    prompts = [CAPTION.format(background) for background in NEW_BACKGROUNDS]
+    return sample(source, prompt=prompts, guidance=GUIDANCE, output=folder, device=device, reporter=Reporter())
+
+
+def _write_sheet(path: Path, training: list[Path], before: list[Path], after: list[Path]) -> None:
+    prompts = CAPTION.format(" / ".join(NEW_BACKGROUNDS))
+    sections = [
+        ("The five training images", [Image.open(file) for file in training]),
+        (f'Before: "{prompts}"', [Image.open(file) for file in before]),
+        (f'After: "{prompts}"', [Image.open(file) for file in after]),
+    ]
+    with naming(path):
+        sheet(sections, 128, 5).save(path)

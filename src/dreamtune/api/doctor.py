@@ -16,12 +16,12 @@ from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.device import DTYPES, Runtime
 from dreamtune.runtime.installation import eight_bit_problem, idle_card_problem, nvidia_driver
+from dreamtune.runtime.memory import GIB
+from dreamtune.selftest.bug_report import bug_report
 from dreamtune.selftest.checks import run_checks
-from dreamtune.selftest.table import bug_report
 from dreamtune.settings import HardwareSettings
 
-GB = 2**30
-LEAST_FREE_GB = 2
+MIN_FREE_GB = 2
 
 
 def doctor(*, test: bool = False, reporter: Reporter | None = None) -> list[str]:
@@ -30,17 +30,18 @@ def doctor(*, test: bool = False, reporter: Reporter | None = None) -> list[str]
     With `test` it also trains briefly, offline, and prints a table for a bug report. Each failed check is a problem.
     """
     with reporting(reporter) as reporter:
-        card = idle_card_problem()
-        runtime = Runtime.choose(HardwareSettings(device="cpu" if card else "auto"))
-        eight_bit = eight_bit_problem(runtime.device) if runtime.can.eight_bit else None
+        card_problem = idle_card_problem()
+        runtime = Runtime.choose(HardwareSettings(device="cpu" if card_problem else "auto"))
+        optimizer_problem = eight_bit_problem(runtime.device) if runtime.can.eight_bit else None
         cache, cache_problem = _cache()
         facts = _facts(runtime)
-        facts["8-bit Adam"] = "works" if runtime.can.eight_bit and not eight_bit else "does not work"
+        facts["8-bit Adam"] = "works" if runtime.can.eight_bit and not optimizer_problem else "does not work"
         wandb = "installed" if find_spec("wandb") else "not installed; for --report-to wandb: pip install wandb"
         reporter.plan(facts | {"wandb": wandb, "Cache": cache})
-        problems = [problem for problem in (card, eight_bit, cache_problem) if problem]
+        problems = [problem for problem in (card_problem, optimizer_problem, cache_problem) if problem]
         if test:
-            problems += _test(runtime, facts, Path(gettempdir()) if cache_problem else cache_root(), reporter)
+            workspace = Path(gettempdir()) if cache_problem else cache_root()
+            problems += _test(runtime, facts, workspace, reporter)
         for problem in problems:
             reporter.say(f"Problem: {problem}")
         if not problems:
@@ -51,10 +52,10 @@ def doctor(*, test: bool = False, reporter: Reporter | None = None) -> list[str]
 def _facts(runtime: Runtime) -> dict[str, str]:
     """Labelled lines about the machine, with no names or paths in them."""
     system = psutil.virtual_memory()
-    memory = f"{system.available / GB:.1f} of {system.total / GB:.1f} GB free in the system"
+    memory = f"{system.available / GIB:.1f} of {system.total / GIB:.1f} GB free in the system"
     if runtime.can.own_memory:
         free, total = runtime.module.mem_get_info(runtime.device)
-        memory = f"{free / GB:.1f} of {total / GB:.1f} GB free on the card, {memory}"
+        memory = f"{free / GIB:.1f} of {total / GIB:.1f} GB free on the card, {memory}"
     device = [runtime.describe()]
     if runtime.has_graphs:
         device.append("CUDA graphs")
@@ -73,7 +74,7 @@ def _facts(runtime: Runtime) -> dict[str, str]:
 
 
 def _test(runtime: Runtime, facts: dict[str, str], workspace: Path, reporter: Reporter) -> list[str]:
-    """Prints the table. Returns a problem for each check that failed."""
+    """Runs the checks, prints their table, and returns a problem for each that failed."""
     reporter.say("Testing with a few short training runs. Other busy programs would spoil the figures.")
     verdicts = run_checks(runtime, workspace, reporter)
     reporter.say(f"For a bug report, copy the list and the table:\n\n{bug_report(facts, verdicts)}\n")
@@ -94,10 +95,13 @@ def _version(name: str) -> str:
 
 
 def _cache() -> tuple[str, str | None]:
-    root, fix = cache_root(), "Set DREAMTUNE_CACHE to a folder on another drive."
+    """A line about the cache's folder, and its problem if it has one."""
+    root = cache_root()
+    fix = "Set DREAMTUNE_CACHE to a folder on another drive."
     try:
         check_writable(root)
     except DreamtuneError as error:
         return str(root), f"{error} {fix}"
-    free = shutil.disk_usage(root).free / GB
-    return f"{root} ({free:.0f} GB free)", f"The cache's drive is nearly full. {fix}" if free < LEAST_FREE_GB else None
+    free = shutil.disk_usage(root).free / GIB
+    problem = f"The cache's drive is nearly full. {fix}" if free < MIN_FREE_GB else None
+    return f"{root} ({free:.0f} GB free)", problem
