@@ -36,7 +36,7 @@ from dreamtune.training.step import Step
 
 
 class Trainer:
-    """Takes a run's remaining steps. Here `index` counts steps from 0, and `step` is the number that have been taken."""
+    """Takes a run's remaining steps. Here `index` counts steps from 0, and `step` is the number taken so far."""
 
     def __init__(
         self,
