@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from dreamtune.errors import first_line
+from dreamtune.files.records import read_record, write_record
 from dreamtune.miniature.drawing import CHARACTER, COLOURS, Canvas
 from dreamtune.models.sources.published import CONFIGS
 from dreamtune.run.folder import METRICS_FILE
@@ -62,8 +63,8 @@ HALF_WIDTH = {"block_out_channels": [160, 320, 640, 640], "attention_head_dim": 
 
 def main(train: Train, path: str) -> None:
     folder = Path(path)
-    outcome = run_trial(train, Trial(**json.loads((folder / TRIAL_FILE).read_text())), folder)
-    (folder / OUTCOME_FILE).write_text(json.dumps(asdict(outcome)))
+    outcome = run_trial(train, Trial(**read_record(folder / TRIAL_FILE)), folder)
+    write_record(folder / OUTCOME_FILE, asdict(outcome))
 
 
 def run_trial(train: Train, trial: Trial, folder: Path) -> Outcome:

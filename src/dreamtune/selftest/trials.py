@@ -3,7 +3,6 @@
 After a CUDA error a process cannot use the card again, and a fresh one has a peak of memory that is all its own.
 """
 
-import json
 import os
 import re
 import subprocess
@@ -11,6 +10,8 @@ import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+from dreamtune.files.records import read_record, write_record
 
 TRIAL_FILE = "trial.json"
 OUTCOME_FILE = "outcome.json"
@@ -78,7 +79,7 @@ class Outcome:
 
 def run_in_subprocess(trial: Trial, folder: Path) -> Outcome:
     """What came of the trial, also if its process died or hung. It writes only into `folder`."""
-    (folder / TRIAL_FILE).write_text(json.dumps(asdict(trial)))
+    write_record(folder / TRIAL_FILE, asdict(trial))
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "DREAMTUNE_CACHE": str(folder / "cache")}
     try:
         process = subprocess.run(
@@ -91,6 +92,6 @@ def run_in_subprocess(trial: Trial, folder: Path) -> Outcome:
     except subprocess.TimeoutExpired:
         return Outcome(error=f"The run was stopped after {PATIENCE_MINUTES} minutes.")
     if (folder / OUTCOME_FILE).exists():
-        return Outcome(**json.loads((folder / OUTCOME_FILE).read_text()))
+        return Outcome(**read_record(folder / OUTCOME_FILE))
     last_words = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     return Outcome(error=f"The run's process ended with status {process.returncode}. {last_words}".strip())
