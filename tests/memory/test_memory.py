@@ -156,7 +156,7 @@ def test_previews_that_nobody_asked_for_are_not_worth_an_offload():
         for more in ({"prompt": "a dog"}, {"sample_prompt": "a dog", "sample_count": 1})
     )
     for planner in (unasked, asked):
-        planner._estimate._previews[0]._vae += 2 * GIB
+        planner._estimate._previews[0]._vae_bytes += 2 * GIB
     plans = [planner.choose(16.5 * GIB, counts.PLENTY) for planner in (unasked, asked)]
     assert [(plan.previews, plan.offload) for plan in plans] == [(False, False), (True, True)]
 

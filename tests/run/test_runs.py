@@ -130,7 +130,7 @@ def test_previews_change_nothing_even_when_they_fail(train, listener, monkeypatc
 
 
 def test_how_a_step_is_split_does_not_matter(train, monkeypatch):
-    monkeypatch.setattr("dreamtune.memory.planner.SQUARE", 1)  # or the batches would be joined again
+    monkeypatch.setattr("dreamtune.memory.candidates.STANDARD_PIXELS", 1)  # or the batches would be joined again
     options = {"class_prompt": "a star", "class_images": 3, "steps": 4, "noise_offset": 0.1}
     whole, *others = (train(output=f"b{size}", batch_size=size, accumulate=4 // size, **options) for size in (4, 2, 1))
     for run in others:

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.counts import HOST_READS
-from dreamtune.memory import planner
+from dreamtune.memory import candidates
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.graphs import CudaRecorder
 from dreamtune.training import batcher as batcher
@@ -163,7 +163,7 @@ def test_without_room_for_an_eager_pass_every_shape_gets_a_graph(trainer, record
 
 def test_with_more_shapes_than_graphs_the_plan_has_room_for_an_eager_pass(trainer, recorder, monkeypatch):
     every = trainer(steps=30).model.plan
-    monkeypatch.setattr(planner, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(candidates, "MOST_GRAPHS", 2)
     ours = trainer(steps=30)
     plan = ours.model.plan
     assert (plan.eager_beside_graphs, len(ours.runner.graphs)) == (True, 2)

@@ -1,1 +1,1 @@
-"""How much memory a job takes, and the fastest way to do it that fits."""
+"""How much memory training and generating take, and the fastest way to do each that fits."""

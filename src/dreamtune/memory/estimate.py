@@ -1,4 +1,9 @@
-"""The most memory that a run would take at any moment, under a plan. `python -m benchmarks.vram` holds it to that."""
+"""Estimates the most memory that a run takes under a plan. `python -m benchmarks.vram` checks the estimates.
+
+The device holds what is resident (weights and the optimizer's state) and, on top of that, the working memory of
+either a training pass or whatever runs between passes. A name says its unit: bytes, parameters, or values (the
+numbers in activations, for one image).
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,113 +18,174 @@ from dreamtune.runtime.device import Runtime
 from dreamtune.settings import Resolved
 from dreamtune.settings.optimization import MOMENT_BYTES
 
-MORE_KEPT = {"dora": 0.3, "all": 0.1}  # DoRA keeps its layers' outputs, and adapted convolutions their inputs
+FP32_BYTES = 4
+BF16_BYTES = 2
+# Activations beyond those of a plain LoRA, as a share of them.
+DORA_SHARE = 0.3  # DoRA keeps its layers' outputs
+CONVOLUTION_SHARE = 0.1  # adapted convolutions keep their inputs
+CAST_ADAPTER_GROWTH = 1.25  # layers that are joined into one take more room
+ASSUMED_LOKR_FACTOR = 16  # where none is given, and each layer takes one near the square root of its width
+GATHERED_SHARE = 1 / 8  # of a sharded model, a few blocks at a time are whole
+# Bounds on the parameters in a network's largest tensor.
+LARGEST_TENSOR_DIVISOR = 16
+LARGEST_TENSOR_PARAMETERS = 2**26
 
 
 class Estimate:
+    """The memory that one run takes, under any plan."""
+
     def __init__(
         self, source: Source, settings: Resolved, runtime: Runtime, sizes: Sequence[Size], chunks: int
     ) -> None:
-        """`sizes` are the shapes that will be trained on, and `chunks` those of the longest caption."""
+        """`sizes` are the image sizes that will be trained on, and `chunks` the text chunks of the longest caption."""
         self._source = source
         self._settings = settings
         self._full = settings.method == "full"
-        self._half = runtime.dtype.itemsize
-        self._wide = runtime.wide_dtype.itemsize
-        self._counts = {part: source.parameter_count(part) for part in source.networks}
-        self._text = sum(self._counts[part] for part in source.text_encoders)
+        self._value_bytes = runtime.dtype.itemsize  # of one weight or activation in a pass
+        self._vae_value_bytes = runtime.wide_dtype.itemsize
+
         all_layers = self._full or not settings.layers.endswith("attention")
         self.footprint = Footprint(source, max(sizes, key=math.prod), all_layers, chunks)
-        self._activations = self.footprint.training_peaks()
-        self._trained = self._trained_count()
-        self._previews = [
-            Generation(source, runtime, size)
-            for size in {source.size(preview.resolution, preview.height) for preview in settings.each_preview()}
-        ]
-        self._preparing = WORKSPACE + max(self._text * self._half, self._encoding_images())
-        if any(concept.class_prompt for concept in settings.each_concept()):
-            leanest = Generation(source, runtime, source.size(None)).choose(0)
-            self._preparing = max(self._preparing, leanest.peak)
+        self._pass_values = self.footprint.training_peaks()  # for 0, 1, 2... recomputed blocks
+
+        self._parameters = {part: source.parameter_count(part) for part in source.networks}
+        self._text_parameters = sum(self._parameters[part] for part in source.text_encoders)
+        self._trained_parameters = self._count_trained_parameters()
+
+        preview_sizes = {source.size(preview.resolution, preview.height) for preview in settings.each_preview()}
+        self._previews = [Generation(source, runtime, size) for size in preview_sizes]
+        self._preparation_bytes = self._peak_bytes_before_training(runtime)
 
     @property
-    def most_recomputed(self) -> int:
-        return len(self._activations) - 1
+    def recomputable_blocks(self) -> int:
+        return len(self._pass_values) - 1
 
     def of(self, plan: MemoryPlan) -> MemoryPlan:
-        """Returns the plan with its estimates filled in."""
-        in_pass = self._training_pass(plan)
-        between = self._between_passes(plan)
-        working = max(in_pass, between)
-        if plan.graphs:
-            # Their pool stays taken while anything else runs. It gives nothing back, so it has more gaps.
-            pool = in_pass + plan.micro_batch * self._half * self.footprint.denoising
-            working = pool + (working if plan.eager_beside_graphs else between)
-        training = WORKSPACE + self._resident(plan) + working + plan.outside_allocator
-        host = self._state(plan) if plan.offload else 0
-        return replace(plan, peak=max(training, self._preparing), training_peak=training, host=host)
+        """Returns the plan with `peak`, `training_peak` and `host` filled in."""
+        training_bytes = WORKSPACE + self._resident_bytes(plan) + self._working_bytes(plan) + plan.outside_allocator
+        return replace(
+            plan,
+            peak=max(training_bytes, self._preparation_bytes),
+            training_peak=training_bytes,
+            host=self._state_bytes(plan) if plan.offload else 0,
+        )
 
-    def _trained_count(self) -> int:
+    def _count_trained_parameters(self) -> int:
         settings = self._settings
         if self._full:
-            return sum(self._counts[part] for part in self._source.trained_parts(settings))
-        count = (settings.rank or 0) * self.footprint.lora_width(text=settings.train_text_encoder)
+            return sum(self._parameters[part] for part in self._source.trained_parts(settings))
+        rank = settings.rank or 0
+        parameters = rank * self.footprint.lora_width(text=settings.train_text_encoder)
         if settings.layers == "all":
-            count += (settings.conv_rank or settings.rank or 0) * self.footprint.convolution_width()
+            parameters += (settings.conv_rank or rank) * self.footprint.convolution_width()
         if settings.method == "lokr":  # it is never larger than its whole inner matrices
-            return min(count, sum(self._counts.values()) // (settings.lokr_factor or 16) ** 2)
-        return count
+            factor = settings.lokr_factor or ASSUMED_LOKR_FACTOR
+            return min(parameters, sum(self._parameters.values()) // factor**2)
+        return parameters
 
-    def _encoding_images(self) -> float:
-        loaded = self._wide * self._counts["vae"]
+    def _peak_bytes_before_training(self, runtime: Runtime) -> float:
+        """Returns the most that encoding captions, encoding images or generating class images takes."""
+        source = self._source
+        text_encoder_bytes = self._value_bytes * self._text_parameters
+        image_encoding_bytes: float = self._vae_value_bytes * self._parameters["vae"]
         if self._settings.encodes_text_live:
-            loaded += self._half * self._text
-        return loaded + SLACK * self._wide * self.footprint.encoding()
+            image_encoding_bytes += text_encoder_bytes
+        image_encoding_bytes += SLACK * self._vae_value_bytes * self.footprint.encoding()
+        peak_bytes = WORKSPACE + max(text_encoder_bytes, image_encoding_bytes)
+        if any(concept.class_prompt for concept in self._settings.each_concept()):
+            leanest = Generation(source, runtime, source.size(None)).choose(budget=0)
+            peak_bytes = max(peak_bytes, leanest.peak)
+        return peak_bytes
 
-    def _state(self, plan: MemoryPlan) -> int:
-        """The bytes of the exact weights, their gradients, moments and average."""
-        learns_in_place = self._full and (plan.bf16_weights or (self._half == 4 and not plan.offload))
-        weights = 0 if learns_in_place else 4
-        gradients = 2 if plan.bf16_weights else 4
-        moments = MOMENT_BYTES["adamw8bit" if plan.eight_bit else self._settings.optimizer]
-        average = 4 if self._settings.ema else 0
-        return self._trained * (weights + gradients + moments + average)
-
-    def _resident(self, plan: MemoryPlan) -> float:
-        settings = self._settings
+    def _resident_bytes(self, plan: MemoryPlan) -> float:
+        """Returns what stays on the device throughout training."""
         if plan.sharded:
-            gathered = self._trained * (self._half + 4) / 8  # a few blocks at a time are whole
-            frozen = self._half * self._counts["unet"] if settings.freeze_unet else 0
-            return self._trained * (16 + 4 * settings.ema) / settings.processes + gathered + frozen
-        networks = self._counts["unet"] + (self._text if settings.encodes_text_live else 0)
-        return self._half * networks + (0 if plan.offload else self._state(plan))
+            return self._sharded_resident_bytes()
+        loaded_parameters = self._parameters[self._source.denoiser]
+        if self._settings.encodes_text_live:
+            loaded_parameters += self._text_parameters
+        network_bytes = self._value_bytes * loaded_parameters
+        return network_bytes if plan.offload else network_bytes + self._state_bytes(plan)
 
-    def _training_pass(self, plan: MemoryPlan) -> float:
+    def _state_bytes(self, plan: MemoryPlan) -> int:
+        """Returns the size of the master weights, their gradients, the optimizer's moments and the EMA."""
+        computes_on_master_weights = self._value_bytes == FP32_BYTES and not plan.offload
+        learns_in_place = self._full and (plan.bf16_weights or computes_on_master_weights)
+        master_bytes = 0 if learns_in_place else FP32_BYTES
+        gradient_bytes = BF16_BYTES if plan.bf16_weights else FP32_BYTES
+        moment_bytes = MOMENT_BYTES["adamw8bit" if plan.eight_bit else self._settings.optimizer]
+        ema_bytes = FP32_BYTES if self._settings.ema else 0
+        return self._trained_parameters * (master_bytes + gradient_bytes + moment_bytes + ema_bytes)
+
+    def _sharded_resident_bytes(self) -> float:
         settings = self._settings
-        values: float = self._activations[plan.recomputed]
-        values *= 1 + MORE_KEPT.get(settings.method, 0) + MORE_KEPT.get(settings.layers, 0)
+        denoiser = self._source.denoiser
+        bytes_a_parameter = 2 * FP32_BYTES + MOMENT_BYTES["adamw"]  # its master weight, gradient and moments
+        if settings.ema:
+            bytes_a_parameter += FP32_BYTES
+        shard_bytes = self._trained_parameters * bytes_a_parameter / settings.processes
+        gathered_bytes = GATHERED_SHARE * self._trained_parameters * (self._value_bytes + FP32_BYTES)
+        frozen_bytes = 0
+        if denoiser not in self._source.trained_parts(settings):
+            frozen_bytes = self._value_bytes * self._parameters[denoiser]
+        return shard_bytes + gathered_bytes + frozen_bytes
+
+    def _working_bytes(self, plan: MemoryPlan) -> float:
+        """Returns the most that is taken at any moment of training, on top of what is resident."""
+        pass_bytes = self._pass_bytes(plan)
+        between_bytes = self._between_passes_bytes(plan)
+        eager_bytes = max(pass_bytes, between_bytes)
+        if not plan.graphs:
+            return eager_bytes
+        # The graphs' pool stays taken while anything else runs. It gives nothing back, so it has more gaps.
+        gap_bytes = plan.micro_batch * self._value_bytes * self.footprint.denoising
+        pool_bytes = pass_bytes + gap_bytes
+        return pool_bytes + (eager_bytes if plan.eager_beside_graphs else between_bytes)
+
+    def _pass_bytes(self, plan: MemoryPlan) -> float:
+        """Returns the most that one forward and backward pass takes."""
+        activation_bytes = self._activation_bytes(plan)
+        if self._full:
+            # Each gradient is widened to fp32 as soon as it is ready, so one tensor at a time is held twice.
+            largest_parameters = min(self._trained_parameters // LARGEST_TENSOR_DIVISOR, LARGEST_TENSOR_PARAMETERS)
+            return SLACK * (activation_bytes + largest_parameters * (self._value_bytes + FP32_BYTES))
+        # An adapter's gradient comes in pieces. Once the activations have gone, they are joined and widened.
+        piece_bytes = self._value_bytes * self._trained_parameters
+        joined_bytes = piece_bytes
+        if not plan.offload:
+            joined_bytes += FP32_BYTES * self._trained_parameters
+        adapter_bytes = self._cast_adapter_bytes() + piece_bytes
+        if plan.graphs:  # their pool keeps the activations' blocks, which are too small for the joined gradient
+            return SLACK * (adapter_bytes + activation_bytes + joined_bytes)
+        return SLACK * (adapter_bytes + max(activation_bytes, joined_bytes))
+
+    def _activation_bytes(self, plan: MemoryPlan) -> float:
+        settings = self._settings
+        growth = 1.0
+        if settings.method == "dora":
+            growth += DORA_SHARE
+        if settings.layers == "all":
+            growth += CONVOLUTION_SHARE
+        values = growth * self._pass_values[plan.recomputed]
         if settings.learns_text:
-            values += self.footprint.text_training(recomputed=plan.recomputed == self.most_recomputed)
+            values += self.footprint.text_training(recomputed=plan.recomputed == self.recomputable_blocks)
         if plan.keep_attention:
             values += self.footprint.scores
-        activations = plan.micro_batch * self._half * values
-        if self._full:  # the gradient of the largest tensor, on its way to fp32
-            return SLACK * (activations + min(self._trained // 16, 2**26) * (self._half + 4))
-        # An adapter's gradient comes in pieces. Once the activations have gone, they are joined and widened.
-        pieces = self._half * self._trained
-        whole = pieces if plan.offload else pieces + 4 * self._trained
-        if plan.graphs:  # their pool keeps the activations' blocks, which are too small for it
-            return SLACK * (self._cast_adapter() + pieces + activations + whole)
-        return SLACK * (self._cast_adapter() + pieces + max(activations, whole))
+        return plan.micro_batch * self._value_bytes * values
 
-    def _between_passes(self, plan: MemoryPlan) -> float:
-        """Validating, generating previews, and saving or checking the weights."""
-        uses = [SLACK * plan.micro_batch * self._half * self.footprint.denoising]
-        if plan.previews:
-            uses += [preview.beside_unet(plan) for preview in self._previews]
+    def _between_passes_bytes(self, plan: MemoryPlan) -> float:
+        """Returns the most that validating, generating a preview, or saving or checking the weights takes."""
+        validation_bytes = SLACK * plan.micro_batch * self._value_bytes * self.footprint.denoising
+        preview_bytes = 0.0
+        if plan.previews and self._previews:
+            preview_bytes = max(preview.bytes_beside_denoiser(plan) for preview in self._previews)
+        saving_bytes = 0.0
         if not self._full and not plan.offload:
-            uses.append(SLACK * 4 * self._trained)
-        return self._cast_adapter() + max(uses)
+            saving_bytes = SLACK * FP32_BYTES * self._trained_parameters
+        return self._cast_adapter_bytes() + max(validation_bytes, preview_bytes, saving_bytes)
 
-    def _cast_adapter(self) -> float:
-        """Its copy in the precision of the passes, in which joined layers take more room."""
-        return 0 if self._full else 1.25 * self._half * self._trained
+    def _cast_adapter_bytes(self) -> float:
+        """Returns the size of the adapter's copy in the precision of the passes."""
+        if self._full:
+            return 0
+        return CAST_ADAPTER_GROWTH * self._value_bytes * self._trained_parameters

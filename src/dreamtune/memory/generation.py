@@ -9,44 +9,52 @@ from dreamtune.models.sd.footprint import SLACK, WORKSPACE, Footprint
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime
 
-ROWS = (8, 4, 1)  # images of 512 x 512 at once
+IMAGES_AT_ONCE = (8, 4, 1)  # the choices for a plan, fastest first
 
 
 class Generation:
-    """Of images of one size."""
+    """The memory that generating images of one size takes, under any plan."""
 
     def __init__(self, source: Source, runtime: Runtime, size: Size) -> None:
         self._footprint = Footprint(source, size, all_layers=False)
-        self._half = runtime.dtype.itemsize
-        self._wide = runtime.wide_dtype.itemsize
-        self._unet = self._half * source.parameter_count("unet")
-        self._vae = self._wide * source.parameter_count("vae")
+        self._value_bytes = runtime.dtype.itemsize  # of one weight or activation in the denoiser
+        self._vae_value_bytes = runtime.wide_dtype.itemsize
+        self._denoiser_bytes = self._value_bytes * source.parameter_count(source.denoiser)
+        self._vae_bytes = self._vae_value_bytes * source.parameter_count("vae")
 
-    def beside_unet(self, plan: MemoryPlan) -> float:
-        """The most bytes that it takes on top of the UNet's weights."""
-        return self._vae + max(self._denoising(plan), self._decoding(plan))
+    def bytes_beside_denoiser(self, plan: MemoryPlan) -> float:
+        """Returns the most that generating takes on top of the denoiser's weights."""
+        return self._vae_bytes + max(self._denoising_bytes(plan), self._decoding_bytes(plan))
 
     def choose(self, budget: float, *, adapter_bytes: int = 0) -> MemoryPlan:
-        """Returns the fastest plan that fits, or else the leanest."""
-        plans = [replace(plan, peak=self._peak(plan, adapter_bytes)) for plan in _plans()]
-        fitting = [plan for plan in plans if plan.peak <= budget]
-        return fitting[0] if fitting else min(plans, key=lambda plan: (plan.peak, plan.images_at_once))
+        """Returns the fastest plan that fits in `budget` bytes, or else the leanest."""
+        plans = [replace(plan, peak=self._peak_bytes(plan, adapter_bytes)) for plan in _plans()]
+        for plan in plans:
+            if plan.peak <= budget:
+                return plan
+        return min(plans, key=lambda plan: (plan.peak, plan.images_at_once))
 
-    def _peak(self, plan: MemoryPlan, adapter_bytes: int) -> float:
-        denoiser = self._unet + adapter_bytes
-        if plan.decode_alone:
-            return WORKSPACE + max(denoiser + self._denoising(plan), self._vae + self._decoding(plan))
-        return WORKSPACE + denoiser + self.beside_unet(plan)
+    def _peak_bytes(self, plan: MemoryPlan, adapter_bytes: int) -> float:
+        weight_bytes = self._denoiser_bytes + adapter_bytes
+        if not plan.decode_alone:
+            return WORKSPACE + weight_bytes + self.bytes_beside_denoiser(plan)
+        while_denoising = weight_bytes + self._denoising_bytes(plan)
+        while_decoding = self._vae_bytes + self._decoding_bytes(plan)
+        return WORKSPACE + max(while_denoising, while_decoding)
 
-    def _denoising(self, plan: MemoryPlan) -> float:
-        rows = 2 * plan.batch_to_generate(self._footprint.size)  # guidance doubles them
-        return SLACK * rows * self._half * self._footprint.denoising
+    def _denoising_bytes(self, plan: MemoryPlan) -> float:
+        batch_size = 2 * plan.batch_to_generate(self._footprint.size)  # a cond and an uncond for each image
+        return SLACK * batch_size * self._value_bytes * self._footprint.denoising
 
-    def _decoding(self, plan: MemoryPlan) -> float:
-        return SLACK * self._wide * self._footprint.decoding(in_strips=plan.decode_in_strips)
+    def _decoding_bytes(self, plan: MemoryPlan) -> float:
+        return SLACK * self._vae_value_bytes * self._footprint.decoding(in_strips=plan.decode_in_strips)
 
 
 def _plans() -> Iterator[MemoryPlan]:
-    for alone, in_strips in ((False, False), (True, False), (True, True)):
-        for rows in ROWS:
-            yield MemoryPlan(images_at_once=rows, decode_in_strips=in_strips, decode_alone=alone)
+    """Yields every way to generate, fastest first."""
+    for images in IMAGES_AT_ONCE:
+        yield MemoryPlan(images_at_once=images)
+    for images in IMAGES_AT_ONCE:
+        yield MemoryPlan(images_at_once=images, decode_alone=True)
+    for images in IMAGES_AT_ONCE:
+        yield MemoryPlan(images_at_once=images, decode_alone=True, decode_in_strips=True)

@@ -13,8 +13,9 @@ from dreamtune.data.schedule import Schedule
 from dreamtune.engines.registry import engine_factory
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
+from dreamtune.memory.candidates import Numerics
 from dreamtune.memory.generation import Generation
-from dreamtune.memory.planner import STEP_DOWN, Numerics, Planner
+from dreamtune.memory.planner import STEP_DOWN, Planner
 from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.registry import open_model
 from dreamtune.models.sources.prediction import check_prediction
