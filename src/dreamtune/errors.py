@@ -3,7 +3,6 @@
 import errno
 import os
 import re
-from collections.abc import Sequence
 
 PAGING_FILE_TOO_SMALL = 1455
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -12,21 +11,10 @@ NO_SYSTEM_MEMORY = re.compile(
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|Cannot allocate memory|bad.alloc|can't start new thread"
     r"|failed to map segment|out of memory (error )?when (reading|writing) image|paging file is too small"
 )
-SURROGATE = re.compile(r"[\ud800-\udfff]")  # how Python keeps a byte that it could not decode
 
 
 class DreamtuneError(Exception):
     """Something the user can put right. The message says what, and is shown without a traceback."""
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def listed(items: Sequence[str], most: int = 20) -> str:
-    """Indented lines to follow a message that ends in a colon."""
-    rest = [f"and {len(items) - most:,} more"] if len(items) > most else []
-    return "".join(f"\n  {item}" for item in [*items[:most], *rest])
 
 
 def first_line(error: BaseException) -> str:
@@ -43,14 +31,6 @@ def out_of_system_memory(error: BaseException) -> bool:
         return error.errno == errno.ENOMEM
     said = not isinstance(error, DreamtuneError) and bool(NO_SYSTEM_MEMORY.search(str(error)))
     return said or isinstance(error, MemoryError)
-
-
-def check_utf8(what: str, text: str) -> None:
-    """Linux allows any bytes in a name. TOML, safetensors and the tokenizers do not."""
-    if SURROGATE.search(text):
-        shown = SURROGATE.sub(lambda found: f"\\x{ord(found[0]) & 0xFF:02x}", text)
-        advice = "It may be in an old encoding such as Latin-1. Rename or retype it."
-        raise DreamtuneError(f"{what} is not valid UTF-8: {shown}. {advice}")
 
 
 def in_plain_words(error: BaseException) -> str | None:

@@ -1,9 +1,10 @@
 """From scores to a recommended checkpoint. docs/evaluating.md gives the reasons."""
 
 from collections.abc import Mapping, Sequence
+from itertools import dropwhile
 from typing import Any
 
-Row = Mapping[str, Any]
+StepScores = Mapping[str, Any]  # a step and its scores, any of which may be absent or None
 
 TITLES = {
     "likeness": "Likeness",
@@ -13,49 +14,76 @@ TITLES = {
     "diversity": "Diversity",
     "nearness": "Nearness",
 }
-LOSS = "validation_loss"
+VALIDATION_LOSS = "validation_loss"
 NOISE = 0.02  # a smaller difference in likeness may be the luck of the seeds
 LEARNT = 0.75  # of the way from the base model's likeness to the best
 COPYING = 0.95  # nearness
-# Shares of an earlier model's scores, past which a later one is overtrained.
-LEAST_KEPT = {"clip_t": 0.95, "diversity": 0.8}
-MOST_LOSS = 1.02
+# A checkpoint is overtrained once its score, as a share of an earlier model's, passes one of these.
+MIN_SHARES = {"clip_t": 0.95, "diversity": 0.8}
+MAX_LOSS_SHARE = 1.02
 
 
-def recommend(base: Row, rows: Sequence[Row]) -> tuple[int, str]:
-    """The step, and the reasoning in words. `rows` are in the order of their steps, and may lack any score."""
-    key = next((key for key in ("likeness", "clip_i") if base.get(key) is not None), None)
-    if not key:
-        step, words = _by_loss(rows)
-        return step, f"No image could be scored, so this is {words}."
-    name, best = "likeness" if key == "likeness" else TITLES[key], max(row[key] for row in rows)
+def recommend(base: StepScores, checkpoints: Sequence[StepScores]) -> tuple[int, str]:
+    """The recommended step, and the reasoning in words. `checkpoints` are in the order of their steps."""
+    if base.get("likeness") is not None:
+        key = "likeness"
+    elif base.get("clip_i") is not None:
+        key = "clip_i"
+    else:
+        step, reason = _by_loss(checkpoints)
+        return step, f"No image could be scored, so this is {reason}."
+    best = max(scores[key] for scores in checkpoints)
     if best - base[key] <= NOISE:
-        near = [row for row in rows if row[key] >= best - NOISE]
-        opening = f"No checkpoint's {name} is clearly above the base model's. Of those within {NOISE} of the best"
-        if sound := [row for row in near if not _overtrained(row, base)]:
-            step, words = _by_loss(sound)
-            return step, f"{opening} that show no overtraining, this is {words}. More training may help."
-        return near[0]["step"], f"{opening}, all show overtraining, and this is the earliest."
-    first, *later = rows[[row[key] - base[key] >= LEARNT * (best - base[key]) for row in rows].index(True) :]
-    sound = [first, *(row for row in later if not _overtrained(row, first))]
-    enough = max(row[key] for row in sound) - NOISE
-    return next(row["step"] for row in sound if row[key] >= enough), (
+        return _without_gain(base, checkpoints, key, best)
+    return _with_gain(base, checkpoints, key, best)
+
+
+def _without_gain(base: StepScores, checkpoints: Sequence[StepScores], key: str, best: float) -> tuple[int, str]:
+    """The recommendation for a run whose `best` score under `key` is no better than the base model's."""
+    near_best = [scores for scores in checkpoints if scores[key] >= best - NOISE]
+    opening = f"No checkpoint's {_in_words(key)} is clearly above the base model's. Of those within {NOISE} of the best"
+    sound = [scores for scores in near_best if not _is_overtrained(scores, base)]
+    if not sound:
+        return near_best[0]["step"], f"{opening}, all show overtraining, and this is the earliest."
+    step, reason = _by_loss(sound)
+    return step, f"{opening} that show no overtraining, this is {reason}. More training may help."
+
+
+def _with_gain(base: StepScores, checkpoints: Sequence[StepScores], key: str, best: float) -> tuple[int, str]:
+    """The recommendation for a run whose `best` score under `key` is clearly above the base model's."""
+    enough_gain = LEARNT * (best - base[key])
+    first, *later = dropwhile(lambda scores: scores[key] - base[key] < enough_gain, checkpoints)
+    sound_later = [scores for scores in later if not _is_overtrained(scores, first)]
+    candidates = [first, *sound_later]
+    threshold = max(scores[key] for scores in candidates) - NOISE
+    step = next(scores["step"] for scores in candidates if scores[key] >= threshold)
+    name = _in_words(key)
+    return step, (
         f"Step {first['step']:,} is the first to make {LEARNT:.0%} of the run's gain in {name} over the base model. "
-        f"Of it and the later checkpoints that show no overtraining ({len(sound) - 1} of {len(later)}), "
+        f"Of it and the later checkpoints that show no overtraining ({len(sound_later)} of {len(later)}), "
         f"this is the earliest within {NOISE} of their best {name}."
     )
 
 
-def _overtrained(row: Row, earlier: Row) -> bool:
-    known = {key for key, value in row.items() if value is not None and earlier.get(key) is not None}
-    return (
-        any(row[key] < share * earlier[key] for key, share in LEAST_KEPT.items() if key in known)
-        or ("nearness" in known and row["nearness"] > COPYING)
-        or (LOSS in known and row[LOSS] > MOST_LOSS * earlier[LOSS])
-    )
+def _is_overtrained(scores: StepScores, earlier: StepScores) -> bool:
+    in_both = {key for key, value in scores.items() if value is not None and earlier.get(key) is not None}
+    for key, share in MIN_SHARES.items():
+        if key in in_both and scores[key] < share * earlier[key]:
+            return True
+    if "nearness" in in_both and scores["nearness"] > COPYING:
+        return True
+    return VALIDATION_LOSS in in_both and scores[VALIDATION_LOSS] > MAX_LOSS_SHARE * earlier[VALIDATION_LOSS]
 
 
-def _by_loss(rows: Sequence[Row]) -> tuple[int, str]:
-    if measured := [row for row in rows if row.get(LOSS) is not None]:
-        return min(measured, key=lambda row: row[LOSS])["step"], "the checkpoint with the lowest validation loss"
-    return rows[-1]["step"], "the last checkpoint"
+def _by_loss(checkpoints: Sequence[StepScores]) -> tuple[int, str]:
+    """The step with the lowest validation loss, or else the last, and words for which it is."""
+    measured = [scores for scores in checkpoints if scores.get(VALIDATION_LOSS) is not None]
+    if not measured:
+        return checkpoints[-1]["step"], "the last checkpoint"
+    lowest = min(measured, key=lambda scores: scores[VALIDATION_LOSS])
+    return lowest["step"], "the checkpoint with the lowest validation loss"
+
+
+def _in_words(key: str) -> str:
+    """A score's name inside a sentence."""
+    return "likeness" if key == "likeness" else TITLES[key]

@@ -7,13 +7,12 @@ way moves aside, and the user is told. A folder that holds anything else stays w
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from dreamtune.files import naming, remove_files, scratch
 from dreamtune.files.aside import move_all
-from dreamtune.files.paths import first_free, nearest_folder, numbered
+from dreamtune.files.paths import first_free, is_vacant, nearest_folder, numbered, plain_or_numbered
 from dreamtune.files.records import read_versioned, write_record
 from dreamtune.files.writing import make_lasting
 from dreamtune.progress.reporter import Reporter
@@ -34,15 +33,23 @@ def read_ledger(run: RunFolder) -> Written:
     record = read_versioned(run.path / LEDGER_FILE, FORMAT)
     if not record:
         return written_before_ledgers(run)
-    entries = {
-        _path(run, name): Entry(**values | {"files": {file: Stamp(**x) for file, x in values["files"].items()}})
-        for name, values in record["entries"].items()
-        if IN_OUTPUT not in PurePosixPath(name).parts[1:] and not Path(name).anchor  # runs are passed around
-    }
-    if not (result := record["result"]):
+    entries = {}
+    for name, values in record["entries"].items():
+        # Runs are passed around, so a ledger may name anything.
+        if _stays_inside(name.removeprefix(f"{IN_OUTPUT}/")) or name == IN_OUTPUT:
+            files = {file: Stamp(**stamp) for file, stamp in values["files"].items() if _stays_inside(file)}
+            entries[_path(run, name)] = Entry(**values | {"files": files})
+    result = record["result"]
+    if not result:
         return Written(entries)
     paths = {kind: [_path(run, name) for name in result[kind]] for kind in ("paths", "copies")}
     return Written(entries, Result(**result | paths))
+
+
+def _stays_inside(name: str) -> bool:
+    """Whether a stored name leads to somewhere within the folder that it is joined to."""
+    path = Path(name)
+    return not path.anchor and ".." not in path.parts
 
 
 def write_ledger(run: RunFolder, written: Written) -> None:
@@ -58,7 +65,7 @@ def write_ledger(run: RunFolder, written: Written) -> None:
 
 
 def _name(run: RunFolder, path: Path) -> str:
-    """Relative, so that a run can be moved or copied."""
+    """The path as the ledger stores it: relative, so that a run can be moved or copied."""
     name = run.relative(path)
     return (name if run.holds(path) else IN_OUTPUT / name).as_posix()
 
@@ -70,7 +77,7 @@ def _path(run: RunFolder, name: str) -> Path:
 
 @dataclass(frozen=True)
 class Ledger:
-    """Whoever uses it holds the run folder's lock."""
+    """Writes into a run and keeps its account. Whoever uses it holds the run folder's lock."""
 
     run: RunFolder
     reporter: Reporter
@@ -112,7 +119,7 @@ class Ledger:
         write_ledger(self.run, written)
 
     def prune(self, paths: Iterable[Path]) -> None:
-        """Deletes what may be deleted of these."""
+        """Deletes those of the paths that the run wrote, are unchanged and never were its result."""
         written = read_ledger(self.run)
         stale = [path for path in set(paths) if path in written.entries and not written.entries[path].handed_over]
         for path in stale:
@@ -121,6 +128,7 @@ class Ledger:
             write_ledger(self.run, written)
 
     def _put(self, draft: Path, path: Path, entry: Entry) -> None:
+        """Notes the draft in the ledger and moves it to the path, having made room there."""
         written = read_ledger(self.run)
         before = written.entries.get(path)
         unchanged = entry.intact(path)
@@ -151,7 +159,7 @@ class Ledger:
         """
         step = written.entries[path].step
         first = self._beside(path) / EARLIER_RESULTS / (f"step-{step:06d}" if step else "step-unknown")
-        kept = self._move_into(chain([first], numbered(first, 2)), files) / self.run.relative(path)
+        kept = self._move_into(plain_or_numbered(first), files) / self.run.relative(path)
         written.entries.pop(kept, None)  # the user has deleted what lay there
         written = written.moved(lambda other: kept if other == path else other)
         write_ledger(self.run, written)
@@ -170,8 +178,7 @@ class Ledger:
     def _move_into(self, folders: Iterator[Path], files: list[Path]) -> Path:
         """Moves the files into the first of the folders that holds none of their names, and returns that."""
         names = [self.run.relative(file) for file in reversed(files)]
-        roomy = (folder for folder in folders if not any(os.path.lexists(folder / name) for name in names))
-        folder = next(folder for folder in roomy if not folder.is_file())
+        folder = first_free(folders, lambda path: not path.is_file() and all(is_vacant(path / name) for name in names))
         move_all({file: folder / name for file, name in zip(reversed(files), names, strict=True)})
         return folder
 
@@ -181,7 +188,7 @@ class Ledger:
 
 
 def _stamps(draft: Path) -> dict[str, Stamp]:
-    """Of the draft's files, which are first made to last. A model's index comes last, as it makes the folder one."""
+    """Flushes the draft's files and returns their stamps. A model's index comes last, as it makes the folder one."""
     files = sorted(make_lasting(draft), key=lambda file: (-len(file.parts), file))
     return {file.relative_to(draft).as_posix(): Stamp.of(file) for file in files}
 

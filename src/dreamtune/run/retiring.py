@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dreamtune.files import replacing
 from dreamtune.files.aside import move_all
-from dreamtune.files.paths import numbered
+from dreamtune.files.paths import first_free, is_vacant, numbered
 from dreamtune.files.records import read_record, write_record
 from dreamtune.formats.names import STATE_FILE
 from dreamtune.run.finding import unlinked
@@ -33,7 +33,7 @@ def retire(run: RunFolder, after: int | None = None) -> RunFolder | None:
     if not has_work and (after is not None or not _records(run, written)):
         return None
     folders = numbered(run.workplace / PREVIOUS)
-    aside = next(folder for folder in folders if not folder.exists() and not run.with_output(folder).path.exists())
+    aside = first_free(folders, lambda folder: is_vacant(folder) and is_vacant(run.with_output(folder).path))
     write_ledger(run, written)  # an earlier release's is drawn up from the files, which are about to go
     write_record(run.path / MOVE_FILE, {"to": aside.name, "after": after})
     return finish_retiring(run)
@@ -76,7 +76,7 @@ def finish_retiring(run: RunFolder) -> RunFolder | None:
 
 
 def _leaving(written: Written, after: int | None) -> Written:
-    """What belongs to no step, such as the scores and the report, tells of the later work too."""
+    """The part of the ledger that moves. It includes the scores and the report, which tell of the later work too."""
     if after is None:
         return written
     result = written.result if written.result and written.result.length > after else None
@@ -104,7 +104,7 @@ def _known_by_name(run: RunFolder) -> list[Path]:
 
 
 def _link_to_same_drive(folder: Path, twin: Path, name: str) -> None:
-    """Whoever links the checkpoints to another drive has no room for them on this one."""
+    """Links `twin` to a subfolder `name` of a folder that lies on another drive. This one may have no room for it."""
     if folder.is_dir() and folder.stat().st_dev != twin.parent.stat().st_dev:
         with suppress(OSError):  # Windows lets few users make links, and then they are copied
             (folder / name).mkdir()

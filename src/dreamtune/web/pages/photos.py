@@ -12,27 +12,26 @@ from typing import Any
 from nicegui import events, run, ui
 from nicegui.elements.upload_files import FileUpload
 
-from dreamtune.api.check import STRIDE
 from dreamtune.data.examples import Entry
 from dreamtune.data.images import MOST_BYTES
-from dreamtune.data.views import Framing, on_grid
+from dreamtune.data.views import Framing
 from dreamtune.data.wording import completed
-from dreamtune.errors import counted, listed
+from dreamtune.progress.wording import counted, listed
 from dreamtune.settings import Concept
 from dreamtune.settings.shared import FRAMING, SELECTION
 from dreamtune.web import uploads
 from dreamtune.web.album import Album, problem_with
-from dreamtune.web.files import Files
+from dreamtune.web.file_routes import FileRoutes
 from dreamtune.web.library import Library
-from dreamtune.web.pages.parts import Problem, Region, box, busy, button, picture
 from dreamtune.web.pages.picker import Picker
+from dreamtune.web.pages.widgets import Problem, Region, box, busy, button, picture
 
 PAGE = 20
 MOST_IN_A_DROP = 1000  # Starlette's limit for one request
 
 
-class Gallery:
-    def __init__(self, library: Library, files: Files, data: str, on_change: Callable[[], Any]) -> None:
+class PhotoGrid:
+    def __init__(self, library: Library, files: FileRoutes, data: str, on_change: Callable[[], Any]) -> None:
         self.data, self._library, self._files, self._on_change = data, library, files, on_change
         self._listed: Concept | None = None
         self._album: Album | None = None
@@ -64,8 +63,7 @@ class Gallery:
                     with self.problem.catching():
                         self._album = await run.io_bound(Album, listing)
                     self._waiting.show("")
-            size = on_grid(concept.resolution or resolution, concept.height, STRIDE)
-            self._region.show(self._album, Framing(size, STRIDE, _only(concept, FRAMING)))
+            self._region.show(self._album, Framing.without_model(_only(concept, FRAMING), resolution))
             for reword in self._rewordings:
                 reword()
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dreamtune.data.dataset import Dataset
-from dreamtune.errors import listed
 from dreamtune.files import digest
 from dreamtune.files.records import read_versioned, record_text
+from dreamtune.progress.wording import listed
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.ledger import Ledger, read_ledger
 
@@ -30,12 +30,12 @@ def record_images(ledger: Ledger, datasets: Sequence[Dataset]) -> None:
 
 
 def recorded_images(run: RunFolder) -> Listing | None:
-    """None for a run that began before these lists were kept."""
+    """The images that the run trained on, or None if it began before these lists were kept."""
     return read_versioned(run.path / IMAGES_FILE, FORMAT).get("images")
 
 
 def unknown_images(before: Listing, datasets: Sequence[Dataset]) -> list[str]:
-    """The names of those of the images that are not in the list, under any name."""
+    """The names of the datasets' images whose content is not in `before`, under any name."""
     known = set(map(_content, before.values()))
     return [name for name, digests in _listing(datasets).items() if _content(digests) not in known]
 
@@ -47,15 +47,19 @@ def describe_changes(run: RunFolder, datasets: Sequence[Dataset]) -> str:
         return ""
     now = _listing(datasets)
     unknown = set(unknown_images(before, datasets))
-    present = set(map(_content, now.values()))
-    same = set(before.values())
+    contents_now = set(map(_content, now.values()))
+    digests_before = set(before.values())
     lines = []
     for name, digests in now.items():
-        if name in unknown:
-            lines.append(f"{name}: {'is another image now' if name in before else 'is new'}")
-        elif digests not in same:
+        if name in unknown and name in before:
+            lines.append(f"{name}: is another image now")
+        elif name in unknown:
+            lines.append(f"{name}: is new")
+        elif digests not in digests_before:
             lines.append(f"{name}: has another caption, prompt or mask")
-    lines += [f"{name}: is gone" for name, x in before.items() if _content(x) not in present and name not in unknown]
+    for name, digests in before.items():
+        if _content(digests) not in contents_now and name not in unknown:
+            lines.append(f"{name}: is gone")
     return listed(lines or ["The images have another order or number, as when files are renamed"], MOST_NAMED)
 
 
@@ -73,4 +77,5 @@ def _listing(datasets: Sequence[Dataset]) -> Listing:
 
 
 def _content(digests: str) -> str:
+    """The digest of the image alone, from an entry of a `Listing`."""
     return digests.partition(" ")[0]
