@@ -71,7 +71,7 @@ def exported(run, version=RESULT):
 
 
 def labels(run):
-    return [[drawn.label for drawn in sets] for sets in tries(run.folder, 10)]
+    return [[tried.label for tried in sets] for sets in tries(run.folder, 10)]
 
 
 def album_and_entries(folder):

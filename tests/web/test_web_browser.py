@@ -121,8 +121,8 @@ def test_from_photos_to_a_file_that_diffusers_loads(page, photos, tmp_path):
         assert metrics(run)[:-3] == before
 
         page.get_by_role("tab", name="Try prompts").click()
-        page.get_by_label("What to draw").fill("sks dog on grey\nsks dog on red")
-        press(page, "Draw")
+        page.get_by_label("What to generate").fill("sks dog on grey\nsks dog on red")
+        press(page, "Generate")
         expect_images(page, ".figures img", 2)
         expect(page.locator(".figures")).to_contain_text("sks dog on red")
         file = download(page)

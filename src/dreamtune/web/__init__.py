@@ -1,1 +1,1 @@
-"""`dreamtune ui`. What is in `pages` draws; the rest knows no NiceGUI."""
+"""`dreamtune ui`. `pages` builds the widgets; the rest knows no NiceGUI, but for `site`."""

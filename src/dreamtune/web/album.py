@@ -15,28 +15,30 @@ from dreamtune.files import may_be_hub_id, read_text, replacing, user_path
 from dreamtune.progress.reporter import Reporter
 from dreamtune.settings import Concept
 
-THUMBNAIL = (384, 384)
+THUMBNAIL_SIZE = (384, 384)
 
 
 class Album:
-    """Lists the files and reads the captions. No image is decoded until it is looked at."""
+    """The photos of a folder and their captions. No image is decoded until it is looked at."""
 
     def __init__(self, concept: Concept) -> None:
-        self.root, self._concept = user_path(concept.data), concept
-        unseen = DreamtuneError(f"{concept.data} can be trained on, but only folders of photos are shown here.")
+        self.root = user_path(concept.data)
+        self._concept = concept
+        not_a_folder = DreamtuneError(f"{concept.data} can be trained on, but only folders of photos are shown here.")
         if not self.root.exists() and may_be_hub_id(concept.data):
-            raise unseen
-        self._folder = folder = Folder(self.root / (concept.dataset_dir or ""), concept)
+            raise not_a_folder
+        folder = Folder(self.root / (concept.dataset_dir or ""), concept)
         if not folder.images and any(file.suffix in DATASET_SUFFIXES for file in folder.files):
-            raise unseen
+            raise not_a_folder
+        self._folder = folder
         self.entries = folder.entries() if concept.ignore_captions else folder.captioned_entries()
         self.skipped = [item for item in folder.skipped() if not item.litter]
         self.captions = {entry.name: " | ".join(entry.captions) for entry in self.entries}
-        self._shared = set(folder.shared_side_cars())
+        self._shared_side_cars = set(folder.shared_side_cars())
         self._unreadable = {item.name: item.reason for item in self.skipped if item.broken}
 
-    def why_fixed(self, entry: Entry) -> str:
-        """Empty if the caption can be changed here."""
+    def why_read_only(self, entry: Entry) -> str:
+        """Why the caption cannot be changed here, or "" if it can."""
         image = Path(entry.name)
         if self._concept.ignore_captions:
             return "Captions are being ignored."
@@ -45,13 +47,15 @@ class Album:
         for file in self._folder.side_cars(image):
             if str(file) in self._unreadable:
                 return f"{file.name} {self._unreadable[str(file)]}"
-            if file in self._shared:
+            if file in self._shared_side_cars:
                 return f"{file.name} serves several images. Change it there."
         return ""
 
     def set_caption(self, entry: Entry, text: str) -> None:
-        image, (caption,) = Path(entry.name), as_captions(text)
-        if reason := self.why_fixed(entry):
+        """Writes the caption to the image's side-car files, unless they have changed since they were read."""
+        image = Path(entry.name)
+        (caption,) = as_captions(text)
+        if reason := self.why_read_only(entry):
             raise DreamtuneError(reason)
         if len(caption) > MOST_CAPTION_CHARACTERS:
             raise DreamtuneError(f"A caption may have {MOST_CAPTION_CHARACTERS:,} characters at most.")
@@ -66,13 +70,17 @@ class Album:
 
 
 def problem_with(entry: Entry) -> str:
-    return "".join(item.reason for item in inspect([entry], Reporter(), "")[1])
+    """Why training cannot read the image, or "" if it can."""
+    _, skipped = inspect([entry], Reporter(), "")
+    return "".join(item.reason for item in skipped)
 
 
 def thumbnail(entry: Entry, framing: Framing) -> bytes | None:
-    """A JPEG of what training will see, unless the file is broken."""
-    for example in inspect([entry], Reporter(), "")[0]:
-        seen = framing.typical_view(example).render()
-        ImageOps.contain(seen, THUMBNAIL).save(content := BytesIO(), "JPEG", quality=88)
-        return content.getvalue()
-    return None
+    """A JPEG of what training will see, or None if the file is broken."""
+    examples, _ = inspect([entry], Reporter(), "")
+    if not examples:
+        return None
+    image = framing.typical_view(examples[0]).render()
+    jpeg = BytesIO()
+    ImageOps.contain(image, THUMBNAIL_SIZE).save(jpeg, "JPEG", quality=88)
+    return jpeg.getvalue()

@@ -19,8 +19,8 @@ from dreamtune.run.written import Stamp
 from dreamtune.settings.recipes import folder_name
 from dreamtune.tensors.unmapped import read_metadata
 
-EXPORTS = "exports"
-EXPORTS_RECORD = "exports.json"
+CONVERSIONS_FOLDER = "exports"
+CONVERSIONS_RECORD = "exports.json"
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,15 @@ class Conversion:
 class Conversions:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
-        self._folder = run.path / EXPORTS
-        self._record = run.path / PAGE_FOLDER / EXPORTS_RECORD
+        self._folder = run.path / CONVERSIONS_FOLDER
+        self._record = run.path / PAGE_FOLDER / CONVERSIONS_RECORD
 
     def of(self, weights: Weights) -> Path | None:
         """The file that was made from these weights, if there is one and it is unchanged."""
-        return next((file for file, export in self._own().items() if export.weights == weights.digest), None)
+        for file, conversion in self._intact().items():
+            if conversion.weights == weights.digest:
+                return file
+        return None
 
     def make(self, checkpoint: int | None, workspace: Path, reporter: Reporter) -> None:
         """Makes a checkpoint's file, or else the result's."""
@@ -50,28 +53,28 @@ class Conversions:
             header = read_metadata(draft)
             weights = header["dreamtune.weights"]
             step = header.get("dreamtune.step", "unknown")
-            usual = self._folder / f"{name}-step-{step}-{weights[:SHORT_DIGEST]}"
-            file = first_free(plain_or_numbered(usual, ".safetensors"))
+            plain_name = self._folder / f"{name}-step-{step}-{weights[:SHORT_DIGEST]}"
+            file = first_free(plain_or_numbered(plain_name, ".safetensors"))
             # Noted first: a file that is not noted could never be removed.
-            self._write(self._own() | {file: Conversion(weights, Stamp.of(draft))})
+            self._write(self._intact() | {file: Conversion(weights, Stamp.of(draft))})
             move(draft, file)
 
     def _remove_stale(self) -> None:
         current = {checkpoint_weights(self._run, step).digest for step in self._run.checkpoint_steps()}
         with suppress(DreamtuneError):  # there is no result
             current.add(result_weights(self._run).digest)
-        for file, export in self._own().items():
-            if export.weights not in current:
+        for file, conversion in self._intact().items():
+            if conversion.weights not in current:
                 with suppress(PermissionError):  # Windows, while it is being downloaded
                     file.unlink()
 
-    def _own(self) -> dict[Path, Conversion]:
+    def _intact(self) -> dict[Path, Conversion]:
         """The files that the page made, and that are still as it made them."""
         noted = {
             self._folder / Path(name).name: Conversion(values["weights"], Stamp(*values["stamp"]))
             for name, values in read_record(self._record).items()
         }
-        return {file: export for file, export in noted.items() if export.stamp.fits(file)}
+        return {file: conversion for file, conversion in noted.items() if conversion.stamp.fits(file)}
 
-    def _write(self, exports: dict[Path, Conversion]) -> None:
-        write_record(self._record, {file.name: asdict(export) for file, export in exports.items()})
+    def _write(self, conversions: dict[Path, Conversion]) -> None:
+        write_record(self._record, {file.name: asdict(conversion) for file, conversion in conversions.items()})

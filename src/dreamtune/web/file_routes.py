@@ -22,7 +22,7 @@ from dreamtune.web.live_run import LiveRun, modified
 from dreamtune.web.offers import Offer, offer
 
 WEIGHT_SUFFIXES = (".safetensors", *PICKLE_SUFFIXES)
-MOST_THUMBNAILS = 5000
+MAX_THUMBNAILS = 5000
 
 
 def run_url(run: LiveRun) -> str:
@@ -34,12 +34,12 @@ def report_url(run: LiveRun) -> str:
 
 
 def image_url(run: LiveRun, path: Path) -> str:
-    """The time makes a file that was written anew a new one to the browser."""
+    """The URL of one of the run's images. It holds the file's time, so that a browser fetches a rewritten one anew."""
     return f"/files/{quote(run.key)}/{quote(path.relative_to(run.folder.path).as_posix())}?at={modified(path):.3f}"
 
 
 def weights_url(run: LiveRun, version: int, offered: Offer, name: str) -> str:
-    """The digest keeps a link from ever handing over other weights than it was made for."""
+    """The URL of an offered file. It holds the digest, so that it never hands over other weights."""
     return f"/weights/{quote(run.key)}/{version}/{offered.digest}/{quote(name)}"
 
 
@@ -48,7 +48,7 @@ class FileRoutes:
         self._library = library
         self._thumbnails: dict[str, partial[bytes | None]] = {}
         self.router = APIRouter()
-        self.router.get("/files/{key}/{path:path}")(self._picture)
+        self.router.get("/files/{key}/{path:path}")(self._image)
         self.router.get("/weights/{key}/{version:int}/{weights}/{name}")(self._weights)
         self.router.get("/reports/{key}")(self._report)
         self.router.get("/thumbnails/{key}")(self._thumbnail)
@@ -57,19 +57,20 @@ class FileRoutes:
         key = digest(entry.name, modified(Path(entry.name)), framing)[:32]
         self._thumbnails.pop(key, None)
         self._thumbnails[key] = partial(thumbnail, entry, framing)
-        if len(self._thumbnails) > MOST_THUMBNAILS:
+        if len(self._thumbnails) > MAX_THUMBNAILS:
             del self._thumbnails[next(iter(self._thumbnails))]
         return f"/thumbnails/{key}"
 
     def _thumbnail(self, key: str) -> Response:
-        if (draw := self._thumbnails.get(key)) and (content := draw()):
-            return Response(content, media_type="image/jpeg", headers={"Cache-Control": "private, max-age=86400"})
-        raise HTTPException(404)
+        make_jpeg = self._thumbnails.get(key)
+        jpeg = make_jpeg() if make_jpeg else None
+        if not jpeg:
+            raise HTTPException(404)
+        return Response(jpeg, media_type="image/jpeg", headers={"Cache-Control": "private, max-age=86400"})
 
-    def _picture(self, key: str, path: str) -> FileResponse:
+    def _image(self, key: str, path: str) -> FileResponse:
         # Checked before the disk is: on Windows, merely looking at \\host\share contacts that host.
-        plain = path.isprintable() and not {"", ".."} & {*path.split("/")} and not {"\\", ":"} & {*path}
-        if plain and path.endswith(".png"):
+        if _is_plain_relative(path) and path.endswith(".png"):
             with self._reading(key) as folder:
                 if _lies_in(folder.path / path, folder.path):
                     return FileResponse(folder.path / path, media_type="image/png")
@@ -84,7 +85,7 @@ class FileRoutes:
         raise HTTPException(404)
 
     def _report(self, key: str) -> HTMLResponse:
-        """Made now, as a run that was killed could not bring its report.html up to date."""
+        """The run's report, rendered afresh, as a run that was killed could not bring its report.html up to date."""
         with self._reading(key) as folder:
             page = render(folder)
         # A run may have come from someone else, so its report gets none of the page's rights.
@@ -103,14 +104,21 @@ class FileRoutes:
             raise HTTPException(404, str(error)) from error
 
 
+def _is_plain_relative(path: str) -> bool:
+    """Whether the text is a relative path that cannot lead out of its folder, on any system."""
+    if not path.isprintable() or "\\" in path or ":" in path:
+        return False
+    return all(part not in ("", "..") for part in path.split("/"))
+
+
 def _belongs_to(file: Path, run: RunFolder) -> bool:
-    """Checkpoints may be linked to another drive."""
+    """Whether the file lies in one of the run's folders. Those of checkpoints may be links to another drive."""
     folders = [run.path, run.output, run.path / CHECKPOINTS, run.output / CHECKPOINTS]
     return any(_lies_in(file, folder) for folder in folders)
 
 
 def _lies_in(file: Path, folder: Path) -> bool:
     """Whether it is a file in the folder, with no link on the way from there."""
-    return (
-        file.is_relative_to(folder) and file.resolve() == folder.resolve() / file.relative_to(folder) and file.is_file()
-    )
+    if not file.is_relative_to(folder):
+        return False
+    return file.resolve() == folder.resolve() / file.relative_to(folder) and file.is_file()

@@ -27,10 +27,11 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """Stands before everything, NiceGUI's websocket included, which by itself accepts any origin."""
+    """Middleware that turns strangers away. It covers NiceGUI's websocket too, which by itself accepts any origin."""
 
     def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._token = app, token
+        self._app = app
+        self._token = token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -40,11 +41,12 @@ class Guard:
             await send(message)
 
         app = self._app
-        if scope["type"] != "lifespan" and (answer := self._own_answer(HTTPConnection(scope))):
+        if scope["type"] != "lifespan" and (answer := self._intercept(HTTPConnection(scope))):
             app = answer if scope["type"] == "http" else WebSocketClose()
         await app(scope, receive, send_with_headers)
 
-    def _own_answer(self, request: HTTPConnection) -> Response | None:
+    def _intercept(self, request: HTTPConnection) -> Response | None:
+        """A refusal, or the redirect that sets the token's cookie. None if the request may pass."""
         host = request.headers.get("host", "")
         name = host if host.endswith("]") else host.rsplit(":", 1)[0]
         # Any site can point its own name at this computer. It cannot get the token's cookie that way.
@@ -68,7 +70,7 @@ class Guard:
 
 
 def _from_another_site(request: HTTPConnection, host: str) -> bool:
-    """A link to the front page is let in, since looking at it changes nothing."""
+    """Whether another site's page sent the request. A link to the front page is let in, as it changes nothing."""
     headers = request.headers
     if "origin" in headers:
         return headers["origin"] not in (f"http://{host}", f"https://{host}")

@@ -20,12 +20,12 @@ LOADING = "Loading the base model. The first time, that is a long download"
 
 
 class JobReporter(ConsoleReporter):
-    """The console is the job's log. The page is told the plan, and what is being done now."""
+    """Prints to the job's log, and records for the page the plan and what is being done."""
 
     def __init__(self, job: Job) -> None:
         super().__init__()
         self._job = job
-        self._noted = 0.0
+        self._noted_at = 0.0
         self._planned = False
         self._under_way = False
 
@@ -37,30 +37,30 @@ class JobReporter(ConsoleReporter):
 
     def say(self, message: str) -> None:
         super().say(message)
-        self._heard()
+        self._mark_under_way()
 
     def progress(self, task: str, done: int, total: int, detail: str = "") -> None:
         super().progress(task, done, total, detail)
-        self._heard()
+        self._mark_under_way()
         if done == total:
             self._note("Working")
-        elif not done or time.monotonic() - self._noted > NOTE_EVERY_SECONDS:
+        elif not done or time.monotonic() - self._noted_at > NOTE_EVERY_SECONDS:
             self._note(f"{task}: {done:,} of {total:,}")
 
-    def _heard(self) -> None:
-        """Whatever training reports after its plan, it reports while it holds the folder."""
+    def _mark_under_way(self) -> None:
+        """Records that the folder is taken. Whatever training reports after its plan, it reports while it holds it."""
         if self._planned and not self._under_way:
             self._under_way = True
             self._note(LOADING)
 
     def _note(self, activity: str) -> None:
-        self._noted = time.monotonic()
+        self._noted_at = time.monotonic()
         with suppress(OSError, DreamtuneError):
             self._job.note(PROGRESS, {"activity": activity, "under_way": self._under_way})
 
 
 def work(job: Job) -> str:
-    """Returns what went wrong, if anything did."""
+    """Runs the job's command, and returns what went wrong, or "" if nothing did."""
     try:
         for options in read_record(job.folder / CALLS)["calls"]:
             with reporting(JobReporter(job)) as reporter:
@@ -79,5 +79,5 @@ def work(job: Job) -> str:
 
 
 if __name__ == "__main__":
-    own_job = Job(RunFolder(Path(sys.argv[1])), sys.argv[2])
-    own_job.conclude(work(own_job))
+    this_job = Job(RunFolder(Path(sys.argv[1])), sys.argv[2])
+    this_job.conclude(work(this_job))

@@ -40,6 +40,8 @@ class JobState:
 
 @dataclass(frozen=True)
 class Job:
+    """One of the commands that the page runs on a run: train, sample, evaluate or convert."""
+
     run: RunFolder
     command: str
 
@@ -54,9 +56,9 @@ class Job:
             (self.folder / name).unlink(missing_ok=True)
         write_record(self.folder / CALLS, {"calls": calls})
         # -P: a stray script in the working folder must not stand in for a library.
-        words = [sys.executable, "-P", "-u", "-m", "dreamtune.web.job_process", str(self.run.path), self.command]
+        command_line = [sys.executable, "-P", "-u", "-m", "dreamtune.web.job_process", str(self.run.path), self.command]
         with (self.folder / LOG).open("wb") as log:
-            child = _detached(words, log.fileno())
+            child = _detached(command_line, log.fileno())
         write_record(self.folder / PROCESS, {"pid": child.pid, "created": psutil.Process(child.pid).create_time()})
 
     def state(self) -> JobState:
@@ -65,7 +67,8 @@ class Job:
             return JobState(error=outcome["error"])
         if running:
             progress = read_record(self.folder / PROGRESS)
-            return JobState(True, progress.get("activity", "Starting"), under_way=progress.get("under_way", False))
+            activity = progress.get("activity", "Starting")
+            return JobState(running=True, activity=activity, under_way=progress.get("under_way", False))
         return JobState(error=KILLED if (self.folder / PROCESS).exists() else "")
 
     def is_latest(self) -> bool:
@@ -76,9 +79,9 @@ class Job:
         if process := self._process():
             self.note(OUTCOME, {"error": ""})
             with suppress(psutil.NoSuchProcess):
-                for each in [*process.children(recursive=True), process]:
+                for member in [*process.children(recursive=True), process]:
                     with suppress(psutil.NoSuchProcess):
-                        each.kill()
+                        member.kill()
 
     def wait_until_dead(self) -> None:
         deadline = time.monotonic() + SECONDS_TO_DIE
@@ -86,24 +89,27 @@ class Job:
             time.sleep(0.02)
 
     def conclude(self, error: str) -> None:
+        """Records that the job has ended, with "" as the error if it ended well."""
         if error and self.folder.is_dir():
             with suppress(Exception):  # a run that cannot be read may be the very error
                 self._note_standing()
         self.note(OUTCOME, {"error": error})
 
     def note(self, name: str, content: Mapping[str, Any]) -> None:
-        """Writes nothing if the run has been deleted, as that would bring its folder back."""
+        """Writes one of the job's records, unless the run has been deleted: that would bring its folder back."""
         if self.folder.is_dir():
             write_record(self.folder / name, content)
 
     def plan(self) -> dict[str, str]:
-        """Empty until the command has passed the checks that come before a model loads."""
+        """The labelled lines of the plan. Empty until the command has passed the checks that come before a model loads."""
         return read_record(self.folder / PLAN)
 
     def log(self) -> str:
+        """The end of what the command has printed."""
         with suppress(OSError), (self.folder / LOG).open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
-            # Of a progress bar, only what was drawn last.
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - LOG_TAIL_BYTES))
+            # Of a progress bar, only its last state.
             lines = file.read().decode(errors="replace").split("\n")
             return "\n".join(line.rstrip().rpartition("\r")[2] for line in lines).rstrip()
         return ""
@@ -116,6 +122,7 @@ class Job:
         write_record(self.folder / STANDING, self._standing())
 
     def _process(self) -> psutil.Process | None:
+        """The job's process, while it lives."""
         note = read_record(self.folder / PROCESS)
         with suppress(KeyError, psutil.Error):
             process = psutil.Process(note["pid"])
@@ -126,10 +133,10 @@ class Job:
         return None
 
 
-def _detached(words: list[str], log: int) -> "subprocess.Popen[Any]":
-    """Neither Ctrl-C nor the closing of the server's window reaches it."""
+def _detached(command_line: list[str], log: int) -> "subprocess.Popen[Any]":
+    """Starts a process that neither Ctrl-C nor the closing of the server's window reaches."""
     environment = os.environ | {"PYTHONIOENCODING": "utf-8"}
-    start = partial(subprocess.Popen, words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
+    start = partial(subprocess.Popen, command_line, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
     if sys.platform == "win32":
         # A hidden console, not none: the python.exe of a virtual environment starts another, which would open one.
         flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP

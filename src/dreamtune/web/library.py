@@ -9,7 +9,7 @@ from typing import Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
-from dreamtune.files.paths import first_free, numbered, plain_or_numbered
+from dreamtune.files.paths import first_free, numbered
 from dreamtune.files.records import write_record
 from dreamtune.run.destination import check_inputs_are_safe
 from dreamtune.run.finding import PAGE_FOLDER, plain_path, possible_runs
@@ -17,6 +17,7 @@ from dreamtune.run.folder import MARK, RunFolder
 from dreamtune.settings import Settings
 from dreamtune.settings.recipes import folder_name
 from dreamtune.web.live_run import LiveRun
+from dreamtune.web.uploads import name_variants
 
 UPLOADS = "dropped-photos"
 
@@ -28,7 +29,7 @@ class Library:
         self._listed: dict[str, LiveRun] = {}  # kept, so that each reads its metrics only once
 
     def runs(self) -> list[LiveRun]:
-        """Newest first."""
+        """Every run in the folder, the newest first."""
         found: dict[str, LiveRun] = {}
         seen: set[Path] = set()
         for folder in self._folders():
@@ -45,20 +46,21 @@ class Library:
         return sorted(found.values(), key=lambda run: -run.changed)
 
     def find(self, key: str) -> LiveRun | None:
-        """Looked up in the listing, so that no key leads anywhere else."""
+        """The run with this key. It is looked up in the listing, so that no key leads anywhere else."""
         if (run := self._listed.get(key)) and run.present:
             return run
         return next((run for run in self.runs() if run.key == key), None)
 
-    def free_name(self, wanted: str) -> str:
-        stem = folder_name(wanted)[:50].removesuffix(MARK)
-        return first_free(plain_or_numbered(self.root / stem), self._is_free).name
+    def free_name(self, name: str) -> str:
+        """The name as a folder's, with a number if it is taken."""
+        stem = folder_name(name)[:50].removesuffix(MARK)
+        return next(candidate for candidate in name_variants(stem) if self._is_free(self.root / candidate))
 
     def new_upload_folder(self) -> Path:
         return first_free(numbered(self.uploads / str(date.today())))
 
     def settings(self, options: Mapping[str, Any]) -> Settings:
-        """Those of a new run, if nothing speaks against them yet."""
+        """The settings of a new run. Raises if the options are wrong or the name is taken."""
         output = self.root / folder_name(options["name"])
         settings = Settings.from_mapping({**options, "output": output})
         if output.suffix == MARK:
@@ -69,10 +71,10 @@ class Library:
         return settings
 
     def start(self, form: Mapping[str, Any]) -> LiveRun:
-        """The whole form is kept with the run, to fill in the next one from."""
+        """Starts training. The whole form is kept with the run, to fill in the next one from."""
         folder = RunFolder(self.root / folder_name(form["options"]["name"]))
         run = LiveRun(_key(folder), folder)
-        self.settings(form["options"])
+        self.settings(form["options"])  # for its checks
         self.check_idle()
         write_record(run.form_file, form)
         run.training.start([form["options"] | {"output": str(folder.path)}])
@@ -85,7 +87,7 @@ class Library:
             run.folder.path.rmdir()
 
     def check_idle(self) -> None:
-        """A second model on the card would take the memory that the first has planned with."""
+        """Raises if any run is at work, as a second model would take the VRAM that the first has planned with."""
         for run in self.runs():
             jobs = (run.training, run.sampling, run.scoring)
             if any(job.state().running for job in jobs) or run.folder.busy():

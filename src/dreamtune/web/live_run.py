@@ -11,6 +11,7 @@ from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.files.records import read_record
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.stopping import NAMES
+from dreamtune.report.charts import LOSS_CURVES, MAX_POINTS
 from dreamtune.report.writer import refresh_report
 from dreamtune.run.finding import PAGE_FOLDER, moved_out, unlinked
 from dreamtune.run.folder import METRICS_FILE, RunFolder
@@ -26,7 +27,7 @@ GONE = "This run is gone. Its folder has been deleted or moved."
 
 @dataclass(frozen=True)
 class LiveStatus(Status):
-    """While steps are being taken, `step` is the latest, which may not be saved yet."""
+    """A run's status with what the page adds. During training, `step` is the latest, which may not be saved yet."""
 
     saved_step: int
     seconds_left: float | None = None
@@ -50,7 +51,7 @@ class LiveRun:
         self.key = key  # its name in addresses
         self.folder = folder
         self._history = History(folder.path / METRICS_FILE)
-        self._looking = threading.Lock()
+        self._lock = threading.Lock()
 
     @property
     def training(self) -> Job:
@@ -84,15 +85,16 @@ class LiveRun:
 
     @property
     def name(self) -> str:
-        """Its key, if it cannot be read."""
+        """The run's name, or its key if it cannot be read."""
         with suppress(DreamtuneError):
             return self.status().name
         return self.key
 
     @property
     def changed(self) -> float:
-        """A time to show and to sort by."""
-        return modified(self.form_file, *(self.folder.path / x for x in (STATE_RECORD, SETTINGS_FILE, METRICS_FILE)))
+        """When the run was last written to, in seconds since the epoch."""
+        records = [self.folder.path / name for name in (STATE_RECORD, SETTINGS_FILE, METRICS_FILE)]
+        return modified(self.form_file, *records)
 
     def options(self) -> dict[str, Any]:
         """Its resolved settings or, until there are any, what was asked for."""
@@ -102,7 +104,7 @@ class LiveRun:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Whatever is wrong with the run's records comes out as a DreamtuneError."""
+        """Turns whatever is wrong with the run's records into a DreamtuneError."""
         if not self.present:
             raise DreamtuneError(GONE)
         try:
@@ -112,7 +114,7 @@ class LiveRun:
             raise DreamtuneError(f"The records in {self.folder.path} cannot be read ({reason}).") from error
 
     def status(self) -> LiveStatus:
-        with self._looking, self.reading():
+        with self._lock, self.reading():
             job = self.training.state()  # asked first, so that a job which ends meanwhile has left its traces
             stored = read_status(self.folder)
             status = LiveStatus(**vars(stored), saved_step=stored.step)
@@ -125,10 +127,11 @@ class LiveRun:
                 return self._with_error(status, job.error)
             return status
 
-    def curves(self, *keys: str) -> list[list[tuple[int, float]]]:
-        with self._looking:
+    def loss_curves(self) -> dict[str, list[tuple[int, float]]]:
+        """The steps and values of each loss, by its title."""
+        with self._lock:
             self._history.refresh()
-            return [self._history.curve(key, most=100) for key in keys]
+            return {title: self._history.curve(key, MAX_POINTS) for key, title in LOSS_CURVES.items()}
 
     def stop(self) -> None:
         status = self.status()
@@ -138,7 +141,7 @@ class LiveRun:
             self._stop_file.touch()
 
     def resume(self, steps: int | None = None) -> None:
-        """With `resume`, training refuses other photos or captions instead of starting afresh on them."""
+        """Goes on training, up to `steps` if given. Other photos or captions are refused, not started afresh on."""
         self._make_ready()
         settings_file = self.folder.path / SETTINGS_FILE
         options = {"config": str(settings_file)} if settings_file.exists() else self.options()
@@ -147,10 +150,12 @@ class LiveRun:
         self.training.start([options | {"output": str(self.folder.path), "resume": True}])
 
     def sample(self, versions: Sequence[int], options: Mapping[str, Any]) -> None:
+        """Generates the same images with each of `versions`: checkpoints' steps, or 0 for the result."""
         self._make_ready()
         folder = new_try(self.folder)
         shared = self._device() | {**options, "source": str(self.folder.path)}
-        self.sampling.start([shared | {"checkpoint": x or None, "output": str(folder / str(x))} for x in versions])
+        calls = [shared | {"checkpoint": step or None, "output": str(folder / str(step))} for step in versions]
+        self.sampling.start(calls)
 
     def score(self) -> None:
         self._make_ready()
@@ -175,16 +180,17 @@ class LiveRun:
         if step >= status.steps:
             return replace(status, step=step)
         pace = self._history.seconds_a_step
-        return replace(status, step=step, seconds_left=(status.steps - step) * pace if pace else None, activity="")
+        seconds_left = (status.steps - step) * pace if pace else None
+        return replace(status, step=step, seconds_left=seconds_left, activity="")
 
     def _with_error(self, status: LiveStatus, error: str) -> LiveStatus:
-        """A job that failed before it took the folder leaves the state of the run there as it was."""
+        """The status with the job's error. If the folder holds a run, that keeps its state."""
         if is_run(self.folder):
             return replace(status, reason=error)
         return replace(status, state="killed" if error == KILLED else "failed", reason=error)
 
     def _end_at_once(self, name: str) -> None:
-        with self._looking:  # until it is on record as stopped, it would be seen as killed
+        with self._lock:  # until it is on record as stopped, it would be seen as killed
             self.training.kill()
             self.training.wait_until_dead()
             if read_status(self.folder).state == "killed":
@@ -201,5 +207,5 @@ class LiveRun:
             self._history = History(self.folder.path / METRICS_FILE)
 
     def _device(self) -> dict[str, Any]:
-        """A run that had to do without the card goes on doing so."""
+        """The run's own device option, so that one which had to do without the card goes on doing so."""
         return {"device": self.options().get("device", "auto")}

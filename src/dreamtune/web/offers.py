@@ -25,7 +25,7 @@ class Offer:
 
 
 def offer(run: RunFolder, version: int) -> Offer:
-    """That of a checkpoint's step, or of RESULT. It is empty if there are no such weights."""
+    """What can be downloaded of `version`, a checkpoint's step or RESULT. Empty if there are no such weights."""
     written = read_ledger(run)
     note = _note_on_result(written) if version == RESULT else ""
     try:
@@ -45,12 +45,15 @@ def offer(run: RunFolder, version: int) -> Offer:
 def _files(run: RunFolder, weights: Weights) -> list[Path]:
     if files := [path for path in weights.paths if path.is_file()]:
         return files
-    export = Conversions(run).of(weights)
-    return [export] if export else []
+    converted = Conversions(run).of(weights)
+    return [converted] if converted else []
 
 
 def _named(run: RunFolder, files: list[Path], suffix: str) -> dict[str, Path]:
-    """An old command's files keep their names. Ours take the run's or the token's, which other programs go by."""
+    """The files, by the names to download them under.
+
+    An old command's files keep their names. Ours take the run's or the token's, which other programs go by.
+    """
     values = run.recorded_settings()
     named: dict[str, Path] = {}
     for file in files:
@@ -60,15 +63,16 @@ def _named(run: RunFolder, files: list[Path], suffix: str) -> dict[str, Path]:
             name = embedding_name(values.get("token") or file.stem) + suffix + file.suffix
         else:
             name = folder_name(values.get("name") or file.stem) + suffix + file.suffix
-        # A run may be called after its token.
-        named[f"{file.stem}-{name}" if name in named else name] = file
+        if name in named:  # a run may be called after its token
+            name = f"{file.stem}-{name}"
+        named[name] = file
     return named
 
 
 def _note_on_result(written: Written) -> str:
-    given = written.result.paths if written.result else []
+    result_paths = written.result.paths if written.result else []
     intact = written.intact_result()
-    return next((_lost(path) for path in given if path not in intact), "")
+    return next((_lost(path) for path in result_paths if path not in intact), "")
 
 
 def _lost(path: Path) -> str:

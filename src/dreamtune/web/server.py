@@ -32,7 +32,9 @@ def ui(*, reporter: Reporter | None = None, **options: Any) -> None:
         check_writable(settings.runs)
         with _listen(settings) as listener:
             host, port = listener.getsockname()[:2]
-            token = settings.token or (None if is_loopback(host) else secrets.token_urlsafe(24))
+            token = settings.token
+            if not token and not is_loopback(host):
+                token = secrets.token_urlsafe(24)
             site = Guard(build_site(Library(settings.runs.absolute())), token)
             # Without a limit, an open tab or a download would keep the server from ever stopping.
             config = uvicorn.Config(site, log_level="warning", ws="wsproto", timeout_graceful_shutdown=2)
@@ -65,5 +67,11 @@ def _listen(settings: UiSettings) -> socket.socket:
 
 
 def _link(host: str, port: int, token: str | None) -> str:
-    name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-    return f"http://{name}:{port}/" + (f"?token={token}" if token else "")
+    if host in ("0.0.0.0", "::"):
+        name = socket.gethostname()
+    elif ":" in host:
+        name = f"[{host}]"
+    else:
+        name = host
+    query = f"?token={token}" if token else ""
+    return f"http://{name}:{port}/{query}"

@@ -1,7 +1,7 @@
 """Files that were dropped on the page. Nothing is ever overwritten."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from dreamtune.data.examples import Entry
@@ -9,7 +9,7 @@ from dreamtune.data.folder import Folder
 from dreamtune.data.images import EXTENSIONS
 from dreamtune.data.side_cars import CAPTION_SUFFIXES, split_side_car_name
 from dreamtune.files import replacing
-from dreamtune.files.paths import first_free, numbered, plain_or_numbered
+from dreamtune.files.paths import first_free, numbered
 from dreamtune.settings.recipes import folder_name
 from dreamtune.web.album import problem_with
 
@@ -23,27 +23,40 @@ def split_name(name: str) -> tuple[str, str]:
     return folder_name(stem.lstrip("~$")), rest.casefold()
 
 
-def store(folder: Path, stem: str, arrived: Sequence[tuple[str, bytes]]) -> list[str]:
-    """Takes the suffix and content of each file of one stem, so that renaming parts no photo from its caption.
+def name_variants(stem: str) -> Iterator[str]:
+    """Yields STEM, STEM-2, STEM-3 and so on."""
+    yield stem
+    for number in count(2):
+        yield f"{stem}-{number}"
 
-    Returns what it refused, and why.
+
+def store(folder: Path, stem: str, arrived: Sequence[tuple[str, bytes]]) -> list[str]:
+    """Writes the files of one stem, each given as suffix and content, and returns a line for each that it refused.
+
+    They come together, so that renaming parts no photo from its caption.
     """
     files = dict(arrived)
     if len(files) < len(arrived):  # names that differed only in what had to go
         return [refusal for file in arrived for refusal in store(folder, stem, [file])]
-    refused = {suffix: why for suffix, content in files.items() if (why := _why_refused(suffix, content))}
-    taken = {suffix: content for suffix, content in files.items() if suffix not in refused}
-    name = first_free(plain_or_numbered(folder / stem), lambda path: _fits(folder, path.name, taken)).name
-    if name != stem and not taken.keys() & EXTENSIONS:
-        refused, taken = refused | dict.fromkeys(taken, "that photo has another caption already"), {}
-    for suffix, content in taken.items():
-        with replacing(folder / f"{name}{suffix}") as draft:
-            draft.write_bytes(content)
-    return [f"{stem}{suffix}: {reason}" for suffix, reason in refused.items()]
+    refusals = {}
+    accepted = {}
+    for suffix, content in files.items():
+        if reason := _why_refused(suffix, content):
+            refusals[suffix] = reason
+        else:
+            accepted[suffix] = content
+    free_stem = next(name for name in name_variants(stem) if _fits(folder, name, accepted))
+    if free_stem == stem or _has_photo(accepted):
+        for suffix, content in accepted.items():
+            with replacing(folder / f"{free_stem}{suffix}") as draft:
+                draft.write_bytes(content)
+    else:
+        refusals |= dict.fromkeys(accepted, "that photo has another caption already")
+    return [f"{stem}{suffix}: {reason}" for suffix, reason in refusals.items()]
 
 
 def remove(image: Path) -> None:
-    """Sets it aside with its caption."""
+    """Moves the image and its caption to a hidden folder."""
     folder = Folder(image.parent)
     aside = first_free(numbered(image.parent / REMOVED / "previous"))
     aside.mkdir(parents=True)
@@ -58,9 +71,21 @@ def _why_refused(suffix: str, content: bytes) -> str:
     return "" if suffix.endswith(CAPTION_SUFFIXES) else "neither a photo nor a .txt caption"
 
 
+def _has_photo(files: Mapping[str, bytes]) -> bool:
+    return any(suffix in EXTENSIONS for suffix in files)
+
+
 def _fits(folder: Path, stem: str, files: Mapping[str, bytes]) -> bool:
-    """The same file may come again. Another photo of the same stem may not, as the two would share a caption."""
-    there = {suffix: path for suffix in {*files, *EXTENSIONS} if (path := folder / f"{stem}{suffix}").exists()}
-    if files.keys() & EXTENSIONS and there.keys() - files.keys():
-        return False
-    return all(there[suffix].read_bytes() == files[suffix] for suffix in there.keys() & files.keys())
+    """Whether the files, by suffix, can be written under this stem.
+
+    The same file may come again. Another photo of the same stem may not, as the two would share a caption.
+    """
+    for suffix in {*files, *EXTENSIONS}:
+        path = folder / f"{stem}{suffix}"
+        if not path.exists():
+            continue
+        if suffix in files and path.read_bytes() != files[suffix]:
+            return False
+        if suffix not in files and _has_photo(files):
+            return False
+    return True

@@ -6,19 +6,15 @@ from typing import Any
 from nicegui import ui
 
 from dreamtune.data.sheets import spaced
-from dreamtune.evaluation.table import absences, table
+from dreamtune.evaluation.table import LEGEND, NO_SCORE, absences, table
+from dreamtune.report.grids import scored_images
 from dreamtune.run.scores import recommendation, recommended_step
 from dreamtune.web.library import Library
 from dreamtune.web.live_run import LiveRun, LiveStatus
 from dreamtune.web.offers import Offer
 from dreamtune.web.pages.downloads import Download
-from dreamtune.web.pages.image_tables import image_table, step_name
-from dreamtune.web.pages.widgets import FIELD, JobLine, Problem, Region, box, button, card
-
-LEGEND = (
-    "Likeness, DINO and CLIP-I say how like your photos the images are, and CLIP-T how well they follow a prompt. "
-    "Low diversity or high nearness is a sign of copying."
-)
+from dreamtune.web.pages.image_tables import image_table
+from dreamtune.web.pages.widgets import FIELD, JobLine, Problem, Region, box, button, card, step_title
 
 
 class Compare:
@@ -27,7 +23,7 @@ class Compare:
         self._run = run
         self._downloads: dict[int, Download] = {}
         self._suggested: list[int] = []
-        self._pictures: dict[int, list[Path]] = {}
+        self._images: dict[int, list[Path]] = {}
         self._scores: dict[str, Any] = {}
         self._best: int | None = None
         self._advice = ""
@@ -35,17 +31,17 @@ class Compare:
             "Compare checkpoints", "The last is not always the best: in time, a model starts to copy its photos."
         ):
             with box("line top-aligned"):
-                self._chosen = ui.select([], label="Checkpoints", value=[], multiple=True, on_change=self._redraw)
+                self._chosen = ui.select([], label="Checkpoints", value=[], multiple=True, on_change=self._show_chosen)
                 self._chosen.props(f"{FIELD} use-chips").classes("grow")
                 self._button = button("Score checkpoints", self._score, "insights")
             self._problem = Problem()
             self._job = JobLine(lambda: run.scoring, self._button)
-            self._table = Region(self._draw)
+            self._table = Region(self._build)
             self._note = ui.label().classes("note")
 
     @property
     def steps(self) -> list[int]:
-        """Those that are on show."""
+        """The steps of the checkpoints that are on show."""
         return list(self._downloads)
 
     def show(
@@ -54,28 +50,28 @@ class Compare:
         self._scores = scores
         self._best = recommended_step(scores, status)
         self._advice = recommendation(scores, status) if scores else ""
-        # A run without previews has the images that scoring drew.
-        self._pictures = previews or {
-            row["step"]: [self._run.folder.path / names[0] for names in row["pictures"]]
-            for row in scores.get("checkpoints", [])
-        }
+        self._images = previews
+        if scores and not previews:  # the first image of each prompt that was scored
+            files = scored_images(self._run.folder, scores)
+            self._images = {step: [paths[0] for paths in by_prompt] for step, by_prompt in files.items()}
         usual = {self._best, *spaced(checkpoints, 4)}
         suggested = [step for step in checkpoints if step in usual]
-        names = {step: step_name(step) for step in checkpoints}
+        names = {step: step_title(step) for step in checkpoints}
         if names != self._chosen.options or suggested != self._suggested:
-            own_choice = [step for step in self._chosen.value if step in names]
-            self._chosen.set_options(names, value=suggested if self._chosen.value == self._suggested else own_choice)
+            chosen = [step for step in self._chosen.value if step in names]
+            untouched = self._chosen.value == self._suggested
+            self._chosen.set_options(names, value=suggested if untouched else chosen)
             self._suggested = suggested
         self._button.visible = bool(names)
         self._job.refresh()
-        self._redraw()
+        self._show_chosen()
 
     def show_offers(self, offers: dict[int, Offer]) -> None:
         for step in self._downloads.keys() & offers.keys():
             self._downloads[step].refresh(offers[step])
 
-    def _redraw(self) -> None:
-        columns = {step: self._pictures.get(step, []) for step in sorted(self._chosen.value)}
+    def _show_chosen(self) -> None:
+        columns = {step: self._images.get(step, []) for step in sorted(self._chosen.value)}
         self._table.show(columns, self._scores, self._best)
         self._note.text = "\n\n".join([self._advice, LEGEND, *absences(self._scores)]) if self._scores else ""
 
@@ -85,23 +81,31 @@ class Compare:
             self._run.score()
         self._job.refresh()
 
-    def _draw(self, columns: dict[int, list[Path]], scores: dict[str, Any], best: int | None) -> None:
+    def _build(self, columns: dict[int, list[Path]], scores: dict[str, Any], best: int | None) -> None:
         def head(step: int) -> None:
-            ui.label(step_name(step))
+            ui.label(step_title(step))
             if step == best:
                 ui.label("Recommended").classes("badge finished")
 
         def foot(step: int) -> None:
-            for title, cell in [*zip(titles, cells.get(step, []), strict=False)][1:]:
-                if cell != "-":
-                    with box("line spread"):
-                        ui.label(title).classes("quiet")
-                        ui.label(cell)
+            for title, cell in _step_scores(scores, step).items():
+                with box("line spread"):
+                    ui.label(title).classes("quiet")
+                    ui.label(cell)
             self._downloads[step] = Download(self._run, step)
 
         self._downloads = {}
-        titles, cells = table(scores) if scores else ([], {})
         if not columns:
             ui.label("Checkpoints appear here as training saves them.").classes("empty")
             return
         image_table(self._run, columns, head, foot)
+
+
+def _step_scores(scores: dict[str, Any], step: int) -> dict[str, str]:
+    """The scores that the step has, as text, by their titles."""
+    if not scores:
+        return {}
+    headings, cells = table(scores)
+    if step not in cells:
+        return {}
+    return {title: cell for title, cell in zip(headings[1:], cells[step][1:], strict=True) if cell != NO_SCORE}

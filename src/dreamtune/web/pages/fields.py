@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from operator import itemgetter
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -22,9 +21,11 @@ class Field:
     def __init__(self, kind: Any, default: Any, label: str, about: str) -> None:
         if get_origin(kind) in (UnionType, Union):
             (kind,) = set(get_args(kind)) - {NoneType}
-        self.label, self._several, self._default = label, get_origin(kind) is tuple, default
-        self._kind = get_args(kind)[0] if self._several else kind
-        self._typed = get_origin(self._kind) is not Literal and self._kind is not bool
+        self.label = label
+        self._default = default
+        self._is_list = get_origin(kind) is tuple
+        self._kind = get_args(kind)[0] if self._is_list else kind
+        self._is_text = get_origin(self._kind) is not Literal and self._kind is not bool  # typed, and not chosen
         with box("field") as self.box:
             self.widget = self._widget(label)
             ui.label(about).classes("hint")
@@ -32,21 +33,30 @@ class Field:
 
     @property
     def value(self) -> Any:
-        """None if it is left at its default."""
-        value = self.widget.value
-        if self._typed:
-            items = [self._read(line) for line in (value.splitlines() if self._several else [value]) if line.strip()]
-            value = items if self._several else next(iter(items), None)
+        """The option's value, or None if it is left at its default."""
+        value = self._parse(self.widget.value) if self._is_text else self.widget.value
         return None if value in ([], self._default) else value
 
     @value.setter
     def value(self, value: Any) -> None:
-        if self._typed:
-            self.widget.value = "" if value is None else "\n".join(map(str, value if self._several else [value]))
+        if self._is_text:
+            self.widget.value = self._as_text(value)
+        elif value is not None:
+            self.widget.value = value
         else:
-            self.widget.value = value if value is not None else [] if self._several else self._default
+            self.widget.value = [] if self._is_list else self._default
 
-    def _read(self, text: str) -> Any:
+    def _as_text(self, value: Any) -> str:
+        if value is None:
+            return ""
+        return "\n".join(map(str, value)) if self._is_list else str(value)
+
+    def _parse(self, text: str) -> Any:
+        if self._is_list:
+            return [self._parse_item(line) for line in text.splitlines() if line.strip()]
+        return self._parse_item(text) if text.strip() else None
+
+    def _parse_item(self, text: str) -> Any:
         if self._kind in (int, float):
             with suppress(ValueError):
                 return self._kind(text)
@@ -56,11 +66,12 @@ class Field:
     def _widget(self, label: str) -> ui.checkbox | ui.select | ui.input:
         if self._kind is bool and self._default is not None:
             return ui.checkbox(label, value=self._default).props("dense")
-        if not self._typed:
-            choices, several = [*get_args(self._kind)] or [True, False], self._several
-            value = [*self._default] if several else self._default
-            return ui.select(choices, label=label, value=value, multiple=several, clearable=value is None).props(FIELD)
-        if self._several:
+        if not self._is_text:
+            choices = list(get_args(self._kind)) or [True, False]
+            value = list(self._default) if self._is_list else self._default
+            select = ui.select(choices, label=label, value=value, multiple=self._is_list, clearable=value is None)
+            return select.props(FIELD)
+        if self._is_list:
             return ui.textarea(label, placeholder="One on each line").props(f"{FIELD} autogrow")
         return ui.input(label, placeholder=None if self._default is None else str(self._default)).props(FIELD)
 
@@ -68,7 +79,8 @@ class Field:
 class Form:
     def __init__(self, options: type[Options], on_change: Callable[[], Any] = lambda: None) -> None:
         self._declared = {declared.name: (declared, rules) for declared, rules in options.declarations()}
-        self._on_change, self.fields = on_change, dict[str, Field]()
+        self._on_change = on_change
+        self.fields: dict[str, Field] = {}
 
     def add(self, name: str, label: str = "", about: str | None = None) -> Field:
         declared, rules = self._declared[name]
@@ -79,12 +91,14 @@ class Form:
         return field
 
     def add_the_rest(self, without: Collection[str]) -> None:
-        """Every option that has no field yet, folded away by group."""
+        """Adds a field for every option that has none yet, folded away by group."""
         groups: dict[str, list[str]] = {group: [] for group in GROUPS}
         for name, (_, rules) in self._declared.items():
             if name not in self.fields and name not in without:
                 groups.setdefault(rules.group, []).append(name)
-        for group, names in filter(itemgetter(1), groups.items()):
+        for group, names in groups.items():
+            if not names:
+                continue
             with ui.expansion(group).classes("fold"), box("fields"):
                 for name in names:
                     self.add(name)
@@ -97,18 +111,26 @@ class Form:
             self.fields[name].value = values[name]
 
     def blame(self, message: str) -> Field | None:
-        """Shows the message at the first field that it names, and unfolds that. Clears any earlier one."""
-        cause = next(filter(None, map(self._field_of, FLAG.finditer(message))), None)
+        """Shows the message at the first field that it names, unfolds that field, and returns it."""
+        named = [self._field_of(flag) for flag in FLAG.finditer(message)]
+        cause = next(filter(None, named), None)
         for field in self.fields.values():
             field.problem.text = self.reworded(message) if field is cause else ""
-        for element in cause.box.ancestors() if cause else ():
+        if not cause:
+            return None
+        for element in cause.box.ancestors():
             if isinstance(element, ui.expansion):
                 element.open()
         return cause
 
     def reworded(self, message: str) -> str:
-        """With the labels of fields in place of flags."""
-        return FLAG.sub(lambda flag: f"“{field.label}”" if (field := self._field_of(flag)) else flag[0], message)
+        """The message with the labels of fields in place of their flags."""
+
+        def label(flag: re.Match[str]) -> str:
+            field = self._field_of(flag)
+            return f"“{field.label}”" if field else flag[0]
+
+        return FLAG.sub(label, message)
 
     def _field_of(self, flag: re.Match[str]) -> Field | None:
         return self.fields.get(flag[1].replace("-", "_"))

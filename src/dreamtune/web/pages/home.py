@@ -16,8 +16,8 @@ from dreamtune.web.pages.widgets import (
     badge,
     box,
     heading,
+    lazy_image,
     link_button,
-    picture,
     progress_words,
     result_words,
     state_word,
@@ -38,16 +38,16 @@ class Home:
     def __init__(self, library: Library) -> None:
         self._library = library
         self._cards: list[Region] = []
-        self._region = Region(self._draw)
+        self._region = Region(self._build)
         ui.timer(2, self._refresh)
 
     async def _refresh(self) -> None:
-        found = await threads.io_bound(lambda: {run_url(run): summarise(run) for run in self._library.runs()})
-        self._region.show(list(found))
-        for region, summary in zip(self._cards, found.values(), strict=True):
+        summaries = await threads.io_bound(lambda: {run_url(run): summarise(run) for run in self._library.runs()})
+        self._region.show(list(summaries))
+        for region, summary in zip(self._cards, summaries.values(), strict=True):
             region.show(summary)
 
-    def _draw(self, urls: list[str]) -> None:
+    def _build(self, urls: list[str]) -> None:
         self._cards = []
         if not urls:
             _welcome()
@@ -58,7 +58,7 @@ class Home:
         with box("runs"):
             for url in urls:
                 with ui.link(target=url).classes("card run"):
-                    self._cards.append(Region(_draw_summary, ""))
+                    self._cards.append(Region(_build_summary, ""))
 
 
 def _welcome() -> None:
@@ -69,10 +69,10 @@ def _welcome() -> None:
         link_button("Train your first model", "/new", "add", main=True)
 
 
-def _draw_summary(summary: Summary) -> None:
+def _build_summary(summary: Summary) -> None:
     with box("cover"):
         if summary.cover_url:
-            picture(summary.cover_url, "Its latest preview")
+            lazy_image(summary.cover_url, "Its latest preview")
         else:
             ui.icon("image")
     with box("titles"):
@@ -102,10 +102,10 @@ def _brief(status: LiveStatus) -> str:
 
 
 def description(run: LiveRun, status: LiveStatus) -> str:
-    """Its folder, unless the name says that, its base model, and when it last changed."""
+    """A line with the run's folder (unless that is its name), its base model, and when it last changed."""
     words = []
-    if (place := run.folder.output.name) != status.name:
-        words.append(f"Folder: {place}")
+    if (folder := run.folder.output.name) != status.name:
+        words.append(f"Folder: {folder}")
     if model := short_name(run.options().get("model", "")):
         words.append(BASES[model].title if model in BASES else Path(model).name)
     if changed := run.changed:

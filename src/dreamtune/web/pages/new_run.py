@@ -36,17 +36,23 @@ from dreamtune.web.presets import BASES, OTHER, SUBJECTS, TRIGGER, short_name
 
 
 def form_like(run: LiveRun) -> dict[str, Any]:
+    """The form as it was filled in for the run, less what belongs to that run alone."""
     form = read_record(run.form_file) or {"options": run.options()}
     options = form["options"]
     subject = options["preset"] if options.get("preset") in SUBJECTS else DEFAULT
-    own = {"name": None, "restart_at": None, "model": short_name(options.get("model", Settings.model))}
-    return {"subject": subject} | form | {"options": options | own}
+    overrides = {"name": None, "restart_at": None, "model": short_name(options.get("model", Settings.model))}
+    return {"subject": subject} | form | {"options": options | overrides}
 
 
 class NewRun:
     def __init__(self, library: Library, files: FileRoutes, draft: dict[str, Any]) -> None:
-        self._library, self._draft, before = library, draft, draft.get("options", {})
-        self._form, self._changed, self._concept = Form(Settings, self._touch), True, Concept()
+        """`draft` is the form as it was last left, and is kept up to date."""
+        self._library = library
+        self._draft = draft
+        self._form = Form(Settings, self._touch)
+        self._changed = True
+        self._concept = Concept()
+        before = draft.get("options", {})
         heading("Train a new model", 1)
         with card(
             "1. Photos", "Each is shown as training will see it. Type under one to give it a caption of its own."
@@ -54,35 +60,34 @@ class NewRun:
             self._photos = PhotoGrid(library, files, before.get("data", ""), self._refresh)
             self._data_problem = Problem()
         with card("2. What do they show?"):
-            self._draw_subject()
+            self._build_subject()
         with card("3. Base model", "The model that learns. It is downloaded the first time that it is used."):
-            self._draw_base(before.get("model", Settings.model))
+            self._build_base(before.get("model", Settings.model))
         with card("4. Train"):
-            self._draw_start()
+            self._build_start()
         self._form.fill(before or {"trigger": TRIGGER})
         self._preset = self._suggested()
         if not before:
             self._form.fill(self._preset)
         for choice in (self._subject, self._word, self._noun, self._base):
             choice.on_value_change(self._apply_preset)
-        # One look at the form serves a burst of changes.
-        ui.timer(0.25, lambda: self._refresh() if self._changed and self._button.enabled else None)
+        ui.timer(0.25, self._refresh_if_changed)  # one look at the form serves a burst of changes
 
-    def _draw_subject(self) -> None:
-        add, draft = self._form.add, self._draft
-        self._subject = choice_cards(SUBJECTS, draft.get("subject", DEFAULT))
+    def _build_subject(self) -> None:
+        add = self._form.add
+        self._subject = choice_cards(SUBJECTS, self._draft.get("subject", DEFAULT))
         with box("fields"):
             about = "A rare word that will call it up in your prompts. Captions that lack it are given it."
             self._word = add("trigger", "Trigger word", about).widget
             with box("field"):
-                self._noun = ui.input("What it is", value=draft.get("noun", "")).props(FIELD)
+                self._noun = ui.input("What it is", value=self._draft.get("noun", "")).props(FIELD)
                 ui.label("One plain word: dog, teapot, woman, style.").classes("hint")
             add("prompt", "Prompt", "The caption of each photo that has none.")
             add("class_prompt", "Class prompt", "Optional, and slower. Keeps others of its kind from looking like it.")
             add("sample_prompt", "Preview prompts", "Optional. Without any, you watch it learn on its own prompt.")
             add("no_previews", "No previews", "Previews of its own prompt take a tenth of the time at most.")
 
-    def _draw_base(self, model: str) -> None:
+    def _build_base(self, model: str) -> None:
         async def browse() -> None:
             if path := await picker:
                 field.value = path
@@ -95,7 +100,7 @@ class NewRun:
             button("Browse", browse, "folder_open")
         self._model_problem = Problem()
 
-    def _draw_start(self) -> None:
+    def _build_start(self) -> None:
         with box("fields"):
             self._form.add("name", "Name", "Of the run and of its file.")
             self._form.add("steps", "Steps", "Leave it empty for what suits the photos. You can add more later.")
@@ -116,9 +121,12 @@ class NewRun:
         return subject.options(self._word.value or "", self._noun.value or "")
 
     def _apply_preset(self) -> None:
-        """What the user has typed over stays."""
-        old, self._preset, now = self._preset, self._suggested(), self._form.values()
-        self._form.fill({name: self._preset.get(name) for name in old | self._preset if now.get(name) == old.get(name)})
+        """Fills in what the chosen subject suggests, except where the user has typed over the last suggestion."""
+        previous = self._preset
+        self._preset = self._suggested()
+        values = self._form.values()
+        untouched = [name for name in previous | self._preset if values.get(name) == previous.get(name)]
+        self._form.fill({name: self._preset.get(name) for name in untouched})
         self._touch()
 
     def _touch(self) -> None:
@@ -132,55 +140,68 @@ class NewRun:
         idle = Settings.idle(values)
         return {name: value for name, value in values.items() if name not in idle or value != self._preset.get(name)}
 
-    def _named(self) -> dict[str, Any]:
-        wanted = self._noun.value or ("my-model" if self._photos.dropped else Path(self._photos.data).name)
-        name = self._form.fields["name"].widget.props["placeholder"] = self._library.free_name(wanted or "my-model")
+    def _named_options(self) -> dict[str, Any]:
+        """The options with a name. If the user typed none, it is a free one, which the field shows in grey."""
+        folder = "" if self._photos.dropped else Path(self._photos.data).name
+        name = self._library.free_name(self._noun.value or folder or "my-model")
+        self._form.fields["name"].widget.props["placeholder"] = name
         return {"name": name} | self._options()
 
-    def _as_left(self, options: dict[str, Any]) -> dict[str, Any]:
+    def _form_record(self, options: dict[str, Any]) -> dict[str, Any]:
         return {"subject": self._subject.value, "noun": self._noun.value, "options": options}
 
+    async def _refresh_if_changed(self) -> None:
+        if self._changed and self._button.enabled:
+            await self._refresh()
+
     async def _refresh(self) -> None:
-        self._changed, options, command, problem = False, self._named(), "", ""
-        self._draft.update(self._as_left(self._options()))
+        self._changed = False
+        options = self._named_options()
+        command = ""
+        problem = ""
+        self._draft.update(self._form_record(self._options()))
         try:
             command = native_command(self._library.settings(options)) if options["data"] else ""
         except (DreamtuneError, OSError) as error:
             problem = str(error)
         self._command.show(command)
-        self._show(problem)
+        self._show_problem(problem)
         with suppress(DreamtuneError):  # it has just been shown, and meanwhile the photos stay as they are
-            wanted = Concept.from_mapping({name: value for name, value in options.items() if hasattr(Concept, name)})
-            wanted.check()
-            self._concept = wanted
+            concept = Concept.from_mapping({name: value for name, value in options.items() if hasattr(Concept, name)})
+            concept.check()
+            self._concept = concept
         await self._photos.follow(self._concept, BASES[self._base.value].resolution)
 
-    def _show(self, problem: str) -> None:
-        """Beside its cause, and beside the button too, as the cause may be out of sight."""
-        self._problem.text, model = self._form.reworded(problem), self._options().get("model", "")
-        at_field = self._form.blame(problem)
-        for place, name in (
-            (self._model_problem, SHORT_NAMES.get(model, model)),
-            (self._data_problem, self._photos.data),
-        ):
-            place.text = self._problem.text if name and name in problem and not at_field else ""
+    def _show_problem(self, problem: str) -> None:
+        """Shows the problem beside its cause, and beside the button too, as the cause may be out of sight."""
+        reworded = self._form.reworded(problem)
+        self._problem.text = reworded
+        self._model_problem.text = ""
+        self._data_problem.text = ""
+        if self._form.blame(problem):
+            return
+        model = self._options().get("model", "")
+        if model and SHORT_NAMES.get(model, model) in problem:
+            self._model_problem.text = reworded
+        if self._photos.data and self._photos.data in problem:
+            self._data_problem.text = reworded
 
     async def _start(self) -> None:
         self._button.disable()
         await self._refresh()
         with self._problem.catching():
             await self._launch()
-        self._show(self._problem.text)
+        self._show_problem(self._problem.text)
         self._waiting.show("")
         self._button.enable()
 
     async def _launch(self) -> None:
-        """Stays on the form until training has checked everything, so that mistakes can be put right here."""
+        """Starts training, and stays on the form until all is checked, so that mistakes can be put right here."""
         if not self._photos.data:
             raise DreamtuneError("Add some photos first.")
         if "model" not in self._options():
             raise DreamtuneError("Say which --model to train.")
-        run = self._library.start(self._as_left(self._named()))
+        run = self._library.start(self._form_record(self._named_options()))
         while (state := run.training.state()).running and not run.training.plan():
             self._waiting.show(state.activity)
             await asyncio.sleep(0.25)

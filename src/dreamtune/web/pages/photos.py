@@ -24,23 +24,27 @@ from dreamtune.web.album import Album, problem_with
 from dreamtune.web.file_routes import FileRoutes
 from dreamtune.web.library import Library
 from dreamtune.web.pages.picker import Picker
-from dreamtune.web.pages.widgets import Problem, Region, box, busy, button, picture
+from dreamtune.web.pages.widgets import Problem, Region, box, busy, button, lazy_image
 
-PAGE = 20
-MOST_IN_A_DROP = 1000  # Starlette's limit for one request
+PHOTOS_A_PAGE = 20
+MAX_FILES_A_DROP = 1000  # Starlette's limit for one request
 
 
 class PhotoGrid:
     def __init__(self, library: Library, files: FileRoutes, data: str, on_change: Callable[[], Any]) -> None:
-        self.data, self._library, self._files, self._on_change = data, library, files, on_change
+        self.data = data
+        self._library = library
+        self._files = files
+        self._on_change = on_change
         self._listed: Concept | None = None
         self._album: Album | None = None
-        self._concept, self._turn = Concept(), asyncio.Lock()
+        self._concept = Concept()
+        self._lock = asyncio.Lock()
         self._rewordings: list[Callable[[], None]] = []  # one for each tile on view
         self._picker = Picker("Choose a folder of photos")
         with box("sources"):
             self._upload = ui.upload(
-                multiple=True, auto_upload=True, max_files=MOST_IN_A_DROP, max_file_size=MOST_BYTES
+                multiple=True, auto_upload=True, max_files=MAX_FILES_A_DROP, max_file_size=MOST_BYTES
             )
             self._upload.on_multi_upload(self._receive).on_rejected(self._rejected).classes("drop")
             self._upload.on("failed", self._rejected, args=[])
@@ -49,15 +53,18 @@ class PhotoGrid:
                 ui.label("Drop photos here, or click to choose them")
                 ui.element("q-uploader-add-trigger")
             button("Use a folder", self._pick, "folder_open")
-        self.problem, self._waiting, self._region = Problem(), Region(busy), Region(self._draw)
+        self.problem = Problem()
+        self._waiting = Region(busy)
+        self._region = Region(self._build)
 
     async def follow(self, concept: Concept, resolution: int) -> None:
-        """Does no more than the change calls for, as listing a large folder takes seconds."""
-        async with self._turn:
+        """Shows the photos as these options frame them. The folder is listed only if need be, as that takes seconds."""
+        async with self._lock:
             self._concept = concept
             listing = replace(_only(concept, SELECTION, "ignore_captions", "mask", "mask_dir"), data=self.data)
             if listing != self._listed:
-                self._listed, self._album = listing, None
+                self._listed = listing
+                    self._album = None
                 if self.data:
                     self._waiting.show("Reading the folder")
                     with self.problem.catching():
@@ -69,11 +76,12 @@ class PhotoGrid:
 
     @property
     def dropped(self) -> bool:
-        """Files are added and removed only in the page's own folders."""
+        """Whether the photos lie in one of the page's own folders. Only there are files added and removed."""
         return Path(self.data).parent == self._library.uploads
 
     async def _use(self, data: Path | str) -> None:
-        self.data, self._listed = str(data), None
+        self.data = str(data)
+        self._listed = None
         await self._on_change()
 
     async def _pick(self) -> None:
@@ -86,16 +94,18 @@ class PhotoGrid:
             stem, suffix = uploads.split_name(file.name)
             pairs[stem].append((suffix, file))
         refused = []
-        async with self._turn:
+        async with self._lock:
             folder = Path(self.data) if self.dropped else self._library.new_upload_folder()
             for done, (stem, pair) in enumerate(pairs.items()):
                 self._waiting.show(f"Adding {done + 1:,} of {len(pairs):,}")
                 with self.problem.catching():
                     contents = [(suffix, await file.read()) for suffix, file in pair]
                     refused += await run.io_bound(uploads.store, folder, stem, contents)
-                refused += [self.problem.text] * bool(self.problem.text)
+                if self.problem.text:
+                    refused.append(self.problem.text)
             self._waiting.show("")
-            self.data = str(folder) if folder.exists() else self.data
+            if folder.exists():
+                self.data = str(folder)
         self._upload.run_method("removeUploadedFiles")
         await self._use(self.data)
         if refused:
@@ -103,7 +113,7 @@ class PhotoGrid:
 
     def _rejected(self) -> None:
         self.problem.text = (
-            f"Not all arrived. A drop takes {MOST_IN_A_DROP:,} files of 1 GB at most. For more, use a folder."
+            f"Not all arrived. A drop takes {MAX_FILES_A_DROP:,} files of 1 GB at most. For more, use a folder."
         )
 
     async def _remove(self, entry: Entry) -> None:
@@ -111,7 +121,7 @@ class PhotoGrid:
             uploads.remove(Path(entry.name))
             await self._use(self.data)
 
-    def _draw(self, album: Album | None, framing: Framing) -> None:
+    def _build(self, album: Album | None, framing: Framing) -> None:
         self._rewordings = []
         if not album:
             return
@@ -126,19 +136,22 @@ class PhotoGrid:
             Problem(f"To be mended before training:{listed(broken)}")
         if unused := [name for is_broken, name in names if not is_broken]:
             ui.label(f"Not used:{listed(unused, most=4)}").classes("note")
-        tiles = Region(partial(self._draw_page, album, framing), "tiles")
+        tiles = Region(partial(self._build_page, album, framing), "tiles")
         tiles.show(1)
-        if (pages := math.ceil(len(album.entries) / PAGE)) > 1:
+        if (pages := math.ceil(len(album.entries) / PHOTOS_A_PAGE)) > 1:
             pager = ui.pagination(1, pages, direction_links=True, on_change=lambda event: tiles.show(event.value))
             pager.props("max-pages=7 boundary-numbers")
 
-    def _draw_page(self, album: Album, framing: Framing, page: int) -> None:
-        shown = album.entries[(page - 1) * PAGE : page * PAGE]
+    def _build_page(self, album: Album, framing: Framing, page: int) -> None:
+        shown = album.entries[(page - 1) * PHOTOS_A_PAGE : page * PHOTOS_A_PAGE]
         self._rewordings = [self._tile(album, entry, framing) for entry in shown]
 
     def _tile(self, album: Album, entry: Entry, framing: Framing) -> Callable[[], None]:
+        """Builds one photo with its caption. Returns a function that updates the caption as it will be trained."""
+
         def reword() -> None:
-            prompt = caption.props["placeholder"] = self._concept.prompt or ""
+            prompt = self._concept.prompt or ""
+            caption.props["placeholder"] = prompt
             text = album.captions[entry.name] or prompt
             final = completed(text, self._concept)
             wording.text = f"Trained as: {final}" if final != text else ""
@@ -152,21 +165,25 @@ class PhotoGrid:
         async def explain() -> None:
             problem.text = await run.io_bound(problem_with, entry)
 
-        name, fixed = Path(entry.name).name, album.why_fixed(entry)
+        name = Path(entry.name).name
+        why_read_only = album.why_read_only(entry)
         with box("tile"):
-            picture(self._files.thumbnail_url(entry, framing), name).on("error", explain, args=[])
+            lazy_image(self._files.thumbnail_url(entry, framing), name).on("error", explain, args=[])
             if self.dropped:
                 remove = ui.button(icon="close", color="white", on_click=partial(self._remove, entry))
-                remove.props("round dense unelevated size=sm text-color=dark").props["aria-label"] = f"Remove {name}"
+                remove.props("round dense unelevated size=sm text-color=dark")
+                remove.props["aria-label"] = f"Remove {name}"
             caption = ui.textarea(value=album.captions[entry.name], on_change=save)
             caption.props("borderless dense autogrow debounce=500")
-            caption.props.update({"readonly": bool(fixed), "aria-label": f"Caption of {name}"})
-            wording, note = (ui.label(text).classes("hint") for text in ("", fixed or name))
+            caption.props.update({"readonly": bool(why_read_only), "aria-label": f"Caption of {name}"})
+            wording = ui.label().classes("hint")
+            note = ui.label(why_read_only or name).classes("hint")
             problem = Problem()
         reword()
         return reword
 
 
 def _only(concept: Concept, group: str, *more: str) -> Concept:
+    """The concept with only the options of one group and those named in `more`. The rest are at their defaults."""
     names = [declared.name for declared, rules in Concept.declarations() if rules.group == group]
     return Concept(**{name: getattr(concept, name) for name in (*names, *more)})

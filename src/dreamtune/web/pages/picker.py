@@ -14,18 +14,19 @@ from dreamtune.files import user_path
 from dreamtune.progress.wording import counted
 from dreamtune.web.pages.widgets import FIELD, Problem, Region, box, button, card
 
-MOST_ROWS = 500
+MAX_ROWS = 500
 
 
 class Picker(ui.dialog):
-    """Awaiting it gives the path, or None. Files with one of `suffixes` can be chosen too."""
+    """A dialog that, awaited, gives the chosen folder or None. Files with one of `suffixes` can be chosen too."""
 
     def __init__(self, title: str, suffixes: tuple[str, ...] = ()) -> None:
         super().__init__()
         self._suffixes = suffixes
         with self, box("picker"), card(title):
             self._typed = ui.input("Folder").props(FIELD).on("keydown.enter", lambda: self._open(self._path()))
-            self._problem, self._listing = Problem(), Region(self._draw)
+            self._problem = Problem()
+            self._listing = Region(self._build)
             with box("line end"):
                 button("Cancel", self.close)
                 button("Use this folder", self._choose, main=True)
@@ -39,6 +40,7 @@ class Picker(ui.dialog):
             self.submit(self._path())
 
     def _open(self, path: Path) -> bool:
+        """Lists a folder, or chooses a file. Returns whether a folder was listed."""
         with self._problem.catching():
             if path.suffix.casefold() in self._suffixes and path.is_file():
                 self.submit(path)
@@ -51,24 +53,25 @@ class Picker(ui.dialog):
         return False
 
     def _list(self, folder: Path) -> tuple[list[tuple[str, Path]], int]:
+        """An icon and a path for each thing that can be chosen in the folder, and how many images it holds."""
         items = [item for item in os.scandir(folder) if not LITTER.fullmatch(item.name)]
         items.sort(key=lambda item: item.name.casefold())
         rows = [("folder", Path(item)) for item in items if item.is_dir()]
         rows += [("description", Path(item)) for item in items if item.name.casefold().endswith(self._suffixes)]
         return rows, sum(os.path.splitext(item.name)[1].casefold() in EXTENSIONS for item in items)
 
-    def _draw(self, folder: Path, rows: list[tuple[str, Path]], pictures: int) -> None:
+    def _build(self, folder: Path, rows: list[tuple[str, Path]], image_count: int) -> None:
         drives = [disk.mountpoint for disk in psutil.disk_partitions()] if os.name == "nt" else []
         places = {"Up": folder.parent, "Home": Path.home()} | {drive: Path(drive) for drive in drives}
         with box("line"):
             for label, path in places.items():
                 button(label, partial(self._open, path)).props("size=sm")
         with ui.list().props("dense").classes("listing"):
-            for icon, path in rows[:MOST_ROWS]:
+            for icon, path in rows[:MAX_ROWS]:
                 with ui.item(on_click=partial(self._open, path)).classes("line"):
                     ui.icon(icon)
                     ui.label(path.name)
-        if rows[MOST_ROWS:]:
-            ui.label(f"Only the first {MOST_ROWS} are listed. For another, type its name above.").classes("hint")
+        if len(rows) > MAX_ROWS:
+            ui.label(f"Only the first {MAX_ROWS} are listed. For another, type its name above.").classes("hint")
         if not self._suffixes:
-            ui.label(f"{counted(pictures, 'picture')} here, not counting subfolders").classes("hint")
+            ui.label(f"{counted(image_count, 'image')} here, not counting subfolders").classes("hint")

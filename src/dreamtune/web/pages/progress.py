@@ -6,13 +6,11 @@ from typing import Any
 from nicegui import ui
 
 from dreamtune.data.sheets import spaced
-from dreamtune.evaluation.rule import VALIDATION_LOSS
 from dreamtune.web.live_run import LiveRun, LiveStatus
-from dreamtune.web.pages.image_tables import image_table, step_name
-from dreamtune.web.pages.widgets import Region, box, busy, card, progress_words
+from dreamtune.web.pages.image_tables import image_table
+from dreamtune.web.pages.widgets import Region, box, busy, card, progress_words, step_title
 
-CURVES = {"loss": "Training loss", VALIDATION_LOSS: "Validation loss"}
-MOST_PREVIEWS = 7
+MAX_PREVIEWS = 7
 
 
 class Progress:
@@ -20,24 +18,30 @@ class Progress:
         self._run = run
         with box("card stack"):
             with box("line spread"):
-                self._words, self._activity = ui.label().classes("strong"), Region(busy)
+                self._words = ui.label().classes("strong")
+                self._activity = Region(busy)
             self._bar = ui.linear_progress(show_value=False, size="8px").props("rounded instant-feedback")
         with box("beside"):
             with card("Previews", "The same prompts and the same noise each time."):
-                self._previews = Region(self._draw_previews)
+                self._previews = Region(self._build_previews)
             with card("Loss", "Noisy by nature. Trust the previews."):
                 self._chart = ui.echart(_chart(), renderer="svg").classes("chart")
                 ui.label("It appears with the first step.").classes("empty").bind_visibility_from(
                     self._chart, "visible", value=False
                 )
 
-    def show(self, status: LiveStatus, previews: dict[int, list[Path]], curves: list[list[tuple[int, float]]]) -> None:
+    def show(
+        self, status: LiveStatus, previews: dict[int, list[Path]], curves: dict[str, list[tuple[int, float]]]
+    ) -> None:
         self._words.text = progress_words(status)
         if 0 < status.saved_step < status.step:
             self._words.text += f" · saved at step {status.saved_step:,}"
         self._bar.value = status.step / (status.steps or 1)
         self._activity.show("Saving, then stopping" if status.stopping else status.activity)
-        self._previews.show({step: previews[step] for step in spaced([*previews], MOST_PREVIEWS)})
+        self._previews.show({step: previews[step] for step in spaced([*previews], MAX_PREVIEWS)})
+        self._show_curves(curves, status.steps or None)
+
+    def _show_curves(self, curves: dict[str, list[tuple[int, float]]], last_step: int | None) -> None:
         series = [
             {
                 "name": name,
@@ -45,18 +49,20 @@ class Progress:
                 "showSymbol": False,
                 "data": [[step, float(f"{y:.4g}")] for step, y in curve],
             }
-            for name, curve in zip(CURVES.values(), curves, strict=True)
+            for name, curve in curves.items()
             if curve
         ]
-        options, self._chart.visible = self._chart.options, bool(series)
-        if series != options["series"] or options["xAxis"]["max"] != (status.steps or None):
-            options["series"], options["xAxis"]["max"] = series, status.steps or None
+        self._chart.visible = bool(series)
+        options = self._chart.options
+        if series != options["series"] or options["xAxis"]["max"] != last_step:
+            options["series"] = series
+            options["xAxis"]["max"] = last_step
             options["legend"]["show"] = len(series) > 1
             self._chart.update()
 
-    def _draw_previews(self, previews: dict[int, list[Path]]) -> None:
+    def _build_previews(self, previews: dict[int, list[Path]]) -> None:
         if previews:
-            image_table(self._run, previews, lambda step: ui.label(step_name(step)))
+            image_table(self._run, previews, lambda step: ui.label(step_title(step)))
         else:
             ui.label("None yet. They come with checkpoints, unless they are off or the run is short.").classes("empty")
 

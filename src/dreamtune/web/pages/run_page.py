@@ -22,7 +22,7 @@ from dreamtune.web.offers import RESULT, Offer, offer
 from dreamtune.web.pages.compare import Compare
 from dreamtune.web.pages.downloads import Download
 from dreamtune.web.pages.home import description
-from dreamtune.web.pages.progress import CURVES, Progress
+from dreamtune.web.pages.progress import Progress
 from dreamtune.web.pages.trying import Trying
 from dreamtune.web.pages.widgets import (
     FIELD,
@@ -40,19 +40,19 @@ from dreamtune.web.pages.widgets import (
 )
 from dreamtune.web.tried import TriedImages, tries
 
-MOST_TRIES = 10
+MAX_TRIES = 10
 
 
 @dataclass(frozen=True)
 class RunView:
-    """One look at a run. It is taken in a thread, as it may have to read much."""
+    """All that the page shows of a run at one moment. It is read in a thread, as there may be much."""
 
     status: LiveStatus
     about: str
     recorded: bool  # there is something to report on
     checkpoints: list[int]
     previews: dict[int, list[Path]]
-    curves: list[list[tuple[int, float]]]
+    curves: dict[str, list[tuple[int, float]]]
     scores: dict[str, Any]
     tries: list[list[TriedImages]]
 
@@ -66,9 +66,9 @@ class RunView:
             bool(folder.record()),
             folder.checkpoint_steps(),
             folder.previews(),
-            run.curves(*CURVES),
+            run.loss_curves(),
             read_scores(folder) or {},
-            tries(folder, MOST_TRIES),
+            tries(folder, MAX_TRIES),
         )
 
 
@@ -79,7 +79,7 @@ class RunPage:
         self._name = run.key  # until the run has been read
         with box("line spread"):
             self._title = Region(_title, "titles")
-            self._actions = Region(self._draw_actions, "line")
+            self._actions = Region(self._build_actions, "line")
         self._unreadable = Problem()
         with box("stack") as self._body:
             self._refusal = Problem()
@@ -88,10 +88,10 @@ class RunPage:
                 self._result_words = ui.label().classes("strong")
                 self._download = Download(run, RESULT, main=True)
             self._result.visible = False
-            self._draw_tabs()
+            self._build_tabs()
         ui.timer(1, self._refresh)
 
-    def _draw_tabs(self) -> None:
+    def _build_tabs(self) -> None:
         with ui.tabs().props("no-caps align=left dense active-color=primary").classes("tabs") as tabs:
             progress, compare, trying, details = map(ui.tab, ("Progress", "Compare", "Try prompts", "Details"))
         with ui.tab_panels(tabs, value=progress, animated=False).classes("panels"):
@@ -102,7 +102,7 @@ class RunPage:
             with ui.tab_panel(trying):
                 self._trying = Trying(self._library, self._run)
             with ui.tab_panel(details):
-                self._details = Region(self._draw_details)
+                self._details = Region(self._build_details)
                 self._log = Region(_log)
 
     async def _refresh(self) -> None:
@@ -117,7 +117,7 @@ class RunPage:
                 with run.reading():
                     self._show(await threads.io_bound(RunView.of, run))
                     versions = [RESULT, *self._compare.steps]
-                    self._show_offers(await threads.io_bound(lambda: {x: offer(run.folder, x) for x in versions}))
+                    self._show_offers(await threads.io_bound(_offers, run.folder, versions))
             except DreamtuneError as error:
                 self._show_trouble("unreadable", str(error))
 
@@ -152,7 +152,7 @@ class RunPage:
         self._actions.visible = False
         self._body.visible = False
 
-    def _draw_actions(self, state: str, steps: int, has_report: bool, stoppable: bool, idle: bool) -> None:
+    def _build_actions(self, state: str, steps: int, has_report: bool, stoppable: bool, idle: bool) -> None:
         run = self._run
         if has_report:
             link_button("Report", report_url(run), "description", target="_blank")
@@ -165,13 +165,13 @@ class RunPage:
             return
         if state == "finished":
             if run.folder.native:
-                self._draw_longer(steps)
+                self._build_longer(steps)
         elif run.folder.native and run.options():
             button("Resume", partial(self._attempt, self._resume), "play_arrow", main=True)
         else:
             ui.label("To resume it, repeat the command that started it.").classes("quiet")
 
-    def _draw_longer(self, steps: int) -> None:
+    def _build_longer(self, steps: int) -> None:
         def go_on() -> None:
             if not 1 <= (more.value or 0) < 10**9:
                 raise DreamtuneError("Say how many more steps to train: 1 or more.")
@@ -193,7 +193,7 @@ class RunPage:
         with self._refusal.catching():
             action()
 
-    def _draw_details(self, plan: dict[str, str], options: dict[str, Any], folder: RunFolder) -> None:
+    def _build_details(self, plan: dict[str, str], options: dict[str, Any], folder: RunFolder) -> None:
         places = {"Output": str(folder.output)}
         if not folder.native:
             places["Run folder"] = str(folder.path)
@@ -205,6 +205,10 @@ class RunPage:
             if options and folder.native:
                 with Problem().catching():
                     command_box(native_command(Settings.from_mapping(options | {"output": folder.path})))
+
+
+def _offers(folder: RunFolder, versions: list[int]) -> dict[int, Offer]:
+    return {version: offer(folder, version) for version in versions}
 
 
 def _title(name: str, state: str, about: str) -> None:

@@ -8,8 +8,8 @@ from dreamtune.web.library import Library
 from dreamtune.web.live_run import LiveRun, LiveStatus
 from dreamtune.web.offers import RESULT
 from dreamtune.web.pages.fields import Form
-from dreamtune.web.pages.image_tables import image_row, image_table, step_name
-from dreamtune.web.pages.widgets import FIELD, JobLine, Problem, Region, box, button, card, result_words
+from dreamtune.web.pages.image_tables import image_row, image_table
+from dreamtune.web.pages.widgets import FIELD, JobLine, Problem, Region, box, button, card, result_words, step_title
 from dreamtune.web.tried import TriedImages
 
 MORE_OPTIONS = ("negative_prompt", "count", "seed", "strength", "guidance", "steps", "resolution", "height")
@@ -17,56 +17,61 @@ MORE_OPTIONS = ("negative_prompt", "count", "seed", "strength", "guidance", "ste
 
 class Trying:
     def __init__(self, library: Library, run: LiveRun) -> None:
-        self._library, self._run, self._form = library, run, Form(SampleSettings)
+        self._library = library
+        self._run = run
+        self._form = Form(SampleSettings)
         with card("Try prompts", "Choose several checkpoints to see the same image from each."):
             with box("fields"):
-                self._form.add("prompt", "What to draw", "One prompt on each line. Include the trigger word.")
+                self._form.add("prompt", "What to generate", "One prompt on each line. Include the trigger word.")
                 self._chosen = ui.select([], label="With", value=[], multiple=True).props(f"{FIELD} use-chips")
             with ui.expansion("More options", icon="tune").classes("fold outer"), box("fields"):
                 for name in MORE_OPTIONS:
                     self._form.add(name)
             self._problem = Problem()
             with box("line"):
-                draw = button("Draw", self._start, "brush", main=True)
-            self._job = JobLine(lambda: run.sampling, draw)
-        self._drawn = Region(self._draw)
+                start = button("Generate", self._start, "brush", main=True)
+            self._job = JobLine(lambda: run.sampling, start)
+        self._tries = Region(self._build)
         prompts = [*run.options().get("sample_prompt", []), run.options().get("prompt", "")]
         self._form.fill({"prompt": prompts[:1]})
 
     def show(self, status: LiveStatus, checkpoints: list[int], tries: list[list[TriedImages]]) -> None:
-        names = {step: step_name(step) for step in reversed(checkpoints)}
+        names = {step: step_title(step) for step in reversed(checkpoints)}
         if status.result:
             names = {RESULT: result_words(status)} | names
         if names != self._chosen.options:
-            kept = [version for version in self._chosen.value if version in names]
-            untouched = kept == list(self._chosen.options)[:1]
-            self._chosen.set_options(names, value=list(names)[:1] if untouched or not kept else kept)
+            chosen = [version for version in self._chosen.value if version in names]
+            untouched = chosen == list(self._chosen.options)[:1]
+            if untouched or not chosen:
+                chosen = list(names)[:1]
+            self._chosen.set_options(names, value=chosen)
         self._job.refresh()
-        self._drawn.show(tries)
+        self._tries.show(tries)
 
     def _start(self) -> None:
         with self._problem.catching():
-            if not (options := self._form.values()).get("prompt"):
-                raise DreamtuneError("Type what to draw first.")
+            options = self._form.values()
+            if not options.get("prompt"):
+                raise DreamtuneError("Type what to generate first.")
             if not self._chosen.value:
                 raise DreamtuneError(
-                    "Choose a checkpoint to draw with. There is one once training has saved or stopped."
+                    "Choose a checkpoint to generate with. There is one once training has saved or stopped."
                 )
-            SampleSettings.from_mapping(options | {"source": self._run.folder.path})
+            SampleSettings.from_mapping(options | {"source": self._run.folder.path})  # for its checks
             self._library.check_idle()
             self._run.sample(self._chosen.value, options)
         if self._form.blame(self._problem.text):
             self._problem.text = ""
         self._job.refresh()
 
-    def _draw(self, tries: list[list[TriedImages]]) -> None:
+    def _build(self, tries: list[list[TriedImages]]) -> None:
         for sets in tries:
             with box("card stack"):
-                self._draw_try(sets)
+                self._build_try(sets)
 
-    def _draw_try(self, sets: list[TriedImages]) -> None:
+    def _build_try(self, sets: list[TriedImages]) -> None:
         if len(sets) > 1:
-            columns = {index: drawn.images for index, drawn in enumerate(sets)}
+            columns = {index: tried.images for index, tried in enumerate(sets)}
             image_table(self._run, columns, lambda index: ui.label(sets[index].label))
         else:
             ui.label(sets[0].label).classes("strong")

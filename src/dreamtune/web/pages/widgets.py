@@ -7,6 +7,7 @@ from typing import Any
 from nicegui import html, ui
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.evaluation.table import step_name
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.web.jobs import Job
@@ -56,10 +57,14 @@ def link_button(text: str, url: str, icon: str, *, main: bool = False, **attribu
     button(text, icon=icon, main=main).props.update(href=url, **attributes)
 
 
-def picture(url: str, alt: str) -> ui.element:
+def lazy_image(url: str, alt: str) -> ui.element:
     image = ui.element("img")
     image.props.update(loading="lazy", src=url, alt=alt)
     return image
+
+
+def step_title(step: int) -> str:
+    return step_name(step, "before").capitalize()
 
 
 def state_word(status: LiveStatus) -> str:
@@ -85,7 +90,7 @@ def command_box(command: str) -> None:
 
 
 def result_words(status: LiveStatus) -> str:
-    """Empty if there is no result."""
+    """Which step the result is, or "" if there is none."""
     return f"Result: {status.result.describe()}" if status.result else ""
 
 
@@ -98,25 +103,27 @@ def progress_words(status: LiveStatus) -> str:
 
 def _duration(seconds: float) -> str:
     hours, minutes = divmod(round(seconds / 60), 60)
-    return (
-        f"{hours} h {minutes} min" if hours else f"{minutes} min" if seconds > 55 else f"{seconds // 5 * 5 + 5:.0f} s"
-    )
+    if hours:
+        return f"{hours} h {minutes} min"
+    if seconds > 55:
+        return f"{minutes} min"
+    return f"{seconds // 5 * 5 + 5:.0f} s"  # rounded up to five
 
 
 class Region(ui.element):
-    """Draws itself again only when what it shows has changed, so that polling disturbs nothing."""
+    """An element that `build` fills again only when what it shows has changed, so that polling disturbs nothing."""
 
-    def __init__(self, draw: Callable[..., Any], classes: str = "stack") -> None:
+    def __init__(self, build: Callable[..., Any], classes: str = "stack") -> None:
         super().__init__()
         self.classes(f"region {classes}")
-        self._draw = draw
+        self._build = build
         self._shown: tuple[Any, ...] | None = None
 
     def show(self, *content: Any) -> None:
         if content != self._shown:
             self._shown = content
             with self.clear():
-                self._draw(*content)
+                self._build(*content)
 
 
 class Problem(ui.label):
@@ -128,6 +135,7 @@ class Problem(ui.label):
 
     @contextmanager
     def catching(self) -> Iterator[None]:
+        """Clears the label, and shows in it the error that the block raises, if any."""
         self.text = ""
         try:
             with reporting(Reporter(), computes=False):
@@ -140,8 +148,7 @@ class JobLine:
     """What a job is doing, a way to end it, and why it failed. `starter` is disabled meanwhile."""
 
     def __init__(self, job: Callable[[], Job], starter: ui.button) -> None:
-        """`job` is asked each time, as the run's folder may move."""
-        self._job = job
+        self._job = job  # a function, as the run's folder may move
         self._starter = starter
         with box("line") as self._line:
             self._activity = Region(busy)
@@ -158,6 +165,6 @@ class JobLine:
 
 
 def choice_cards(options: Mapping[str, Any], value: str) -> ui.radio:
-    """Each of `options` has a title and a line about it."""
-    radio = ui.radio({key: f"{each.title}\n{each.about}" for key, each in options.items()}, value=value)
+    """Radio buttons that look like cards. Each of `options` has a title and a line about it."""
+    radio = ui.radio({key: f"{option.title}\n{option.about}" for key, option in options.items()}, value=value)
     return radio.props("dense").classes("choices")
