@@ -11,14 +11,14 @@ from dreamtune.errors import first_line
 from dreamtune.files import scratch
 from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.device import Runtime
-from dreamtune.selftest.trials import ROUNDING_GIB, Outcome, Trial, TrialError, run_in_subprocess
+from dreamtune.selftest.trials import ROUNDING_GIB, Outcome, StepMetrics, Trial, TrialError, run_in_subprocess
 
 # How far two runs may differ, as a share of their size. On a CPU, bf16 moves these by about 0.2% and 0.5%,
-# a learning rate that is stuck by 2% and 5%, and losing every update by 5% and 20%.
+# a learning steps_a_second that is stuck by 2% and 5%, and losing every update by 5% and 20%.
 LOSS_TOLERANCE = 0.01
 NORM_TOLERANCE = 0.1
 WARM_UP_STEPS = 5
-FEWEST_STEPS_A_SECOND = 0.1  # no target: a card this slow is busy, or is spilling into system memory
+MIN_STEPS_A_SECOND = 0.1  # no target: a card this slow is busy, or is spilling into system memory
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Verdict:
 def run_checks(runtime: Runtime, workspace: Path, reporter: Reporter) -> dict[str, Verdict]:
     """Each check's verdict, by its title. Nothing stays in `workspace`."""
     checks = Checks(runtime, workspace)
-    titled: dict[str, Callable[[], Verdict]] = {
+    checks_by_title: dict[str, Callable[[], Verdict]] = {
         "Training in fp32": checks.training,
         "Half precision against fp32": checks.half_precision,
         "CUDA graphs against eager": checks.capture,
@@ -39,7 +39,7 @@ def run_checks(runtime: Runtime, workspace: Path, reporter: Reporter) -> dict[st
         "Speed": checks.speed,
     }
     verdicts = {}
-    for title, check in reporter.track("Testing", titled.items(), len(titled)):
+    for title, check in reporter.track("Testing", checks_by_title.items(), len(checks_by_title)):
         try:
             verdicts[title] = check()
         except Exception as error:  # the other checks may still have something to show
@@ -48,7 +48,7 @@ def run_checks(runtime: Runtime, workspace: Path, reporter: Reporter) -> dict[st
 
 
 class Checks:
-    """Each trial is run when a check first needs it, and only once."""
+    """The checks. Each trial is run when a check first needs it, and only once."""
 
     def __init__(self, runtime: Runtime, workspace: Path) -> None:
         self._runtime = runtime
@@ -81,9 +81,9 @@ class Checks:
         if not self._runtime.can.own_memory:
             return Verdict("not applicable", "needs a graphics card")
         outcome = self._full_size()
-        plan, *leaner = outcome.plans()
+        plan, *later_plans = outcome.plans()
         figures = f"planned {plan.peak_gib:.1f} GiB, reserved {outcome.reserved_gib:.2f}, limit {plan.limit_gib:.2f}"
-        if leaner or "out of memory" in outcome.lost_graphs():
+        if later_plans or "out of memory" in outcome.lost_graphs():
             return Verdict("FAIL", f"ran out of memory: {figures}")
         return _judged(outcome.reserved_gib <= plan.limit_gib, figures)
 
@@ -98,11 +98,13 @@ class Checks:
     def speed(self) -> Verdict:
         runtime = self._runtime
         outcome = self._full_size() if runtime.can.own_memory else self._eager(runtime.precision)
-        rate = 1 / statistics.median(step["seconds"] for step in outcome.steps[WARM_UP_STEPS:])
-        figures = f"{rate:.2f} steps/s on {outcome.model}; {runtime.precision}, {outcome.plans()[-1].measures}"
+        steps_a_second = 1 / statistics.median(step["seconds"] for step in outcome.steps[WARM_UP_STEPS:])
+        figures = (
+            f"{steps_a_second:.2f} steps/s on {outcome.model}; {runtime.precision}, {outcome.plans()[-1].measures}"
+        )
         if lost := outcome.lost_graphs():
             return Verdict("FAIL", f"{figures}. {lost}")
-        return _judged(rate >= FEWEST_STEPS_A_SECOND, figures)
+        return _judged(steps_a_second >= MIN_STEPS_A_SECOND, figures)
 
     def _eager(self, precision: str) -> Outcome:
         return self._outcome(Trial(str(self._runtime.device), precision, eager=True))
@@ -127,23 +129,30 @@ def _judged(passed: bool, figures: str) -> Verdict:
     return Verdict("pass" if passed else "FAIL", figures)
 
 
-def _compared(found: Outcome, expected: Outcome, precision: str) -> Verdict:
-    """Steps that overflowed are left out. A few do while fp16 finds its loss scale."""
-    pairs = [pair for pair in zip(found.steps, expected.steps, strict=True) if not any(x["skipped"] for x in pair)]
-    total = len(expected.steps)
-    if len(pairs) < total / 2:
-        return Verdict("FAIL", f"{total - len(pairs)} of {total} steps overflowed in {precision}")
-    differences = []
-    for name in ("loss", "grad_norm"):
-        reference = [step[name] for _, step in pairs]
-        differences.append(math.dist([step[name] for step, _ in pairs], reference) / math.hypot(*reference))
-    loss, norm = differences
+def _compared(actual: Outcome, expected: Outcome, precision: str) -> Verdict:
+    """Whether two trials had the same losses and gradient norms.
+
+    Steps that overflowed are left out. A few do while fp16 finds its loss scale.
+    """
+    all_pairs = list(zip(actual.steps, expected.steps, strict=True))
+    pairs = [(step, reference) for step, reference in all_pairs if not step["skipped"] and not reference["skipped"]]
+    if len(pairs) < len(all_pairs) / 2:
+        return Verdict("FAIL", f"{len(all_pairs) - len(pairs)} of {len(all_pairs)} steps overflowed in {precision}")
+    loss_error = _relative_error(pairs, "loss")
+    norm_error = _relative_error(pairs, "grad_norm")
     # Each update that only one of them made sets the two further apart.
-    leeway = 1 + sum(a["skipped"] != b["skipped"] for a, b in zip(found.steps, expected.steps, strict=True))
-    most_loss = LOSS_TOLERANCE * leeway
-    most_norm = NORM_TOLERANCE * leeway
+    leeway = 1 + sum(step["skipped"] != reference["skipped"] for step, reference in all_pairs)
+    loss_limit = LOSS_TOLERANCE * leeway
+    norm_limit = NORM_TOLERANCE * leeway
     figures = (
-        f"{precision}, {len(pairs)} steps: loss differs by {loss:.2%} (limit {most_loss:.0%}), "
-        f"gradient norm by {norm:.2%} (limit {most_norm:.0%})"
+        f"{precision}, {len(pairs)} steps: loss differs by {loss_error:.2%} (limit {loss_limit:.0%}), "
+        f"gradient norm by {norm_error:.2%} (limit {norm_limit:.0%})"
     )
-    return _judged(loss <= most_loss and norm <= most_norm, figures)
+    return _judged(loss_error <= loss_limit and norm_error <= norm_limit, figures)
+
+
+def _relative_error(pairs: list[tuple[StepMetrics, StepMetrics]], key: str) -> float:
+    """The distance between two runs' values of a metric, as a share of the norm of the second's."""
+    values = [step[key] for step, _ in pairs]
+    references = [reference[key] for _, reference in pairs]
+    return math.dist(values, references) / math.hypot(*references)

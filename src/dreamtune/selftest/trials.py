@@ -24,6 +24,8 @@ NO_GRAPH = "Training without a CUDA graph"
 ROUNDING_GIB = 0.05  # of the figures in that line
 MARGIN = 1.1  # a plan is an estimate
 
+StepMetrics = dict[str, Any]  # a line of metrics.jsonl
+
 
 class TrialError(Exception):
     """A trial did not reach its end."""
@@ -34,11 +36,13 @@ class Trial:
     device: str
     precision: str
     eager: bool = False
-    full_size: bool = False  # a stand-in for SD 1.5, with VRAM measured, in place of the miniature
+    full_size: bool = False  # a stand-in for a published model, with VRAM measured, in place of the miniature
 
 
 @dataclass(frozen=True)
 class AnnouncedPlan:
+    """A memory plan, as the user is told of it."""
+
     peak_gib: float
     budget_gib: float
     measures: str
@@ -59,14 +63,14 @@ class AnnouncedPlan:
 class Outcome:
     model: str = "the miniature"
     said: list[str] = field(default_factory=list)
-    steps: list[dict[str, Any]] = field(default_factory=list)  # the rows of metrics.jsonl
+    steps: list[StepMetrics] = field(default_factory=list)
     free_gib: float = 0  # on the card, before the run
     reserved_gib: float = 0  # the peak of PyTorch's allocator
     outside_gib: float = 0  # the most that left the card's free memory without passing through that allocator
     error: str = ""
 
     def plans(self) -> list[AnnouncedPlan]:
-        """In order. There are several if memory ran out."""
+        """The plans that the run announced, in order. There are several if memory ran out."""
         plans = list(filter(None, map(AnnouncedPlan.read, self.said)))
         if not plans:
             raise TrialError("The run announced no memory plan.")

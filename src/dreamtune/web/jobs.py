@@ -101,7 +101,7 @@ class Job:
             write_record(self.folder / name, content)
 
     def plan(self) -> dict[str, str]:
-        """The labelled lines of the plan. Empty until the command has passed the checks that come before a model loads."""
+        """The plan's labelled lines. Empty until the command has passed the checks before a model loads."""
         return read_record(self.folder / PLAN)
 
     def log(self) -> str:

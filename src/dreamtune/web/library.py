@@ -9,7 +9,7 @@ from typing import Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
-from dreamtune.files.paths import first_free, numbered
+from dreamtune.files.paths import first_free, numbered, plain_or_numbered
 from dreamtune.files.records import write_record
 from dreamtune.run.destination import check_inputs_are_safe
 from dreamtune.run.finding import PAGE_FOLDER, plain_path, possible_runs
@@ -17,7 +17,6 @@ from dreamtune.run.folder import MARK, RunFolder
 from dreamtune.settings import Settings
 from dreamtune.settings.recipes import folder_name
 from dreamtune.web.live_run import LiveRun
-from dreamtune.web.uploads import name_variants
 
 UPLOADS = "dropped-photos"
 
@@ -54,7 +53,7 @@ class Library:
     def free_name(self, name: str) -> str:
         """The name as a folder's, with a number if it is taken."""
         stem = folder_name(name)[:50].removesuffix(MARK)
-        return next(candidate for candidate in name_variants(stem) if self._is_free(self.root / candidate))
+        return first_free(plain_or_numbered(self.root / stem), self._is_free).name
 
     def new_upload_folder(self) -> Path:
         return first_free(numbered(self.uploads / str(date.today())))

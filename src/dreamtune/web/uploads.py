@@ -1,7 +1,7 @@
 """Files that were dropped on the page. Nothing is ever overwritten."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dreamtune.data.examples import Entry
@@ -9,7 +9,7 @@ from dreamtune.data.folder import Folder
 from dreamtune.data.images import EXTENSIONS
 from dreamtune.data.side_cars import CAPTION_SUFFIXES, split_side_car_name
 from dreamtune.files import replacing
-from dreamtune.files.paths import first_free, numbered
+from dreamtune.files.paths import first_free, numbered, plain_or_numbered
 from dreamtune.settings.recipes import folder_name
 from dreamtune.web.album import problem_with
 
@@ -21,13 +21,6 @@ def split_name(name: str) -> tuple[str, str]:
     path = Path(re.split(r"[/\\]", name)[-1])
     stem, rest = split_side_car_name(path)
     return folder_name(stem.lstrip("~$")), rest.casefold()
-
-
-def name_variants(stem: str) -> Iterator[str]:
-    """Yields STEM, STEM-2, STEM-3 and so on."""
-    yield stem
-    for number in count(2):
-        yield f"{stem}-{number}"
 
 
 def store(folder: Path, stem: str, arrived: Sequence[tuple[str, bytes]]) -> list[str]:
@@ -45,7 +38,7 @@ def store(folder: Path, stem: str, arrived: Sequence[tuple[str, bytes]]) -> list
             refusals[suffix] = reason
         else:
             accepted[suffix] = content
-    free_stem = next(name for name in name_variants(stem) if _fits(folder, name, accepted))
+    free_stem = first_free(plain_or_numbered(folder / stem), lambda path: _fits(folder, path.name, accepted)).name
     if free_stem == stem or _has_photo(accepted):
         for suffix, content in accepted.items():
             with replacing(folder / f"{free_stem}{suffix}") as draft:

@@ -64,7 +64,7 @@ class PhotoGrid:
             listing = replace(_only(concept, SELECTION, "ignore_captions", "mask", "mask_dir"), data=self.data)
             if listing != self._listed:
                 self._listed = listing
-                    self._album = None
+                self._album = None
                 if self.data:
                     self._waiting.show("Reading the folder")
                     with self.problem.catching():
