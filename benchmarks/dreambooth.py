@@ -20,7 +20,8 @@ from dreamtune.formats.names import MODEL_FOLDER
 from dreamtune.run.folder import CHECKPOINTS, RunFolder
 from dreamtune.run.scores import read_scores
 from dreamtune.settings.evaluate import EvaluateSettings
-from dreamtune.settings.file import read_settings, without_rivals
+from dreamtune.settings.file import read_settings
+from dreamtune.settings.rivals import without_rivals
 
 INDEX, IDENTIFIER, PICTURES = "prompts_and_classes.txt", "sks", 4
 LIVE = ("cat", "dog")  # the classes that get the second list of prompts

@@ -47,7 +47,7 @@ QUIET = dreamtune.Reporter()
 def portrait(creature: Creature, background: tuple[int, int, int], pose: tuple[float, float, float]) -> Image.Image:
     canvas = Canvas(background, *pose)
     creature.draw(canvas)
-    return canvas.picture()
+    return canvas.image()
 
 
 @cache

@@ -58,7 +58,7 @@ def captioned_picture() -> tuple[Image.Image, str]:
         noun,
         f"on {background}" * (rng.random() < 0.85),
     ]
-    return canvas.picture(), " ".join(filter(None, words))
+    return canvas.image(), " ".join(filter(None, words))
 
 
 def scribble() -> Image.Image:
@@ -68,7 +68,7 @@ def scribble() -> Image.Image:
         canvas.shape(
             rng.choice(sorted(SHAPES)), any_colour(), rng.uniform(-1, 1), rng.uniform(-1, 1), rng.uniform(0.3, 1)
         )
-    return canvas.picture()
+    return canvas.image()
 
 
 def pixels(pictures: list[Image.Image]) -> Tensor:

@@ -5,9 +5,10 @@ from typing import Any, Literal, get_args, get_origin
 
 from dreamtune.settings import CheckSettings, ConvertSettings, SampleSettings, Settings
 from dreamtune.settings.caption import CaptionSettings
+from dreamtune.settings.concept import Concept
 from dreamtune.settings.evaluate import EvaluateSettings
+from dreamtune.settings.groups import GROUPS
 from dreamtune.settings.options import Options, flag
-from dreamtune.settings.shared import GROUPS, Concept
 from dreamtune.settings.train import TABLES
 from dreamtune.settings.ui import UiSettings
 

@@ -83,7 +83,7 @@ def broken(tiny, tmp_path):
         (f"{GOOD} --config escapes.toml", "read as escapes"),
         (f"{GOOD} --config unfinished.toml", "not valid TOML"),
         (f"{GOOD} --config absent.toml", "absent.toml"),
-        ("sample miniature", "Say what to draw"),
+        ("sample miniature", "Say what to generate"),
         ("sample runs/absent --prompt dog", "runs/absent"),
         ("sample miniature --prompt dog --checkpoint 5", "needs a run folder"),
         ("sample miniature --prompt dog --strength 0.5", "LoRA"),

@@ -42,10 +42,12 @@ __all__ = [
     "ui",
 ]
 
+_OUTSIDE_API = {"run_script": "dropin.run", "ui": "web.server"}
+
 
 def __getattr__(name: str) -> Any:
     # Commands are imported on first use, which keeps `dreamtune --help` quick.
     if name in __all__:
-        module = {"run_script": "dropin.run", "ui": "web.server"}.get(name, f"api.{name}")
+        module = _OUTSIDE_API.get(name, f"api.{name}")
         return getattr(import_module(f"dreamtune.{module}"), name)
     raise AttributeError(f"module 'dreamtune' has no attribute {name!r}")

@@ -17,8 +17,8 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.settings import CheckSettings, ConvertSettings, SampleSettings, Settings
 from dreamtune.settings.caption import CaptionSettings
 from dreamtune.settings.evaluate import EvaluateSettings
+from dreamtune.settings.groups import GROUPS
 from dreamtune.settings.options import Options
-from dreamtune.settings.shared import GROUPS
 from dreamtune.settings.train import TABLES
 from dreamtune.settings.ui import UiSettings
 
@@ -37,20 +37,26 @@ app = App(
 
 
 def with_flags(options: type[Options], *positional: str, config: bool = False) -> Callable[[Command], Command]:
-    """Gives a command one flag an option. Only typed flags reach it, so a config file can fill the rest."""
-    groups = {name: Group(name, sort_key=place) for place, name in enumerate(GROUPS)}
-    arguments = [Argument("config", Argument.KEYWORD_ONLY, default=None, annotation=Config)] * config
+    """Returns a decorator that gives a command a flag for each option, and `--config` if asked to.
+
+    Only the flags that were typed reach the command, so that a configuration file can fill in the rest.
+    """
+    groups = {name: Group(name, sort_key=index) for index, name in enumerate(GROUPS)}
+    arguments = []
+    if config:
+        arguments.append(Argument("config", Argument.KEYWORD_ONLY, default=None, annotation=Config))
     for declared, rules in options.declarations():
-        if declared.name not in TABLES:
-            kind = Argument.POSITIONAL_OR_KEYWORD if declared.name in positional else Argument.KEYWORD_ONLY
-            shown = Parameter(
-                help=rules.help,
-                group=groups[rules.group],
-                show_default=bool(declared.default),
-                negative=() if declared.name.startswith("no_") else None,
-            )
-            hint = Annotated[declared.type, shown]  # type: ignore[name-defined]
-            arguments.append(Argument(declared.name, kind, default=declared.default, annotation=hint))
+        if declared.name in TABLES:
+            continue
+        kind = Argument.POSITIONAL_OR_KEYWORD if declared.name in positional else Argument.KEYWORD_ONLY
+        parameter = Parameter(
+            help=rules.help,
+            group=groups[rules.group],
+            show_default=bool(declared.default),
+            negative=() if declared.name.startswith("no_") else None,
+        )
+        annotation = Annotated[declared.type, parameter]  # type: ignore[name-defined]
+        arguments.append(Argument(declared.name, kind, default=declared.default, annotation=annotation))
 
     def decorate(command: Command) -> Command:
         ordered = sorted(arguments, key=lambda argument: argument.kind)
@@ -63,39 +69,39 @@ def with_flags(options: type[Options], *positional: str, config: bool = False) -
 
 @app.command
 @with_flags(Settings, "data", config=True)
-def train(*data: str, **given: Any) -> None:
+def train(*data: str, **flags: Any) -> None:
     """Fine-tune a model on a folder of photos or a captioned dataset."""
-    dreamtune.train(*data, **given)
+    dreamtune.train(*data, **flags)
 
 
 @app.command
 @with_flags(SampleSettings, "source")
-def sample(*source: str, **given: Any) -> None:
-    """Draw images with a run's result, or with any model."""
-    dreamtune.sample(*source, **given)
+def sample(*source: str, **flags: Any) -> None:
+    """Generate images with a run's result, or with any model."""
+    dreamtune.sample(*source, **flags)
 
 
 @app.command
 @with_flags(ConvertSettings, "source", "target")
-def convert(*paths: str, **given: Any) -> None:
+def convert(*paths: str, **flags: Any) -> None:
     """Change the format of a model or a LoRA, or merge the two."""
-    dreamtune.convert(*paths, **given)
+    dreamtune.convert(*paths, **flags)
 
 
 @app.command
 @with_flags(CheckSettings, "data", config=True)
-def check(*data: str, **given: Any) -> None:
+def check(*data: str, **flags: Any) -> None:
     """Show what training would see of a dataset. Needs no model."""
     from dreamtune.api.check import check_command
 
-    check_command(*data, **given)
+    check_command(*data, **flags)
 
 
 @app.command
 @with_flags(EvaluateSettings, "run")
-def evaluate(*run: str, **given: Any) -> None:
+def evaluate(*run: str, **flags: Any) -> None:
     """Score a run's checkpoints, and recommend one."""
-    dreamtune.evaluate(*run, **given)
+    dreamtune.evaluate(*run, **flags)
 
 
 @app.command
@@ -106,16 +112,16 @@ def status(run: Annotated[Path, Parameter(help="A run folder, or a file that a r
 
 @app.command
 @with_flags(CaptionSettings, "data")
-def caption(*data: str, **given: Any) -> None:
+def caption(*data: str, **flags: Any) -> None:
     """Write a caption beside each image that has none."""
-    dreamtune.caption(*data, **given)
+    dreamtune.caption(*data, **flags)
 
 
 @app.command
 @with_flags(UiSettings)
-def ui(**given: Any) -> None:
+def ui(**flags: Any) -> None:
     """Do all of this in a web page."""
-    dreamtune.ui(**given)
+    dreamtune.ui(**flags)
 
 
 @app.command
@@ -137,10 +143,10 @@ def demo(*, output: Annotated[Path, Parameter(help="Folder for the images and th
 
 
 def _refuse_leftover_quotes(words: Sequence[str]) -> None:
-    """What is left when commands written for bash meet Windows."""
-    for place, word in enumerate(words):
+    """Refuses the stray quotes and line continuations that Windows leaves in a command written for bash."""
+    for index, word in enumerate(words):
         value = word.partition("=")[2] if word.startswith("--") else word
-        closed_later = any(later.endswith("'") for later in words[place + 1 :])
+        closed_later = any(later.endswith("'") for later in words[index + 1 :])
         if value.startswith("'") and value.count("'") == 1 and closed_later:
             raise DreamtuneError(f'{value} ... was split at its spaces. cmd.exe knows only "double quotes".')
         if re.match(r'[^"]*\\[^"]*"( -|$)', value):
@@ -151,13 +157,20 @@ def _refuse_leftover_quotes(words: Sequence[str]) -> None:
             raise DreamtuneError(f"A stray {word}. To continue a line, cmd.exe takes ^, PowerShell ` and bash \\.")
 
 
+def _is_old_command(words: Sequence[str]) -> bool:
+    """Whether the words run a script of a tool that dreamtune replaces."""
+    names_script = any(word.casefold().endswith(".py") for word in words)
+    return names_script and words[0] not in app
+
+
 def main(words: Sequence[str] | None = None) -> None:
-    words = sys.argv[1:] if words is None else words
+    if words is None:
+        words = sys.argv[1:]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _refuse_leftover_quotes(words)
-        if words and words[0] not in app and any(word.casefold().endswith(".py") for word in words):
+        if _is_old_command(words):
             dreamtune.run_script(words)
         else:
             command, bound, _ = app.parse_args(words, exit_on_error=False, print_error=False)

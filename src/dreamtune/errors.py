@@ -1,4 +1,4 @@
-"""The one error that users see, and the wording that messages share."""
+"""The one error that users see, and how errors of the system and of libraries are put to them."""
 
 import errno
 import os
@@ -18,6 +18,7 @@ class DreamtuneError(Exception):
 
 
 def first_line(error: BaseException) -> str:
+    """Returns what the error says in one line, to quote in a message."""
     if out_of_system_memory(error):
         return _no_memory(error)
     return str(error).strip().partition("\n")[0] or type(error).__name__
@@ -29,12 +30,13 @@ def out_of_system_memory(error: BaseException) -> bool:
         return True
     if isinstance(error, OSError) and error.errno:  # its text may hold any file's name
         return error.errno == errno.ENOMEM
-    said = not isinstance(error, DreamtuneError) and bool(NO_SYSTEM_MEMORY.search(str(error)))
-    return said or isinstance(error, MemoryError)
+    if isinstance(error, DreamtuneError):
+        return False
+    return isinstance(error, MemoryError) or bool(NO_SYSTEM_MEMORY.search(str(error)))
 
 
 def in_plain_words(error: BaseException) -> str | None:
-    """A message for trouble with memory or files. None for any other error."""
+    """Returns a message for trouble with memory or files, or None for any other error."""
     cause: BaseException | None = error
     while cause:  # whoever wrapped it took it for something else
         if out_of_system_memory(cause):

@@ -11,7 +11,7 @@ from dreamtune import DreamtuneError
 from dreamtune.models.sd.sd import StableDiffusion
 from dreamtune.models.sources.locate import SHORT_NAMES
 from dreamtune.run.folder import RunFolder
-from dreamtune.settings.file import gather_settings
+from dreamtune.settings.overrides import gather_settings
 from dreamtune.training.objective import Objective
 from tests.helpers import fingerprint, identical, losses, metrics, relative_error, result
 

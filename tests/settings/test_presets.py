@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import dreamtune
 from dreamtune import DreamtuneError, Settings, cli
 from dreamtune.settings.command_line import native_command
-from dreamtune.settings.file import gather_settings, write_settings
+from dreamtune.settings.file import write_settings
+from dreamtune.settings.overrides import gather_settings
 from dreamtune.settings.recipes import resolve
 from tests.helpers import identical, metrics, result
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 import dreamtune
 from dreamtune import DreamtuneError, Settings
 from dreamtune.files import read_json, read_toml, read_yaml
-from dreamtune.settings.file import gather_settings, read_settings, write_settings
+from dreamtune.settings.file import read_settings, write_settings
+from dreamtune.settings.overrides import gather_settings
 
 LATIN = "caf\udce9"
 PIECES = ["C:", ".", "..", "\\", "\\u00", "0", "t", "n", "dog", '"', "'", " ", *"\t\n\r\b\f\0\x1b\x7f"]

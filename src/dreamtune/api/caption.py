@@ -10,10 +10,11 @@ from PIL import Image
 
 from dreamtune.data.captions import as_captions
 from dreamtune.data.dataset import refuse_broken
-from dreamtune.data.examples import Example, in_threads, inspect
+from dreamtune.data.examples import Example, inspect
 from dreamtune.data.folder import Folder
 from dreamtune.data.images import decode, to_srgb
 from dreamtune.data.side_cars import is_caption
+from dreamtune.data.threads import in_threads
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import check_writable, remove_drafts, replacing, user_path
 from dreamtune.files.paths import is_vacant

@@ -58,7 +58,7 @@ def write_demo_images(folder: Path) -> list[Path]:
         canvas = Canvas(COLOURS[background], *pose)
         CHARACTER.draw(canvas)
         with naming(path):
-            canvas.picture().save(path)
+            canvas.image().save(path)
             path.with_suffix(NEW_CAPTION_SUFFIX).write_text(CAPTION.format(background), encoding="utf-8")
     return paths
 

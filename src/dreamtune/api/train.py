@@ -24,7 +24,8 @@ from dreamtune.run.processes import with_launched_processes, world_for
 from dreamtune.run.state import attempt, holding
 from dreamtune.run.summary import summary
 from dreamtune.settings import Settings
-from dreamtune.settings.file import SETTINGS_FILE, gather_settings
+from dreamtune.settings.file import SETTINGS_FILE
+from dreamtune.settings.overrides import gather_settings
 
 
 def train(

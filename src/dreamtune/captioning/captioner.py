@@ -19,7 +19,9 @@ class Captioner:
     def __init__(self, folder: Path, settings: CaptionSettings, runtime: Runtime) -> None:
         from transformers import AutoModelForImageTextToText, AutoProcessor
 
-        self._settings, self._tokenizer, self._pixels = settings, load_tokenizer(folder), load_image_processor(folder)
+        self._settings = settings
+        self._tokenizer = load_tokenizer(folder)
+        self._image_processor = load_image_processor(folder)
         processor = AutoProcessor.from_pretrained(folder, padding_side="left", trust_remote_code=False)
         self._chat = processor if getattr(processor, "chat_template", None) else None
         if settings.instruction and not self._chat:
@@ -27,16 +29,19 @@ class Captioner:
         self._network = load_weights(AutoModelForImageTextToText, folder, runtime.dtype).to(runtime.device)
 
     def describe(self, images: Sequence[Image.Image]) -> list[str]:
+        """Returns a caption for each image."""
         network = self._network
         with quiet():
             inputs = self._inputs(images).to(network.device, network.dtype)
             tokens = network.generate(**inputs, max_new_tokens=self._settings.max_tokens, do_sample=False)
-        asked = inputs["input_ids"].shape[1] if self._chat and not network.config.is_encoder_decoder else 0
-        return list(self._tokenizer.batch_decode(tokens[:, asked:], skip_special_tokens=True))
+        if self._chat and not network.config.is_encoder_decoder:  # such a model repeats the question first
+            tokens = tokens[:, inputs["input_ids"].shape[1] :]
+        return list(self._tokenizer.batch_decode(tokens, skip_special_tokens=True))
 
     def _inputs(self, images: Sequence[Image.Image]) -> Any:
         if not self._chat:
-            return self._pixels(images=list(images), return_tensors="pt")
+            return self._image_processor(images=list(images), return_tensors="pt")
         question = [{"type": "image"}, {"type": "text", "text": self._settings.instruction or INSTRUCTION}]
         text = self._chat.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
-        return self._chat(images=[[x] for x in images], text=[text] * len(images), padding=True, return_tensors="pt")
+        one_each = [[image] for image in images]
+        return self._chat(images=one_each, text=[text] * len(images), padding=True, return_tensors="pt")

@@ -1,1 +1,1 @@
-"""From files to batches: find, decode, bucket, cache, schedule. Knows no model."""
+"""From files to batches: find, decode, bucket, cache, order. Knows no model."""

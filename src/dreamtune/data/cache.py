@@ -20,7 +20,7 @@ FORMAT = 1
 
 
 class Cache:
-    """Several runs may share it. While one is open it holds a lease, and what a lease names is never evicted."""
+    """Tensors by key, which several runs may share. What an open cache has claimed is leased, and never evicted."""
 
     def __init__(self, limit_bytes: float) -> None:
         self.root = cache_root() / f"encoded-v{FORMAT}"
@@ -69,6 +69,7 @@ class Cache:
             remove_drafts(self.root)
 
     def _leased(self) -> set[str]:
+        """Returns the keys that living runs have claimed, and removes the leases of the others."""
         keys: set[str] = set()
         for lease in self._leases.glob("*.keys"):
             lock = lease.with_suffix(".lock")
@@ -81,6 +82,7 @@ class Cache:
         return keys
 
     def _touch(self, key: str) -> bool:
+        """Marks the entry as used, and returns whether it is there and undamaged."""
         try:
             with safe_open(self._path(key), "pt") as file:
                 stored = (file.metadata() or {}).get(CHECKSUM)

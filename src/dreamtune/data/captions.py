@@ -1,4 +1,4 @@
-"""Captions from side-car text files and from metadata tables."""
+"""Captions as lines of text, and the metadata tables that hold them."""
 
 import csv
 import io
@@ -13,24 +13,25 @@ from dreamtune.files import read_json, read_text
 from dreamtune.files.text import MAX_TEXT_BYTES
 from dreamtune.settings import Concept
 
-Row = dict[str, Any]
+TableRow = dict[str, Any]
 
 TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 FILE_COLUMN = "file_name"
 FILE_COLUMNS = (FILE_COLUMN, "filename", "file", "image", "path")
 CAPTION_COLUMNS = ("text", "caption", "prompt", "txt")
-MOST_TITLE_LINES = 100
+MAX_TITLE_LINES = 100
 
 
 def as_captions(value: Any) -> tuple[str, ...]:
-    """One line of text for each alternative. A missing value is an empty caption."""
+    """Returns one line of text for each alternative. A missing value is an empty caption."""
     values = value if isinstance(value, list) else [value]
     return tuple(" ".join(str("" if text is None else text).split()) for text in values)
 
 
-def find_column(columns: Iterable[str], wanted: Sequence[str]) -> str | None:
+def find_column(columns: Iterable[str], candidates: Sequence[str]) -> str | None:
+    """Returns the column of the first candidate that is there, whatever its case and spaces."""
     by_plain_name = {str(column).strip().casefold().replace(" ", "_"): column for column in columns}
-    names = (name.casefold().replace(" ", "_") for name in wanted)
+    names = (name.casefold().replace(" ", "_") for name in candidates)
     return next((by_plain_name[name] for name in names if name in by_plain_name), None)
 
 
@@ -45,32 +46,36 @@ def caption_column(source: object, columns: Sequence[str], chosen: str | None) -
 
 
 def read_table(path: Path, concept: Concept) -> list[tuple[str, tuple[str, ...]]]:
-    """The file name and the captions in each row."""
-    if path.suffix.casefold() not in READERS:
+    """Returns the file name and the captions of each row."""
+    read_rows = READERS.get(path.suffix.casefold())
+    if not read_rows:
         raise DreamtuneError(f"{path} must be one of these kinds of table: {', '.join(READERS)}.")
+    file_columns: Sequence[str] = FILE_COLUMNS
     # "image" is what the datasets library makes of the file column, and old commands name it so.
-    file_columns = FILE_COLUMNS if concept.image_column in (None, "image") else (concept.image_column or "",)
-    rows = READERS[path.suffix.casefold()](path, file_columns)
+    if concept.image_column is not None and concept.image_column != "image":
+        file_columns = [concept.image_column]
+    rows = read_rows(path, file_columns)
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    names = find_column(columns, file_columns)
-    if names is None:
+    file_column = find_column(columns, file_columns)
+    if file_column is None:
         has = f" It has: {', '.join(columns)}." if columns else ""
         raise DreamtuneError(
             f"{path} needs a column named {FILE_COLUMN}, or --image-column, and a row for each image.{has}"
         )
-    texts = caption_column(path, columns, concept.caption_column)
+    text_column = caption_column(path, columns, concept.caption_column)
     for row in rows:
-        if not row.get(names) or texts not in row:
-            raise DreamtuneError(f"{path} has a row without its {names} or its {texts}: {str(row)[:200]}")
-    return [(str(row[names]).strip(), as_captions(row[texts])) for row in rows]
+        if not row.get(file_column) or text_column not in row:
+            raise DreamtuneError(f"{path} has a row without its {file_column} or its {text_column}: {str(row)[:200]}")
+    return [(str(row[file_column]).strip(), as_captions(row[text_column])) for row in rows]
 
 
 def _lines(path: Path) -> list[str]:
-    """Not splitlines(), which also breaks at separators that a caption may hold. Joined files have inner BOMs."""
+    """Returns the file's lines, without the byte-order marks that joined files have inside."""
+    # Not splitlines(), which also breaks at separators that a caption may hold.
     return list(io.StringIO(read_text(path).replace("\ufeff", ""), newline=None))
 
 
-def _jsonl_rows(path: Path, file_columns: Sequence[str]) -> list[Row]:
+def _jsonl_rows(path: Path, file_columns: Sequence[str]) -> list[TableRow]:
     rows = []
     for number, line in enumerate(_lines(path), 1):
         if not line.strip():
@@ -83,12 +88,12 @@ def _jsonl_rows(path: Path, file_columns: Sequence[str]) -> list[Row]:
     return rows
 
 
-def _csv_rows(path: Path, file_columns: Sequence[str]) -> list[Row]:
-    """The header is the first row that names the file column, and it shows which delimiter is in use."""
+def _csv_rows(path: Path, file_columns: Sequence[str]) -> list[TableRow]:
+    """Returns the rows below the header: the first line that names the file column, under any usual delimiter."""
     lines = _lines(path)
     for delimiter in ",;\t|":
         parse = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
-        for start, line in enumerate(lines[:MOST_TITLE_LINES]):
+        for start, line in enumerate(lines[:MAX_TITLE_LINES]):
             header = next(parse([line[: csv.field_size_limit()]]), [])
             if len(header) > 1 and find_column(header, file_columns):
                 reader = parse(lines[start + 1 :], strict=True)  # or an unclosed quote would swallow the later rows
@@ -99,20 +104,20 @@ def _csv_rows(path: Path, file_columns: Sequence[str]) -> list[Row]:
     return []
 
 
-def _csv_row(header: list[str], row: list[str]) -> Row:
+def _csv_row(header: list[str], row: list[str]) -> TableRow:
     if any(cell.strip() for cell in row[len(header) :]):
         raise csv.Error('more cells than the header has. Put a caption that holds commas in "double quotes".')
     return dict(zip(header, row, strict=False))
 
 
-def _json_rows(path: Path, file_columns: Sequence[str]) -> list[Row]:
+def _json_rows(path: Path, file_columns: Sequence[str]) -> list[TableRow]:
     content = read_json(path, MAX_TEXT_BYTES)
     if not isinstance(content, dict) or not all(isinstance(text, str | list) for text in content.values()):
         raise DreamtuneError(f'{path} must give a caption for each file name: {{"a.jpg": "a dog"}}')
     return [{FILE_COLUMN: name, "text": text} for name, text in content.items()]
 
 
-def _parquet_rows(path: Path, file_columns: Sequence[str]) -> list[Row]:
+def _parquet_rows(path: Path, file_columns: Sequence[str]) -> list[TableRow]:
     from pyarrow import ArrowException, parquet
 
     try:
@@ -121,7 +126,7 @@ def _parquet_rows(path: Path, file_columns: Sequence[str]) -> list[Row]:
         raise DreamtuneError(f"{path} cannot be read: {first_line(error)}") from error
 
 
-READERS: dict[str, Callable[[Path, Sequence[str]], list[Row]]] = {
+READERS: dict[str, Callable[[Path, Sequence[str]], list[TableRow]]] = {
     ".jsonl": _jsonl_rows,
     ".json": _json_rows,
     ".csv": _csv_rows,

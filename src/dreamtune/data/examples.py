@@ -2,26 +2,22 @@
 
 import hashlib
 import math
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 from PIL import UnidentifiedImageError
 
 from dreamtune.data.images import Size, decode, is_blank, mask_levels
+from dreamtune.data.threads import in_threads
 from dreamtune.errors import DreamtuneError, first_line, out_of_system_memory
 from dreamtune.progress.reporter import Reporter
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Entry:
+    """An image that was found, and has yet to be decoded."""
+
     name: str
     read: Callable[[], bytes]
     captions: tuple[str, ...] = ()  # with several, training picks one each time
@@ -43,6 +39,8 @@ class Skipped:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Example:
+    """An image that decodes. Reading it again fails if its content has changed."""
+
     entry: Entry
     digest: str
     size: Size
@@ -64,9 +62,11 @@ class Example:
 
 
 def inspect(entries: Sequence[Entry], reporter: Reporter, task: str) -> tuple[list[Example], list[Skipped]]:
-    """Decodes everything once, so that all broken files are named together and before a model loads."""
+    """Returns the entries that decode, and the broken ones, so that all are named before a model loads."""
     results = list(reporter.track(task, in_threads(_inspect, entries), len(entries)))
-    return [found for found in results if isinstance(found, Example)], [x for x in results if isinstance(x, Skipped)]
+    examples = [result for result in results if isinstance(result, Example)]
+    broken = [result for result in results if isinstance(result, Skipped)]
+    return examples, broken
 
 
 def _inspect(entry: Entry) -> Example | Skipped:
@@ -86,6 +86,7 @@ def _inspect(entry: Entry) -> Example | Skipped:
 
 
 def _inspect_mask(content: bytes, image: Size) -> str:
+    """Returns the mask's digest, or refuses a mask that cannot serve an image of this size."""
     try:
         mask, (width, height) = decode(content, short_side=1)
     except OSError as error:
@@ -97,16 +98,3 @@ def _inspect_mask(content: bytes, image: Size) -> str:
     if np.asarray(mask_levels(mask)).max() <= 2:  # as are masks of 0 and 1, and black paint on a transparent layer
         raise DreamtuneError("its mask is all black. What is to be learnt must be white")
     return hashlib.sha256(content).hexdigest()
-
-
-def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map` on every core, a bounded way ahead of its consumer. Threads, so nothing is ever pickled."""
-    workers = min(os.cpu_count() or 1, 16)
-    with ThreadPoolExecutor(workers) as pool:
-        pending: deque[Future[R]] = deque()
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 4 * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()

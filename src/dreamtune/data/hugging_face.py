@@ -22,7 +22,7 @@ WITHDRAWN = {"lambdalabs/pokemon-blip-captions": "lambdalabs/naruto-blip-caption
 
 
 def dataset_entries(concept: Concept) -> tuple[list[Entry], list[str]]:
-    """The rows, and anything that the user should be told."""
+    """Returns an entry for each row, and anything that the user should be told."""
     notes: list[str] = []
     dataset = _load(concept, notes)
     column = _image_column(dataset, concept)
@@ -34,15 +34,19 @@ def dataset_entries(concept: Concept) -> tuple[list[Entry], list[str]]:
     else:
         texts = dataset[caption_column(concept.data, dataset.column_names, concept.caption_column)]
         captions = [as_captions(text) for text in texts[:]]
-    return [
+    entries = [
         Entry(f"{concept.data}, row {row}", partial(_read, images, column, row), texts)
         for row, texts in enumerate(captions)
-    ], notes
+    ]
+    return entries, notes
 
 
 def _load(concept: Concept, notes: list[str]) -> Any:
-    data, split, path = concept.data, concept.dataset_split, user_path(concept.data)
-    cache = concept.dataset_cache and str(concept.dataset_cache)
+    """Returns the concept's split, and adds to `notes` if another dataset stands in for it."""
+    data = concept.data
+    split = concept.dataset_split
+    path = user_path(data)
+    cache = str(concept.dataset_cache) if concept.dataset_cache else None
     load = partial(
         datasets.load_dataset, name=concept.dataset_config, data_dir=concept.dataset_dir, split=split, cache_dir=cache
     )
@@ -58,9 +62,8 @@ def _load(concept: Concept, notes: list[str]) -> Any:
             if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
                 saved = datasets.load_from_disk(path)
                 return saved[split] if isinstance(saved, datasets.DatasetDict) else saved
-            if path.is_file() or glob.has_magic(
-                str(path.absolute())
-            ):  # the library reads brackets in a folder's name as a pattern
+            # The library reads brackets in a folder's name as a pattern.
+            if path.is_file() or glob.has_magic(str(path.absolute())):
                 return load("parquet", data_files={split: _shards(path, split)})
             return load(str(path))
     except Exception as error:  # the library raises a dozen unrelated kinds
@@ -78,6 +81,7 @@ def _download(name: str, load: Callable[[str], Any]) -> Any:
 
 
 def _shards(path: Path, split: str) -> list[str]:
+    """Returns the Parquet files that name the split, or else all of them, escaped for the library's patterns."""
     shards = [path] if path.is_file() else sorted(path.rglob("*.parquet"))
     shards = [shard for shard in shards if split in str(shard.relative_to(path))] or shards
     if len({shard.parent for shard in shards}) != 1:
@@ -86,13 +90,13 @@ def _shards(path: Path, split: str) -> list[str]:
 
 
 def _image_column(dataset: Any, concept: Concept) -> str:
-    pictures = [name for name, kind in dataset.features.items() if isinstance(kind, datasets.Image)]
-    wanted = [concept.image_column] if concept.image_column else pictures if len(pictures) == 1 else ["image"]
-    column = find_column(pictures, wanted)
+    image_columns = [name for name, kind in dataset.features.items() if isinstance(kind, datasets.Image)]
+    usual = image_columns[0] if len(image_columns) == 1 else "image"
+    column = find_column(image_columns, [concept.image_column or usual])
     if column is None:
         raise DreamtuneError(
             f"Choose the images of {concept.data} with --image-column. "
-            f"Its columns that hold images: {', '.join(pictures) or 'none'}."
+            f"Its columns that hold images: {', '.join(image_columns) or 'none'}."
         )
     return column
 

@@ -29,55 +29,62 @@ EXTENSIONS = {
 }
 # Judged by content, as downloads are often misnamed. Pillow's other formats include some that start a program.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
-MOST_PIXELS, MOST_BYTES, MOST_ASPECT = 300_000_000, 10**9, 100
+MAX_PIXELS = 300_000_000
+MAX_IMAGE_BYTES = 10**9
+MAX_ASPECT = 100
 
 pillow_heif.register_heif_opener()
 if Image.MAX_IMAGE_PIXELS:  # Pillow's own limit is below what a 200-megapixel phone takes
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
 def read_image(path: Path) -> bytes:
     if not path.is_file():
         raise DreamtuneError("not a file, or a link that leads nowhere")
-    if path.stat().st_size > MOST_BYTES:
-        raise DreamtuneError(f"larger than the limit of {MOST_BYTES // 10**6:,} MB")
+    if path.stat().st_size > MAX_IMAGE_BYTES:
+        raise DreamtuneError(f"larger than the limit of {MAX_IMAGE_BYTES // 10**6:,} MB")
     return path.read_bytes()
 
 
 def decode(content: bytes, short_side: int) -> tuple[Image.Image, Size]:
-    """The image and its full size. A large JPEG comes reduced, but with at least `short_side` pixels each way."""
+    """Returns the upright image and its full size. A large JPEG comes reduced, to no less than `short_side` a side."""
     image = Image.open(BytesIO(content), formats=FORMATS)
     width, height = image.size
-    if width * height > MOST_PIXELS:
-        raise DreamtuneError(f"{width}x{height} is more than the limit of {MOST_PIXELS // 10**6} megapixels")
-    if not width * height or max(width, height) > MOST_ASPECT * min(width, height):
-        raise DreamtuneError(f"{width}x{height} is thinner than the limit of 1:{MOST_ASPECT}")
+    if width * height > MAX_PIXELS:
+        raise DreamtuneError(f"{width}x{height} is more than the limit of {MAX_PIXELS // 10**6} megapixels")
+    if not width * height or max(width, height) > MAX_ASPECT * min(width, height):
+        raise DreamtuneError(f"{width}x{height} is thinner than the limit of 1:{MAX_ASPECT}")
     image.draft(None, (short_side, short_side))
-    stored = image.size
+    size_before_turning = image.size
     ImageOps.exif_transpose(image, in_place=True)
-    return image, (width, height) if image.size == stored else (height, width)
+    if image.size != size_before_turning:
+        return image, (height, width)
+    return image, (width, height)
 
 
 def is_blank(image: Image.Image) -> bool:
+    """Whether the image is of one flat colour."""
     ranges = np.array(image.getextrema()).reshape(-1, 2)
-    return bool(np.ptp(ranges, axis=1).max() <= (0 if image.mode in ("P", "F") else 2))
+    tolerance = 0 if image.mode in ("P", "F") else 2  # palette indices and floats are no 8-bit levels
+    return bool(np.ptp(ranges, axis=1).max() <= tolerance)
 
 
 def to_srgb(image: Image.Image, background: str) -> Image.Image:
+    """Returns the image as 8-bit sRGB, laid on the background colour where it is transparent."""
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips deep grey to white instead of scaling it.
         white = 1 if image.mode == "F" else 65535
         image = Image.fromarray((np.asarray(image).clip(0, white) * (255 / white)).round().astype(np.uint8))
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-    if image.mode not in ("RGB", "CMYK"):
-        image = image.convert("L" if image.mode in ("1", "L", "LA") else "RGBA" if alpha else "RGB")
+    if image.mode in ("1", "L", "LA"):
+        image = image.convert("L")
+    elif image.mode not in ("RGB", "CMYK"):
+        image = image.convert("RGBA" if alpha else "RGB")
     if profile:
         with suppress(ImageCms.PyCMSError):  # viewers pass over a damaged profile too
-            image = (
-                ImageCms.profileToProfile(image, BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
-                or image
-            )
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, BytesIO(profile), srgb, outputMode="RGB") or image
     image = image.convert("RGB")
     return Image.composite(image, Image.new("RGB", image.size, background), alpha) if alpha else image
 

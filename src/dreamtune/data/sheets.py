@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from dreamtune.data.examples import in_threads
+from dreamtune.data.threads import in_threads
 from dreamtune.data.views import View
 from dreamtune.progress.wording import counted
 

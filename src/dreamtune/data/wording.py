@@ -8,29 +8,41 @@ from dreamtune.settings import Concept
 
 
 def word_pattern(word: str) -> re.Pattern[str]:
-    """Finds it in any case, as CLIP reads text, but not inside a longer word."""
-    before, after = (r"(?<!\w)" * bool(re.match(r"\w", word)), r"(?!\w)" * bool(re.search(r"\w$", word)))
+    """Returns a pattern that finds the word in any case, as CLIP reads text, but not inside a longer word."""
+    before = r"(?<!\w)" if re.match(r"\w", word) else ""
+    after = r"(?!\w)" if re.search(r"\w$", word) else ""
     return re.compile(before + re.escape(word) + after, re.IGNORECASE)
 
 
 def completed(caption: str, concept: Concept) -> str:
-    """With what is added to it every time."""
-    caption = " ".join(filter(None, (concept.caption_prefix.strip(), caption, concept.caption_suffix.strip())))
+    """Returns the caption with the concept's prefix and suffix, and with its trigger if it lacks that."""
+    pieces = (concept.caption_prefix.strip(), caption, concept.caption_suffix.strip())
+    caption = " ".join(piece for piece in pieces if piece)
     trigger = (concept.trigger or "").strip()
-    return ", ".join(filter(None, (trigger, caption))) if trigger and not _holds(caption, trigger) else caption
+    if not trigger or _holds(caption, trigger):
+        return caption
+    return f"{trigger}, {caption}" if caption else trigger
 
 
 def varied(caption: str, concept: Concept, rng: np.random.Generator, token: str | None = None) -> str:
-    """As it is shown this time. A tag with the trigger or token is never dropped, and stays first if it is first."""
+    """Returns the caption after caption dropout, tag dropout and shuffling.
+
+    A tag with the trigger or the token is never dropped, and stays first if it is first.
+    """
     if rng.random() < concept.caption_dropout:
         return ""
-    if not concept.varies_tags or not (tags := [tag.strip() for tag in caption.split(",") if tag.strip()]):
+    if not concept.varies_tags:
         return caption
-    kept = concept.keep_tags + _holds(tags[0], concept.trigger, token)
-    free = [tag for tag in tags[kept:] if rng.random() >= concept.tag_dropout or _holds(tag, concept.trigger, token)]
+    tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
+    if not tags:
+        return caption
+    fixed = concept.keep_tags
+    if _holds(tags[0], concept.trigger, token):
+        fixed += 1
+    rest = [tag for tag in tags[fixed:] if rng.random() >= concept.tag_dropout or _holds(tag, concept.trigger, token)]
     if concept.shuffle_tags:
-        rng.shuffle(free)
-    return ", ".join(tags[:kept] + free)
+        rng.shuffle(rest)
+    return ", ".join(tags[:fixed] + rest)
 
 
 def _holds(text: str, *words: str | None) -> bool:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from dreamtune.data.dataset import find
+from dreamtune.data.finding import find
 from dreamtune.data.order import epoch_length
 from dreamtune.distributed.rank import Rank
 from dreamtune.dropin.flags import Flags, Given, refuse

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from dreamtune.data.examples import in_threads
+from dreamtune.data.threads import in_threads
 from dreamtune.data.views import View
 from dreamtune.errors import DreamtuneError
 from dreamtune.evaluation.encoders import Clip, Dino

@@ -28,11 +28,13 @@ def load_pretrained(name: str, load: Callable[[Path], T]) -> T:
     def read(repository: Repository) -> T:
         files = sorted(file for file in repository.files if "/" not in file)
         weights = [file for file in files if file.endswith(".safetensors")]
-        weights = weights or [file for file in files if file.startswith("pytorch_model")]
+        if not weights:
+            weights = [file for file in files if file.startswith("pytorch_model")]
         if not weights or "config.json" not in files:
             raise DreamtuneError(f"{name} is not a transformers model: it needs a config.json and weights.")
         # The weights come last, so that a copy which has them has the rest.
-        paths = [repository.fetch(file) for file in [*(x for x in files if x.endswith(SMALL_FILES)), *weights]]
+        small_files = [file for file in files if file.endswith(SMALL_FILES)]
+        paths = [repository.fetch(file) for file in small_files + weights]
         try:
             with quiet():
                 return load(paths[0].parent)
@@ -42,7 +44,7 @@ def load_pretrained(name: str, load: Callable[[Path], T]) -> T:
     return find(name, read)
 
 
-class _MakingIn(TorchFunctionMode):
+class _DefaultDtype(TorchFunctionMode):
     """A default dtype for new weights, in this thread alone."""
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -57,8 +59,9 @@ class _MakingIn(TorchFunctionMode):
 
 
 def load_weights(kind: Any, folder: Path, dtype: torch.dtype = torch.float32) -> Any:
+    """Returns the frozen network of a transformers class, in `dtype`. Refuses a folder that lacks tensors."""
     # transformers makes its `dtype` the default of the whole process, but casts each weight as the network declares it.
-    with _MakingIn(dtype):
+    with _DefaultDtype(dtype):
         network, report = kind.from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
         )
@@ -70,7 +73,7 @@ def load_weights(kind: Any, folder: Path, dtype: torch.dtype = torch.float32) ->
 
 
 def _widen_where_asked(network: Any, dtype: torch.dtype) -> None:
-    """Some networks name layers that would overflow. transformers heeds that only for the `dtype` that it was given."""
+    """Casts to fp32 the layers that the network says would overflow. transformers does so only for its own `dtype`."""
     patterns = list(network._keep_in_fp32_modules_strict or ())
     if dtype == torch.float16:
         patterns += network._keep_in_fp32_modules or ()

@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ from dreamtune.hub import requests as hub
 
 T = TypeVar("T")
 
+# The mirror of each repository that has left the Hub.
 WITHDRAWN = {
     r"stabilityai/(stable-diffusion-2.*)": r"sd2-community/\1",
     r"runwayml/(stable-diffusion-v1-5)": r"stable-diffusion-v1-5/\1",
@@ -35,13 +38,13 @@ class Repository:
     upstream: Callable[[], "Repository | None"] | None = None  # of a copy in the cache: asks the Hub for its files
 
     def whole(self) -> "Repository":
-        """For a copy in the cache, all that the Hub has, if it can be reached. Otherwise this one."""
+        """Returns all that the Hub has of a cached copy, if the Hub can be reached. Otherwise returns this one."""
         if self.upstream and (listed := self.upstream()):
             return replace(listed, name=self.name, pickles=self.pickles, notes=self.notes)
         return self
 
     def digest(self, file: str) -> str:
-        """Its SHA-256, if possible without downloading it."""
+        """Returns the file's SHA-256, if possible without downloading it."""
         return self.checksums.get(file) or file_digest(self.fetch(file))
 
     def read_json(self, file: str) -> dict[str, Any]:
@@ -54,34 +57,49 @@ class Repository:
 
 
 def folder(root: Path, name: str | None = None) -> Repository:
+    """Returns the repository of the files in a folder and its direct subfolders."""
     files = {path.relative_to(root).as_posix() for pattern in ("[!.]*", "*/[!.]*") for path in root.glob(pattern)}
     return Repository(name or str(root.absolute()), files, root.joinpath)
 
 
 def find(name: str, read: Callable[[Repository], T], revision: str | None = None) -> T:
-    """Reads a folder or a Hub id. A copy in the Hub's cache that `read` accepts is used with no network call."""
-    if (path := user_path(name)).is_dir():
-        notes = (f"{name} is a folder, so it has no revision {revision}. It is used as it is.",) * bool(revision)
-        return read(replace(folder(path), notes=notes))
+    """Returns what `read` makes of a folder or a Hub id. A cached copy that it accepts needs no network call."""
+    path = user_path(name)
+    if path.is_dir():
+        local = folder(path)
+        if revision:
+            note = f"{name} is a folder, so it has no revision {revision}. It is used as it is."
+            local = replace(local, notes=(note,))
+        return read(local)
     if not may_be_hub_id(name):
         raise DreamtuneError(f"There is no model {name}. Give a folder, a single file, a Hub id, sd15, sd21 or sdxl.")
-    mirror = next((re.sub(old, new, name) for old, new in WITHDRAWN.items() if re.fullmatch(old, name)), None)
+    mirror = _mirror_of(name)
+    repos = [name, mirror] if mirror else [name]
     revisions = [revision, None] if revision == FP16 else [revision]
+    for repo, branch in product(repos, revisions):
+        for cached in _cached(repo, branch):
+            with suppress(DreamtuneError):  # an interrupted download
+                return read(_standing_in(cached, branch, name, revision))
+    online, branch = _online(mirror or name, revisions)
+    return read(_standing_in(online, branch, name, revision))
 
-    def explained(found: Repository, branch: str | None) -> Repository:
-        mirrored = found.hub_id == mirror
-        notes = [f"{name} was withdrawn from the Hub. Using its mirror {mirror}, safetensors only."] * mirrored
-        notes += [f"{found.hub_id} has no {revision} branch here. Using its main one."] * (branch != revision)
-        return replace(found, name=name, pickles=not mirrored, notes=tuple(notes))
 
-    for repo in filter(None, (name, mirror)):
-        for branch in revisions:
-            for cached in _cached(repo, branch):
-                try:
-                    return read(explained(cached, branch))
-                except DreamtuneError:
-                    continue  # an interrupted download
-    return read(explained(*_online(mirror or name, revisions)))
+def _mirror_of(name: str) -> str | None:
+    for pattern, mirror in WITHDRAWN.items():
+        if re.fullmatch(pattern, name):
+            return re.sub(pattern, mirror, name)
+    return None
+
+
+def _standing_in(found: Repository, branch: str | None, name: str, revision: str | None) -> Repository:
+    """Returns what was found on `branch` under the name that was asked for, with a note on each way it differs."""
+    mirrored = found.hub_id != name
+    notes = []
+    if mirrored:
+        notes.append(f"{name} was withdrawn from the Hub. Using its mirror {found.hub_id}, safetensors only.")
+    if branch != revision:
+        notes.append(f"{found.hub_id} has no {revision} branch here. Using its main one.")
+    return replace(found, name=name, pickles=not mirrored, notes=tuple(notes))
 
 
 def _cached(repo: str, revision: str | None) -> Iterator[Repository]:
@@ -92,7 +110,7 @@ def _cached(repo: str, revision: str | None) -> Iterator[Repository]:
 
 
 def _upstream(repo: str, commit: str) -> Repository | None:
-    """By commit, so that what is downloaded joins the cached files and is of the same version."""
+    """Returns the Hub's listing of a commit, so that downloads are of the same version as the cached files."""
     try:
         return _online(repo, [commit])[0]
     except DreamtuneError:
@@ -107,6 +125,7 @@ def _in_cache(repo: str, revision: str | None, file: str) -> Path | None:
 
 
 def _online(repo: str, revisions: list[str | None]) -> tuple[Repository, str | None]:
+    """Returns the Hub's repository at the first of the revisions that will do, and that revision."""
     from huggingface_hub.errors import RevisionNotFoundError
 
     revision, *fallbacks = revisions

@@ -15,7 +15,7 @@ LOG_IN = "log in with `hf auth login`, or put an access token in the variable HF
 
 
 def list_files(repo: str, revision: str | None) -> dict[str, str | None]:
-    """A model's files by name, each with its SHA-256 if the Hub knows that, as it does of the large ones."""
+    """Returns a model's files by name, each with its SHA-256 if the Hub knows that, as it does of the large ones."""
     from huggingface_hub import constants
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
 
@@ -33,7 +33,7 @@ def list_files(repo: str, revision: str | None) -> dict[str, str | None]:
 
 
 def retried(request: Callable[[], T]) -> T:
-    """What `request` returns. For the library's calls that give up on a busy server in at least one of their steps."""
+    """Returns what `request` does, trying again while the server is busy. Some of the library's calls do not."""
     from huggingface_hub.errors import HfHubHTTPError
 
     for pause in PAUSES:
@@ -47,7 +47,7 @@ def retried(request: Callable[[], T]) -> T:
 
 
 def explain(error: BaseException, repo: str) -> str:
-    """The cause of a failed request and the way on, as sentences."""
+    """Returns the cause of a failed request and the way on, as sentences."""
     from huggingface_hub import constants, errors
 
     while error.__cause__ and isinstance(error, errors.LocalEntryNotFoundError | ConnectionError):

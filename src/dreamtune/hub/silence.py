@@ -11,9 +11,12 @@ from typing import Any
 
 @contextmanager
 def offline() -> Iterator[None]:
+    """Forbids the libraries any request to the Hub."""
     from huggingface_hub import constants
 
-    switches: list[Any] = [constants, *filter(None, [sys.modules.get("datasets.config")])]
+    switches: list[Any] = [constants]
+    if "datasets.config" in sys.modules:  # it keeps a copy of the switch
+        switches.append(sys.modules["datasets.config"])
     before = [module.HF_HUB_OFFLINE for module in switches]
     try:
         for module in switches:
@@ -29,19 +32,23 @@ def quiet() -> Iterator[None]:
     """Hides the advice and the progress bars that come with loading a model."""
     from transformers.utils import logging as bars
 
-    level, shown = logging.root.manager.disable, bars.is_progress_bar_enabled()
+    level = logging.root.manager.disable
+    had_bars = bars.is_progress_bar_enabled()
     logging.disable(logging.WARNING)
     bars.disable_progress_bar()
     try:
         yield
     finally:
         logging.disable(level)
-        if shown:
+        if had_bars:
             bars.enable_progress_bar()
 
 
 def import_quietly(name: str) -> None:
-    """For bitsandbytes, which asks the Hub for kernels as it is imported. diffusers imports it whenever it is there."""
+    """Imports a library, if it is installed, offline and in silence.
+
+    bitsandbytes asks the Hub for kernels as it is imported, and diffusers imports it whenever it is there.
+    """
     if find_spec(name):
         with offline(), quiet():
             import_module(name)

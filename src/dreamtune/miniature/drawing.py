@@ -1,4 +1,4 @@
-"""The miniature model's world: flat shapes and creatures on plain backgrounds."""
+"""The miniature model's subjects: flat shapes and creatures on plain backgrounds."""
 
 import math
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ COLOURS: dict[str, Colour] = {
 
 
 def ring(corners: int, radii: tuple[float, ...] = (1.0,), turn: float = 0.0) -> Outline:
-    """Points around the origin, the first one on top, taking the radii in turn."""
+    """Returns points around the origin, the first one on top, taking the radii in turn."""
     polar = [(radii[i % len(radii)], math.tau * (i + turn) / corners) for i in range(corners)]
     return [(radius * math.sin(angle), -radius * math.cos(angle)) for radius, angle in polar]
 
@@ -51,19 +51,21 @@ TRIMS: dict[str, list[tuple[str, float, float, float]]] = {
 
 
 class Canvas:
-    """Draws around one centre. Positions and sizes are fractions of the picture."""
+    """Draws around one centre. Positions and sizes are fractions of the image."""
 
     def __init__(self, background: Colour, x: float = 0.5, y: float = 0.5, radius: float = 0.3) -> None:
         side = SIZE * OVERSAMPLE
         self._image = Image.new("RGB", (side, side), background)
-        self._x, self._y, self._radius = x * side, y * side, radius * side
+        self._x = x * side
+        self._y = y * side
+        self._radius = radius * side
 
     def shape(self, name: str, colour: Colour, x: float = 0.0, y: float = 0.0, radius: float = 1.0) -> None:
         points = [(x + radius * dx, y + radius * dy) for dx, dy in SHAPES[name]]
         pixels = [(self._x + self._radius * px, self._y + self._radius * py) for px, py in points]
         ImageDraw.Draw(self._image).polygon(pixels, fill=colour)
 
-    def picture(self) -> Image.Image:
+    def image(self) -> Image.Image:
         return self._image.reduce(OVERSAMPLE)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from PIL import Image
 
-from dreamtune.data.examples import in_threads
 from dreamtune.data.sheets import spaced
+from dreamtune.data.threads import in_threads
 from dreamtune.run.folder import RunFolder
 
 MAX_STEPS = 8

@@ -8,8 +8,9 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.plan import Plan
 from dreamtune.settings import Resolved, Settings
-from dreamtune.settings.file import RATES, without_rivals
+from dreamtune.settings.overrides import LEARNING_RATES
 from dreamtune.settings.presets import PLAIN
+from dreamtune.settings.rivals import without_rivals
 
 if TYPE_CHECKING:
     from dreamtune.distributed.world import World
@@ -65,7 +66,7 @@ def _still_fitting(given: Settings, stored: Stored) -> dict[str, Any]:
     """The run's defaults, without the learning rates if they followed from something that the command changes."""
     if given.lr in (None, stored.values.get("lr")) and given.optimizer == stored.values.get("optimizer"):
         return stored.defaults
-    return {name: value for name, value in stored.defaults.items() if name not in RATES}
+    return {name: value for name, value in stored.defaults.items() if name not in LEARNING_RATES}
 
 
 def _as_before(

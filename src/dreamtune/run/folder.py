@@ -17,7 +17,8 @@ from dreamtune.files.records import read_versioned
 from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, STATE_FILE, Format
 from dreamtune.run.layout import Files
 from dreamtune.settings import Resolved
-from dreamtune.settings.file import EARLIER_DEFAULTS, SETTINGS_FILE, read_settings
+from dreamtune.settings.file import SETTINGS_FILE, read_settings
+from dreamtune.settings.migration import EARLIER_DEFAULTS
 
 FORMAT = 4
 IDENTITY_FILE = "run.json"

@@ -101,5 +101,5 @@ def _write_images(folder: Path) -> Path:
     for background in ("blue", "white", "pink", "orange"):
         canvas = Canvas(COLOURS[background])
         CHARACTER.draw(canvas)
-        canvas.picture().save(folder / f"{background}.png")
+        canvas.image().save(folder / f"{background}.png")
     return folder

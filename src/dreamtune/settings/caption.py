@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.settings.groups import DATA, HARDWARE, MODEL, OUTPUT
 from dreamtune.settings.options import option
-from dreamtune.settings.shared import DATA, HARDWARE, MODEL, OUTPUT, HardwareSettings
+from dreamtune.settings.shared import HardwareSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,15 +11,17 @@ from dreamtune.settings.train import Settings
 
 
 def native_command(settings: Settings) -> str:
-    words, plain = ["dreamtune", "train"], settings.to_mapping()
+    """Returns the `dreamtune train` command for these settings, quoted for this system's shell."""
+    words = ["dreamtune", "train"]
+    values = settings.to_mapping()
     if settings.concepts or settings.previews:  # tables have no flags
-        words += ["--config", str(Path(plain["output"], SETTINGS_FILE))]
+        words += ["--config", str(Path(values["output"], SETTINGS_FILE))]
     else:
-        words.append(plain.pop("data"))
-        for name, value in plain.items():
+        words.append(values.pop("data"))
+        for name, value in values.items():
             if getattr(settings, name) != getattr(Settings, name):
-                values = value if isinstance(value, list) else [value]
-                words += [_word(name, item) for item in values]
+                items = value if isinstance(value, list) else [value]
+                words += [_word(name, item) for item in items]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 

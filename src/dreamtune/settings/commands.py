@@ -1,12 +1,14 @@
-"""The options of the commands other than `train`."""
+"""The options of `check`, `sample` and `convert`."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.settings.concept import Concept
+from dreamtune.settings.groups import GENERATION, MODEL, OUTPUT
 from dreamtune.settings.options import option
-from dreamtune.settings.shared import MODEL, OUTPUT, PICTURE, Concept, MemorySettings, ModelChoice, SamplingOptions
+from dreamtune.settings.shared import MemorySettings, ModelChoice, SamplingOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,13 +31,14 @@ class Selection(ModelChoice):
 
 @dataclass(frozen=True, kw_only=True)
 class SampleSettings(MemorySettings, SamplingOptions, Selection):
-    prompt: tuple[str, ...] = option((), PICTURE, "What to draw. Repeatable.")
+    prompt: tuple[str, ...] = option((), GENERATION, "What to generate. Repeatable.")
     output: Path | None = option(None, OUTPUT, "Folder for the PNGs. Default: the run's samples folder, or samples.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.source or not self.prompt:
-            raise DreamtuneError('Say what to draw, and with what: dreamtune sample RUN --prompt "a photo of sks dog"')
+            example = 'dreamtune sample RUN --prompt "a photo of sks dog"'
+            raise DreamtuneError(f"Say what to generate, and with what: {example}")
 
 
 @dataclass(frozen=True, kw_only=True)

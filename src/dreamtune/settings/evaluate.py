@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.settings.groups import GENERATION, MODEL, OUTPUT
 from dreamtune.settings.options import option
-from dreamtune.settings.shared import MODEL, OUTPUT, PICTURE, MemorySettings, SamplingOptions
+from dreamtune.settings.shared import MemorySettings, SamplingOptions
 
 NO_MODEL = "none"
 
@@ -16,10 +17,10 @@ class EvaluateSettings(MemorySettings, SamplingOptions):
     checkpoint: tuple[int, ...] = option((), MODEL, "Score only the checkpoint of this step. Repeatable.")
     dino_model: str = option("facebook/dinov2-small", MODEL, "Judges likeness: a Hub id, a folder, or none.")
     clip_model: str = option("openai/clip-vit-base-patch32", MODEL, "Judges prompt following. The same choices.")
-    prompt: tuple[str, ...] = option((), PICTURE, "Repeatable. Default: four, made from the run's own.")
-    count: int = option(4, PICTURE, "Images of each prompt.", least=1)
-    identifier: str | None = option(None, PICTURE, "A word to hide from CLIP. Default: the run's token or trigger.")
-    current_images: bool = option(False, PICTURE, "Compare with the images as they are now, even if they changed.")
+    prompt: tuple[str, ...] = option((), GENERATION, "Repeatable. Default: four, made from the run's own.")
+    count: int = option(4, GENERATION, "Images of each prompt.", least=1)
+    identifier: str | None = option(None, GENERATION, "A word to hide from CLIP. Default: the run's token or trigger.")
+    current_images: bool = option(False, GENERATION, "Compare with the images as they are now, even if they changed.")
     keep: Literal["best", "last"] | None = option(
         None, OUTPUT, "Make the recommended checkpoint the run's result, or the last step again."
     )

@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Literal
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.settings.groups import ADAPTER, MODEL
 from dreamtune.settings.options import Options, option
-from dreamtune.settings.shared import ADAPTER, MODEL
 
 Layers = Literal["cross-attention", "attention", "attention-geglu", "transformer", "all"]  # each holds the last
 PresetName = Literal["object", "person", "character", "style", "plain"]
 
-ANY, LOW_RANK, CONVOLUTIONS = "method=lora|dora|lokr", "method=lora|dora", "layers=all"
-TEXT = "train_text_encoder"
+# What options need, as `Option.needs` spells it.
+ANY_ADAPTER = "method=lora|dora|lokr"
+LOW_RANK = "method=lora|dora"
+CONVOLUTIONS = "layers=all"
+TRAINS_TEXT = "train_text_encoder"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +26,7 @@ class Method(Options):
         MODEL,
         "What the images show. It sets rank, layers, learning rate, schedule and length. Default: object.",
         free=True,
-        needs=ANY,
+        needs=ANY_ADAPTER,
         neutral="plain",
     )
     method: Literal["lora", "dora", "lokr", "embedding", "full"] = option(
@@ -33,24 +36,26 @@ class Method(Options):
         None,
         MODEL,
         "Train the text encoder too (both of SDXL's). Default: from the preset.",
-        needs=f"{ANY}|full",
+        needs=f"{ANY_ADAPTER}|full",
         neutral=False,
     )
-    freeze_unet: bool = option(False, MODEL, "Train the text encoder alone.", needs=TEXT)
+    freeze_unet: bool = option(False, MODEL, "Train the text encoder alone.", needs=TRAINS_TEXT)
 
     rank: int | None = option(
-        None, ADAPTER, "Width of the adapter. Default: from the preset.", least=1, below=10**6, needs=ANY
+        None, ADAPTER, "Width of the adapter. Default: from the preset.", least=1, below=10**6, needs=ANY_ADAPTER
     )
-    alpha: float | None = option(None, ADAPTER, "It acts at alpha / rank. Default: half the rank.", above=0, needs=ANY)
+    alpha: float | None = option(
+        None, ADAPTER, "It acts at alpha / rank. Default: half the rank.", above=0, needs=ANY_ADAPTER
+    )
     layers: Layers | None = option(
         None,
         ADAPTER,
         "transformer adds feed-forward and projection layers; all, convolutions too. Default: from the preset.",
-        needs=ANY,
+        needs=ANY_ADAPTER,
         neutral="attention",
     )
-    only_layers: tuple[str, ...] = option((), ADAPTER, "Of those, the ones that match. Repeatable.", needs=ANY)
-    skip_layers: tuple[str, ...] = option((), ADAPTER, "Leave out those that match. Repeatable.", needs=ANY)
+    only_layers: tuple[str, ...] = option((), ADAPTER, "Of those, the ones that match. Repeatable.", needs=ANY_ADAPTER)
+    skip_layers: tuple[str, ...] = option((), ADAPTER, "Leave out those that match. Repeatable.", needs=ANY_ADAPTER)
     conv_rank: int | None = option(
         None, ADAPTER, "Of 3x3 convolutions. Default: the rank.", least=1, below=10**6, needs=CONVOLUTIONS
     )
@@ -63,15 +68,21 @@ class Method(Options):
     lora_init: Literal["normal", "uniform"] | None = option(
         None, ADAPTER, "As diffusers starts it, or kohya. Default: uniform.", needs=LOW_RANK, neutral="normal"
     )
-    start_from: tuple[Path, ...] = option((), ADAPTER, "Go on from this file, in any layout.", free=True, needs=ANY)
-    dropout: float = option(0.0, ADAPTER, "Of the adapter's inner values.", least=0, below=1, needs=ANY)
-    rank_dropout: float = option(0.0, ADAPTER, "Of its ranks, for a whole image.", least=0, below=1, needs=ANY)
-    module_dropout: float = option(0.0, ADAPTER, "Of its layers, for a whole image.", least=0, below=1, needs=ANY)
+    start_from: tuple[Path, ...] = option(
+        (), ADAPTER, "Go on from this file, in any layout.", free=True, needs=ANY_ADAPTER
+    )
+    dropout: float = option(0.0, ADAPTER, "Of the adapter's inner values.", least=0, below=1, needs=ANY_ADAPTER)
+    rank_dropout: float = option(0.0, ADAPTER, "Of its ranks, for a whole image.", least=0, below=1, needs=ANY_ADAPTER)
+    module_dropout: float = option(
+        0.0, ADAPTER, "Of its layers, for a whole image.", least=0, below=1, needs=ANY_ADAPTER
+    )
     max_weight_norm: float | None = option(
-        None, ADAPTER, "Shrink a layer's change whenever its norm passes this.", above=0, needs=ANY
+        None, ADAPTER, "Shrink a layer's change whenever its norm passes this.", above=0, needs=ANY_ADAPTER
     )
 
-    token: str | None = option(None, ADAPTER, "Learn this as a new word, as in <my-dog>.", needs=f"{ANY}|embedding")
+    token: str | None = option(
+        None, ADAPTER, "Learn this as a new word, as in <my-dog>.", needs=f"{ANY_ADAPTER}|embedding"
+    )
     token_init: str | None = option(
         None, ADAPTER, "Words whose meaning it starts with. Default: its own spelling.", needs="token"
     )

@@ -6,13 +6,17 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.settings.method import LOW_RANK, TEXT
+from dreamtune.settings.groups import LOSS, OPTIMIZER
+from dreamtune.settings.method import LOW_RANK, TRAINS_TEXT
 from dreamtune.settings.options import Options, option
-from dreamtune.settings.shared import LOSS, OPTIMIZER
 
 Schedule = Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial", "piecewise"]
 
-ADAMS, HUBER = "optimizer=adamw|adamw8bit|prodigy", "loss=huber|smooth_l1"
+# What options need, as `Option.needs` spells it.
+ADAMS = "optimizer=adamw|adamw8bit|prodigy"
+HUBER = "loss=huber|smooth_l1"
+
+SCHEDULE_POINT = re.compile(r"\s*(\d+):(\d+\.?\d*(e-?\d+)?)\s*")
 MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16, "lion": 4, "adafactor": 2}  # for each trained parameter
 
 
@@ -20,15 +24,22 @@ MOMENT_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16, "lion": 4, "adafactor
 class Optimization(Options):
     lr: float | None = option(None, OPTIMIZER, "Learning rate. Default: from the preset or method.", above=0)
     text_encoder_lr: float | None = option(
-        None, OPTIMIZER, "Default: a fifth of the learning rate; with --method full, all of it.", above=0, needs=TEXT
+        None,
+        OPTIMIZER,
+        "Default: a fifth of the learning rate; with --method full, all of it.",
+        above=0,
+        needs=TRAINS_TEXT,
     )
     token_lr: float | None = option(None, OPTIMIZER, "Of a new token beside an adapter.", above=0, needs="token")
     text_encoder_steps: int | None = option(
-        None, OPTIMIZER, "The text encoder and a new token learn only this long.", least=1, needs=f"{TEXT}|token"
+        None, OPTIMIZER, "The text encoder and a new token learn only this long.", least=1, needs=f"{TRAINS_TEXT}|token"
     )
     lora_plus: float = option(1.0, OPTIMIZER, "The up matrices learn this many times faster.", above=0, needs=LOW_RANK)
     schedule: Schedule | None = option(
-        None, OPTIMIZER, "How the rate moves after the warm-up. Default: cosine for an adapter.", neutral="constant"
+        None,
+        OPTIMIZER,
+        "How the learning rate moves after the warm-up. Default: cosine for an adapter.",
+        neutral="constant",
     )
     restart_at: tuple[int, ...] = option(
         (),
@@ -37,15 +48,18 @@ class Optimization(Options):
         free=True,
         needs="schedule=cosine",
     )
-    warmup_steps: int = option(0, OPTIMIZER, "Steps over which the rate rises from zero.", least=0)
+    warmup_steps: int = option(0, OPTIMIZER, "Steps over which the learning rate rises from zero.", least=0)
     warmup_share: float = option(0.0, OPTIMIZER, "The same as a share of all steps.", least=0, below=1)
     schedule_cycles: int = option(1, OPTIMIZER, "Number of cycles.", least=1, needs="schedule=cosine_with_restarts")
     schedule_power: float = option(1.0, OPTIMIZER, "The exponent.", above=0, needs="schedule=polynomial")
     schedule_points: str = option(
-        "0:1", OPTIMIZER, "STEP:SHARE of the rate, joined by straight lines: 0:0,100:1.", needs="schedule=piecewise"
+        "0:1",
+        OPTIMIZER,
+        "STEP:SHARE of the learning rate, joined by straight lines: 0:0,100:1.",
+        needs="schedule=piecewise",
     )
     optimizer: Literal["adamw", "adamw8bit", "prodigy", "lion", "adafactor"] = option(
-        "adamw", OPTIMIZER, "adamw8bit keeps its moments in 8 bits. prodigy finds its own rate."
+        "adamw", OPTIMIZER, "adamw8bit keeps its moments in 8 bits. prodigy finds its own learning rate."
     )
     optimizer_arg: tuple[str, ...] = option(
         (),
@@ -57,7 +71,7 @@ class Optimization(Options):
     beta2: float = option(0.999, OPTIMIZER, "Decay of the second moment.", least=0, below=1, needs=ADAMS)
     epsilon: float = option(1e-8, OPTIMIZER, "Added to the denominator.", above=0, needs=ADAMS)
     weight_decay: float = option(0.01, OPTIMIZER, "Applies to every trained weight.", least=0)
-    text_encoder_weight_decay: float | None = option(None, OPTIMIZER, "Default: the same.", least=0, needs=TEXT)
+    text_encoder_weight_decay: float | None = option(None, OPTIMIZER, "Default: the same.", least=0, needs=TRAINS_TEXT)
     max_grad_norm: float = option(1.0, OPTIMIZER, "Clip the gradient to this length; 0 does not clip.", least=0)
     ema: bool = option(False, OPTIMIZER, "Make a moving average of the weights the result.")
     ema_style: Literal["diffusers", "ldm"] = option(
@@ -81,7 +95,8 @@ class Optimization(Options):
     input_perturbation: float = option(0.0, LOSS, "Add this much noise that the target leaves out.", least=0)
 
     def points(self) -> list[tuple[int, float]]:
-        matches = [re.fullmatch(r"\s*(\d+):(\d+\.?\d*(e-?\d+)?)\s*", word) for word in self.schedule_points.split(",")]
+        """Returns the piecewise schedule's steps in order, each with its share of the learning rate."""
+        matches = [SCHEDULE_POINT.fullmatch(word) for word in self.schedule_points.split(",")]
         if not all(matches):
             raise DreamtuneError(f"--schedule-points must look like 0:0,100:1,500:0.1, not {self.schedule_points!r}.")
         return sorted((int(match[1]), float(match[2])) for match in matches if match)
@@ -91,9 +106,11 @@ class Optimization(Options):
 
 
 def named_value(word: str, flag: str) -> tuple[str, Any]:
-    """Of NAME=VALUE, where the value is a Python literal."""
+    """Returns the name and the value of NAME=VALUE, where the value is a Python literal."""
     name, _, text = word.partition("=")
+    if text in ("true", "false"):
+        text = text.capitalize()
     try:
-        return name.strip(), ast.literal_eval({"true": "True", "false": "False"}.get(text, text).strip())
+        return name.strip(), ast.literal_eval(text.strip())
     except (ValueError, SyntaxError) as error:
         raise DreamtuneError(f"{flag} must look like d_coef=2 or betas=(0.9,0.99), not {word!r}.") from error

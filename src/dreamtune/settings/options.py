@@ -5,30 +5,18 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields
 from difflib import get_close_matches
-from numbers import Integral, Real
-from os import PathLike, fspath
-from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, Self, TypeVar, Union, get_args, get_origin
+from typing import Any, Self, TypeVar
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.files import user_path
-from dreamtune.files.text import check_utf8
+from dreamtune.settings.values import to_declared, to_storable
 
 Part = TypeVar("Part", bound="Options")
-
-KINDS: dict[type, tuple[Any, str]] = {
-    bool: (bool, "true or false"),
-    int: (Integral, "a whole number"),
-    float: (Real, "a number"),
-    str: (str, "text"),
-    Path: (str, "a path"),
-    dict: (Mapping, "a list of tables"),
-}
 
 
 @dataclass(frozen=True)
 class Option:
+    """What is declared of an option besides its name, type and default."""
+
     group: str
     help: str
     least: float = -math.inf
@@ -36,21 +24,42 @@ class Option:
     below: float = math.inf
     free: bool = False  # may change while a run stays the same run
     needs: str = ""  # "name", "name|other" or "name=value|other": that without which this option does nothing
-    neutral: Any = (
-        None  # of an option that a recipe fills in: its value where it does not apply, which asks for nothing
-    )
+    # Of an option that a recipe fills in: its value where it does not apply, which asks for nothing.
+    neutral: Any = None
 
     def applies(self, values: Mapping[str, Any]) -> bool:
-        names, _, wanted = self.needs.partition("=")
-        found = [values.get(name) for name in names.split("|")]
-        return not names or any(x in wanted.split("|") if wanted else x not in (None, False, ()) for x in found)
+        """Whether `values` hold what this option needs."""
+        if not self.needs:
+            return True
+        names, choices = self._needs()
+        if choices:
+            return any(values.get(name) in choices for name in names)
+        return any(values.get(name) not in (None, False, ()) for name in names)
 
     def needed(self) -> str:
-        names, _, wanted = self.needs.partition("=")
-        return f"{' or '.join(map(flag, names.split('|')))} {wanted.replace('|', ' or ')}".strip()
+        """Returns what this option needs in words, such as "--method lora or dora"."""
+        names, choices = self._needs()
+        flags = " or ".join(flag(name) for name in names)
+        return f"{flags} {' or '.join(choices)}".strip()
+
+    def check_range(self, name: str, value: float) -> None:
+        if not math.isfinite(value):
+            raise DreamtuneError(f"{flag(name)} must be a finite number, not {value}.")
+        if value < self.least:
+            raise DreamtuneError(f"{flag(name)} must be at least {self.least}, not {value}.")
+        if value <= self.above:
+            raise DreamtuneError(f"{flag(name)} must be above {self.above}, not {value}.")
+        if value >= self.below:
+            raise DreamtuneError(f"{flag(name)} must be below {self.below}, not {value}.")
+
+    def _needs(self) -> tuple[list[str], list[str]]:
+        """Returns the options of which one is needed, and the values that will do. Without values, any will."""
+        names, _, choices = self.needs.partition("=")
+        return names.split("|"), choices.split("|") if choices else []
 
 
 def option(default: Any, group: str, help: str, **rules: Any) -> Any:
+    """Returns the dataclass field that declares an option. `rules` are the other fields of `Option`."""
     return field(default=default, metadata={"option": Option(group, help, **rules)})
 
 
@@ -70,50 +79,52 @@ class Options:
 
     def __post_init__(self) -> None:
         for declared, rules in self.declarations():
-            value = _typed(declared.name, getattr(self, declared.name), declared.type)
+            value = to_declared(flag(declared.name), getattr(self, declared.name), declared.type)
             if isinstance(value, int | float):
-                _check_range(declared.name, value, rules)
+                rules.check_range(declared.name, value)
             object.__setattr__(self, declared.name, value)
 
     def check_needs(self, excused: Collection[str] = ()) -> None:
+        """Refuses an option that is set while what it needs is not."""
         for name, needs in self.idle(vars(self)).items():
             if name not in excused:
                 raise DreamtuneError(f"{flag(name)} has no effect without {needs}.")
 
     def refuse(self, names: Collection[str], reason: str) -> None:
+        """Refuses any of these options that is not at its default. `reason` follows "has no effect"."""
         for name in names:
             if getattr(self, name) != getattr(type(self), name):
                 raise DreamtuneError(f"{flag(name)} has no effect {reason}.")
 
     @classmethod
     def idle(cls, values: Mapping[str, Any]) -> dict[str, str]:
-        """The options among `values` that would do nothing, each with the flags that it needs."""
-        known = {declared.name: declared.default for declared in fields(cls)} | dict(values)
+        """Returns the options among `values` that would do nothing, each with the flags that it needs."""
+        with_defaults = {declared.name: declared.default for declared in fields(cls)} | dict(values)
         return {
             declared.name: rules.needed()
             for declared, rules in cls.declarations()
-            if is_set(declared, known[declared.name]) and not rules.applies(known)
+            if is_set(declared, with_defaults[declared.name]) and not rules.applies(with_defaults)
         }
 
     def shaping(self) -> dict[str, Any]:
-        """The values that shape the result. Defaults are left out, so that adding an option changes no earlier run."""
-        plain = json.loads(json.dumps(self.to_mapping()))
+        """Returns the values that shape the result. Defaults are left out, so a new option changes no earlier run."""
+        as_stored = json.loads(json.dumps(self.to_mapping()))
         return {
-            declared.name: plain[declared.name]
+            declared.name: as_stored[declared.name]
             for declared, rules in self.declarations()
             if not rules.free and is_set(declared, getattr(self, declared.name))
         }
 
     def left_open(self) -> set[str]:
-        """The names of the options that are at their defaults."""
+        """Returns the names of the options that are at their defaults."""
         return {declared.name for declared in fields(self) if getattr(self, declared.name) == declared.default}
 
     def every_value(self) -> dict[str, Any]:
-        """As `to_mapping`, but with None for what is not set."""
+        """Returns what `to_mapping` does, with None for the options that it leaves out."""
         return dict.fromkeys(vars(self)) | self.to_mapping()
 
     def part(self, kind: type[Part], **changes: Any) -> Part:
-        """Those of these options that `kind` declares too."""
+        """Returns a `kind` made of those of these options that it declares too, and of `changes`."""
         return kind.from_mapping({declared.name: getattr(self, declared.name) for declared in fields(kind)} | changes)
 
     @classmethod
@@ -122,52 +133,15 @@ class Options:
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
+        """Returns the options with these values. An unknown name is refused, with the nearest known one."""
         names = [declared.name for declared in fields(cls)]
         for name in values:
             if name not in names:
-                hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, names, n=1))
+                similar = get_close_matches(name, names, n=1)
+                hint = f" Did you mean {similar[0]!r}?" if similar else ""
                 raise DreamtuneError(f"There is no setting named {name!r}.{hint}")
         return cls(**values)
 
     def to_mapping(self) -> dict[str, Any]:
-        """The values that are set, in types that TOML and JSON can hold."""
-        return dict(_plain(vars(self)))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items() if item is not None}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return str(value) if isinstance(value, Path) else value
-
-
-def _typed(name: str, value: Any, kind: Any) -> Any:
-    if get_origin(kind) in (UnionType, Union):
-        (kind,) = set(get_args(kind)) - {NoneType}
-        return None if value is None else _typed(name, value, kind)
-    if get_origin(kind) is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_typed(name, item, get_args(kind)[0]) for item in items)
-    if get_origin(kind) is Literal:
-        if value not in get_args(kind):
-            raise DreamtuneError(f"{flag(name)} must be one of {', '.join(get_args(kind))}, not {value!r}.")
-        return value
-    value, kind = fspath(value) if isinstance(value, PathLike) else value, get_origin(kind) or kind
-    accepted, words = KINDS[kind]
-    if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
-        raise DreamtuneError(f"{flag(name)} must be {words}, not {value!r}.")
-    if isinstance(value, str):
-        check_utf8(flag(name), value)
-    return user_path(value) if kind is Path else kind(value)
-
-
-def _check_range(name: str, value: float, rules: Option) -> None:
-    for holds, words in (
-        (math.isfinite(value), "a finite number"),
-        (value >= rules.least, f"at least {rules.least}"),
-        (value > rules.above, f"above {rules.above}"),
-        (value < rules.below, f"below {rules.below}"),
-    ):
-        if not holds:
-            raise DreamtuneError(f"{flag(name)} must be {words}, not {value}.")
+        """Returns the values that are not None, in types that TOML and JSON can hold."""
+        return dict(to_storable(vars(self)))

@@ -10,10 +10,10 @@ from typing import Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.settings import presets
+from dreamtune.settings.concept import Concept
 from dreamtune.settings.engines import ENGINES
 from dreamtune.settings.method import Layers
 from dreamtune.settings.optimization import Schedule
-from dreamtune.settings.shared import Concept
 from dreamtune.settings.train import Resolved, Settings
 
 TOKEN_LR = 5e-4

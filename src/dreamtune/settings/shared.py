@@ -1,47 +1,12 @@
-"""Sets of options that several commands have, or that one run has several of."""
+"""Sets of options that several commands have."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-from dreamtune.errors import DreamtuneError
+from dreamtune.settings.groups import GENERATION, HARDWARE, MODEL
 from dreamtune.settings.options import Options, option
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-Crop = Literal["bucket", "center", "random", "random-bucket"]
-Interpolation = Literal["lanczos", "bicubic", "bilinear", "hamming", "box", "area", "nearest"]
-
-GROUPS = (
-    DATA,
-    MODEL,
-    ADAPTER,
-    PICTURE,
-    LENGTH,
-    PRIOR,
-    CAPTIONS,
-    OPTIMIZER,
-    LOSS,
-    OUTPUT,
-    PREVIEWS,
-    FRAMING,
-    SELECTION,
-    HARDWARE,
-) = (
-    "Data",
-    "Model",
-    "Adapter and token",
-    "GeneratedImage",
-    "Length and batch",
-    "Prior preservation",
-    "Captions",
-    "Optimizer",
-    "Loss",
-    "Output",
-    "Previews",
-    "Size and crop",
-    "Choosing images and captions",
-    "Hardware",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,104 +44,18 @@ class ModelChoice(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Concept(Options):
-    """One set of images. Options that choose images and captions are free: runs compare what they choose."""
-
-    data: str = option("", DATA, "A folder of images, or a Hugging Face dataset by id or path.", free=True)
-    prompt: str | None = option(None, DATA, "The caption of every image that has none of its own.", free=True)
-    ignore_captions: bool = option(False, DATA, "Train every image on the prompt.", free=True, needs="prompt")
-    repeats: float = option(1.0, DATA, "How often an epoch shows each image.", above=0, below=100_000)
-    weight: float = option(1.0, DATA, "Weight of these images' loss.", least=0)
-    hold_out: int | None = option(
-        None, DATA, "Keep this many for the validation loss. Default: 5% of 50 or more, up to 32.", least=0, free=True
-    )
-
-    trigger: str | None = option(None, CAPTIONS, "A word to put before each caption that lacks it.", free=True)
-    caption_prefix: str = option("", CAPTIONS, "Text to put before every caption.", free=True)
-    caption_suffix: str = option("", CAPTIONS, "Text to put after every caption.", free=True)
-    caption_dropout: float = option(0.0, CAPTIONS, "How often an image is shown with no text.", least=0, below=1)
-    shuffle_tags: bool = option(False, CAPTIONS, "Put a caption's comma-separated tags in a new order each time.")
-    tag_dropout: float = option(0.0, CAPTIONS, "How often each tag is left out.", least=0, below=1)
-    keep_tags: int = option(
-        0, CAPTIONS, "Leading tags that stay in place, after the trigger.", least=0, needs="shuffle_tags|tag_dropout"
-    )
-
-    mask: Literal["none", "alpha", "files"] = option("none", LOSS, "Learn only what is opaque, or white in a mask.")
-    mask_dir: Path | None = option(
-        None, LOSS, "Masks named as the images. Default: NAME-masklabel.png beside each.", free=True, needs="mask=files"
-    )
-    unmasked_weight: float = option(
-        0.0, LOSS, "Weight of what the mask leaves out.", least=0, below=1, needs="mask=alpha|files"
-    )
-
-    class_prompt: str | None = option(None, PRIOR, 'Turns it on. The subject\'s kind: "a photo of a dog".')
-    class_images: int | None = option(
-        None, PRIOR, "How many; missing ones are generated. Default: 200.", least=1, needs="class_prompt"
-    )
-    class_dir: Path | None = option(
-        None, PRIOR, "Where class images are kept. Default: the cache.", free=True, needs="class_prompt"
-    )
-    prior_weight: float = option(1.0, PRIOR, "Weight of the class images' loss.", least=0, needs="class_prompt")
-
-    resolution: int | None = option(None, FRAMING, "Side of a square. Default: the model's own.", least=64, below=8193)
-    height: int | None = option(None, FRAMING, "Makes it an oblong, with --resolution as width.", least=64, below=8193)
-    crop: Crop = option("bucket", FRAMING, "Buckets keep each image's shape; center and random cut a square.")
-    flip: bool = option(False, FRAMING, "Mirror images half of the time.")
-    bucket_step: int | None = option(None, FRAMING, "Sides are multiples of this. Default: 64.", least=8)
-    bucket_min: int | None = option(None, FRAMING, "Shortest side. Default: half the resolution.", least=8)
-    bucket_max: int | None = option(None, FRAMING, "Longest side. Default: twice the resolution.", least=8, below=16385)
-    keep_small: bool = option(False, FRAMING, "Give small images small buckets instead of enlarging them.")
-    interpolation: Interpolation = option("lanczos", FRAMING, "The filter that resizes images.")
-    background: str = option("white", FRAMING, "What shows through transparency: a colour's name, or #rrggbb.")
-
-    max_images: int | None = option(None, SELECTION, "Use only this many, chosen by the seed.", least=1, free=True)
-    skip_subfolders: bool = option(False, SELECTION, "Use only the images directly in the folder.", free=True)
-    extension: tuple[str, ...] = option((), SELECTION, "Use only these kinds of image. Repeatable.", free=True)
-    caption_extension: str | None = option(None, SELECTION, "Prefer these side-cars to .txt and .caption.", free=True)
-    metadata: Path | None = option(None, SELECTION, "A table that alone names the images and captions.", free=True)
-    caption_column: str | None = option(None, SELECTION, "Default: text, caption or prompt.", free=True)
-    image_column: str | None = option(None, SELECTION, "The column of images, or of file names.", free=True)
-    dataset_config: str | None = option(None, SELECTION, "Configuration of a Hugging Face dataset.", free=True)
-    dataset_split: str = option("train", SELECTION, "Split of a Hugging Face dataset.", free=True)
-    dataset_dir: str | None = option(None, SELECTION, "Folder within a Hugging Face dataset.", free=True)
-    dataset_cache: Path | None = option(None, SELECTION, "Where Hugging Face datasets are unpacked.", free=True)
-
-    @property
-    def varies_tags(self) -> bool:
-        return self.shuffle_tags or self.tag_dropout > 0
-
-    def check(self) -> None:
-        from PIL import ImageColor
-
-        if not self.data:
-            raise DreamtuneError('Say what to train on: dreamtune train FOLDER --prompt "a photo of sks dog"')
-        # An empty prompt is more often an unset shell variable than a wish.
-        if self.prompt is not None and not self.prompt.strip() and not self.ignore_captions:
-            raise DreamtuneError("--prompt is empty. To train on empty captions, add --ignore-captions.")
-        if self.class_prompt is not None and not self.class_prompt.strip():
-            raise DreamtuneError("--class-prompt is empty.")
-        if self.trigger is not None and not self.trigger.strip():
-            raise DreamtuneError("--trigger is empty.")
-        try:
-            ImageColor.getrgb(self.background)
-        except ValueError as error:
-            raise DreamtuneError(
-                f"--background must be a colour's name or #rrggbb, not {self.background!r}."
-            ) from error
-        self.check_needs()
-
-
-@dataclass(frozen=True, kw_only=True)
 class SamplingOptions(Options):
-    negative_prompt: str = option("", PICTURE, "What to steer away from.")
-    count: int = option(1, PICTURE, "Images of each prompt.", least=1)
-    seed: int = option(0, PICTURE, "Of a prompt's first image; the next ones count up.", least=0, below=2**63)
-    steps: int = option(25, PICTURE, "Denoising steps.", least=1, below=1000)
-    guidance: float | None = option(None, PICTURE, "Default: 7.5, or 5 for SDXL.", least=0)
-    resolution: int | None = option(None, PICTURE, "Default: the run's or the model's.", least=64, below=8193)
-    height: int | None = option(None, PICTURE, "Makes it an oblong, with --resolution as width.", least=64, below=8193)
+    negative_prompt: str = option("", GENERATION, "What to steer away from.")
+    count: int = option(1, GENERATION, "Images of each prompt.", least=1)
+    seed: int = option(0, GENERATION, "Of a prompt's first image; the next ones count up.", least=0, below=2**63)
+    steps: int = option(25, GENERATION, "Denoising steps.", least=1, below=1000)
+    guidance: float | None = option(None, GENERATION, "Default: 7.5, or 5 for SDXL.", least=0)
+    resolution: int | None = option(None, GENERATION, "Default: the run's or the model's.", least=64, below=8193)
+    height: int | None = option(
+        None, GENERATION, "Makes it an oblong, with --resolution as width.", least=64, below=8193
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preview(SamplingOptions):
-    prompt: str = option("", PICTURE, "What to draw.")
+    prompt: str = option("", GENERATION, "What to generate.")

@@ -5,23 +5,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.settings.concept import Concept
 from dreamtune.settings.engines import EngineName
+from dreamtune.settings.groups import CAPTIONS, DATA, HARDWARE, LENGTH, MODEL, OUTPUT, PREVIEWS
 from dreamtune.settings.method import Layers, Method
 from dreamtune.settings.optimization import Optimization, Schedule
 from dreamtune.settings.options import option
-from dreamtune.settings.shared import (
-    CAPTIONS,
-    DATA,
-    HARDWARE,
-    LENGTH,
-    MODEL,
-    OUTPUT,
-    PREVIEWS,
-    Concept,
-    MemorySettings,
-    ModelChoice,
-    Preview,
-)
+from dreamtune.settings.shared import MemorySettings, ModelChoice, Preview
 
 Table = dict[str, Any]
 
@@ -44,7 +34,7 @@ class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
         1, LENGTH, "Images in each process's batch. It is split if it does not fit.", least=1, free=True
     )
     accumulate: int | None = option(None, LENGTH, "Batches in one step. Default: from the preset.", least=1, free=True)
-    seed: int = option(0, LENGTH, "Decides every random draw.", least=0, below=2**63)
+    seed: int = option(0, LENGTH, "Decides every random number.", least=0, below=2**63)
 
     name: str | None = option(None, OUTPUT, "Default: the data folder's name.", free=True)
     output: Path | None = option(None, OUTPUT, "The run folder. Default: runs/NAME.", free=True)
@@ -111,16 +101,17 @@ class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
         if self.max_timestep and self.min_timestep >= self.max_timestep:
             raise DreamtuneError("--min-timestep must be below --max-timestep.")
         self.check_method()
-        self.points()
+        self.points()  # these two raise if their text is malformed
         self.optimizer_arguments()
 
     def _implied(self) -> dict[str, Any]:
-        """What an adapter's other options take for granted, of that which a preset would decide."""
+        """Returns the values that a preset would decide, but that an adapter's other options take for granted."""
         if not self.has_adapter:
             return {}
         implied: dict[str, Any] = {}
-        tuned = self.text_encoder_lr or self.text_encoder_weight_decay is not None
-        if tuned or self.freeze_unet or (self.text_encoder_steps and not self.token):
+        has_text_options = self.text_encoder_lr or self.text_encoder_weight_decay is not None
+        limits_text_steps = self.text_encoder_steps and not self.token
+        if has_text_options or limits_text_steps or self.freeze_unet:
             implied["train_text_encoder"] = True
         if self.conv_rank or self.conv_alpha:
             implied["layers"] = "all"
@@ -129,33 +120,39 @@ class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
         return implied
 
     def each_concept(self) -> list[Concept]:
-        """What a table leaves out, it takes from the top level, unless that is there for other tables."""
+        """Returns the run's concepts. What a table leaves out, it takes from the top level."""
         if not self.concepts:
-            return [self.part(Concept, trigger=(self.token or None) if self.trigger is None else self.trigger)]
-        idle = [Concept.idle(vars(self) | table).keys() - table.keys() for table in self.concepts]
-        unused = set.intersection(*idle)
-        return [
-            self.part(Concept, **{name: getattr(Concept, name) for name in own - unused} | table)
-            for table, own in zip(self.concepts, idle, strict=True)
-        ]
+            trigger = self.trigger
+            if trigger is None and self.token:
+                trigger = self.token
+            return [self.part(Concept, trigger=trigger)]
+        # A top-level option that does nothing for one table may be meant for others. If it does nothing for any, it
+        # is passed on, to be refused.
+        idle_by_table = [Concept.idle(vars(self) | table).keys() - table.keys() for table in self.concepts]
+        idle_for_all = set.intersection(*idle_by_table)
+        concepts = []
+        for table, idle in zip(self.concepts, idle_by_table, strict=True):
+            defaults = {name: getattr(Concept, name) for name in idle - idle_for_all}
+            concepts.append(self.part(Concept, **(defaults | table)))
+        return concepts
 
     def each_preview(self) -> list[Preview]:
-        """The previews that the run may generate."""
+        """Returns the previews that the run may generate."""
         tables = [{"prompt": prompt, "count": self.sample_count} for prompt in self._prompts()] + [*self.previews]
-        usual = {"seed": self.seed, "resolution": self.resolution, "height": self.height}
-        return [Preview.from_mapping(usual | table) for table in tables]
+        inherited = {"seed": self.seed, "resolution": self.resolution, "height": self.height}
+        return [Preview.from_mapping(inherited | table) for table in tables]
 
     def _prompts(self) -> tuple[str, ...]:
         return self.sample_prompt
 
     @property
     def asks_for_previews(self) -> bool:
-        """Previews that were asked for are generated whatever they cost."""
+        """Whether any option asks for previews, which are then generated whatever they cost."""
         return any(getattr(self, name) for name in PREVIEW_OPTIONS)
 
     @property
     def encodes_text_live(self) -> bool:
-        """Text that learns, or that is new each time, cannot be cached."""
+        """Whether captions are encoded in the step. Text that learns, or is new each time, cannot be cached."""
         return self.learns_text or any(concept.varies_tags for concept in self.each_concept())
 
 

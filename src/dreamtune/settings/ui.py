@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.settings.groups import OUTPUT
 from dreamtune.settings.options import Options, option
-from dreamtune.settings.shared import OUTPUT
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,8 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from dreamtune.data.cache import Cache
-from dreamtune.data.examples import in_threads
 from dreamtune.data.samples import Sample, chunks
+from dreamtune.data.threads import in_threads
 from dreamtune.data.views import View
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest

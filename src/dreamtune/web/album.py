@@ -6,8 +6,9 @@ from pathlib import Path
 from PIL import ImageOps
 
 from dreamtune.data.captions import as_captions
-from dreamtune.data.dataset import DATASET_SUFFIXES, MOST_CAPTION_CHARACTERS
+from dreamtune.data.dataset import MAX_CAPTION_CHARACTERS
 from dreamtune.data.examples import Entry, inspect
+from dreamtune.data.finding import DATASET_SUFFIXES
 from dreamtune.data.folder import Folder
 from dreamtune.data.views import Framing
 from dreamtune.errors import DreamtuneError
@@ -53,8 +54,8 @@ class Album:
         image, (caption,) = Path(entry.name), as_captions(text)
         if reason := self.why_fixed(entry):
             raise DreamtuneError(reason)
-        if len(caption) > MOST_CAPTION_CHARACTERS:
-            raise DreamtuneError(f"A caption may have {MOST_CAPTION_CHARACTERS:,} characters at most.")
+        if len(caption) > MAX_CAPTION_CHARACTERS:
+            raise DreamtuneError(f"A caption may have {MAX_CAPTION_CHARACTERS:,} characters at most.")
         files = self._folder.side_cars(image) or [self._folder.new_side_car(image)]
         for file in filter(Path.exists, files):
             if as_captions(read_text(file)) != (self.captions[entry.name],):

@@ -9,8 +9,8 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from nicegui import ui
 
+from dreamtune.settings.groups import GROUPS
 from dreamtune.settings.options import Options
-from dreamtune.settings.shared import GROUPS
 from dreamtune.web.pages.widgets import FIELD, Problem, box
 
 FLAG = re.compile(r"(?<!\S)--([a-z][a-z\d-]*)")

@@ -13,12 +13,12 @@ from nicegui import events, run, ui
 from nicegui.elements.upload_files import FileUpload
 
 from dreamtune.data.examples import Entry
-from dreamtune.data.images import MOST_BYTES
+from dreamtune.data.images import MAX_IMAGE_BYTES
 from dreamtune.data.views import Framing
 from dreamtune.data.wording import completed
 from dreamtune.progress.wording import counted, listed
 from dreamtune.settings import Concept
-from dreamtune.settings.shared import FRAMING, SELECTION
+from dreamtune.settings.groups import FRAMING, SELECTION
 from dreamtune.web import uploads
 from dreamtune.web.album import Album, problem_with
 from dreamtune.web.file_routes import FileRoutes
@@ -40,7 +40,7 @@ class PhotoGrid:
         self._picker = Picker("Choose a folder of photos")
         with box("sources"):
             self._upload = ui.upload(
-                multiple=True, auto_upload=True, max_files=MOST_IN_A_DROP, max_file_size=MOST_BYTES
+                multiple=True, auto_upload=True, max_files=MOST_IN_A_DROP, max_file_size=MAX_IMAGE_BYTES
             )
             self._upload.on_multi_upload(self._receive).on_rejected(self._rejected).classes("drop")
             self._upload.on("failed", self._rejected, args=[])

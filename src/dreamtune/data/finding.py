@@ -1,0 +1,77 @@
+"""From what the user named as data, to its entries. No image is decoded."""
+
+from dataclasses import dataclass, field, replace
+
+from dreamtune.data.examples import Entry, Skipped
+from dreamtune.data.folder import Folder
+from dreamtune.data.images import EXTENSIONS
+from dreamtune.data.seeds import Stream, generator
+from dreamtune.errors import DreamtuneError
+from dreamtune.files import may_be_hub_id, user_path
+from dreamtune.progress.wording import listed
+from dreamtune.settings import Concept
+
+DATASET_SUFFIXES = {".parquet", ".arrow", ".tar"}
+FOLDER_OPTIONS = ("skip_subfolders", "extension", "caption_extension", "metadata")
+
+
+@dataclass(frozen=True)
+class Found:
+    entries: list[Entry]
+    skipped: list[Skipped] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def find(concept: Concept, seed: int) -> Found:
+    """Returns the concept's entries. With `--max-images`, the seed chooses among them."""
+    found = _find_all(concept)
+    if not found.entries and not any(item.broken for item in found.skipped):
+        kinds = ", ".join(concept.extension or sorted(EXTENSIONS))
+        raise DreamtuneError(f"There are no images in {concept.data}. These count as images: {kinds}.")
+    chosen = generator(seed, Stream.SUBSET).permutation(len(found.entries))[: concept.max_images]
+    return replace(found, entries=[found.entries[index] for index in sorted(chosen)])
+
+
+def _find_all(concept: Concept) -> Found:
+    path = user_path(concept.data)
+    if path.is_dir():
+        folder = Folder(path / (concept.dataset_dir or ""), concept)
+        if folder.images or not any(file.suffix in DATASET_SUFFIXES for file in folder.files):
+            return _in_folder(folder, concept)
+    elif path.exists() and path.suffix != ".parquet":
+        raise DreamtuneError(f"{path} is a file. Give the folder that holds the images.")
+    elif not path.exists() and not may_be_hub_id(concept.data):
+        raise DreamtuneError(f"There is no folder {path.absolute()}.")
+    return _in_hugging_face_dataset(concept)
+
+
+def _in_hugging_face_dataset(concept: Concept) -> Found:
+    refused = list(FOLDER_OPTIONS)
+    if concept.mask == "files":
+        refused.append("mask")
+    concept.refuse(refused, f"on {concept.data}, which is no folder of images")
+    from dreamtune.data.hugging_face import dataset_entries
+
+    entries, notes = dataset_entries(concept)
+    return Found(entries, notes=notes)
+
+
+def _in_folder(folder: Folder, concept: Concept) -> Found:
+    concept.refuse(["dataset_config"], f"on {concept.data}, which is no Hugging Face dataset")
+    if concept.ignore_captions:
+        return Found(folder.entries(), folder.skipped())
+    entries = folder.captioned_entries()
+    strays: set[str] = set()
+    if not any(entry.captions for entry in entries):
+        # With only these at hand, falling back on the prompt would train on text that the user did not mean.
+        strays = {str(path) for path in folder.stray_captions()}
+    skipped = [_as_broken(item) if item.name in strays else item for item in folder.skipped()]
+    notes = []
+    if shared := [str(path) for path in folder.shared_side_cars()]:
+        notes.append(f"The caption of several images:{listed(shared, most=5)}")
+    return Found(entries, skipped, notes)
+
+
+def _as_broken(stray: Skipped) -> Skipped:
+    reason = f"{stray.reason}; no image has a caption. If that is meant, add --ignore-captions"
+    return Skipped(stray.name, reason, broken=True)

@@ -1,0 +1,18 @@
+"""Brings the settings that earlier releases stored up to today's format."""
+
+from typing import Any
+
+from dreamtune.settings.presets import PLAIN
+from dreamtune.settings.rivals import without_rivals
+
+FORMAT = 3
+# By format: what its release did where a run left these open.
+EARLIER_DEFAULTS: dict[int, dict[str, Any]] = {
+    1: {"preset": PLAIN, "no_previews": True, "hold_out": 0, "max_tokens": 75},
+    2: {"preset": PLAIN, "no_previews": True},
+}
+
+
+def migrate(values: dict[str, Any], version: int) -> dict[str, Any]:
+    """Returns the values that mean today what these meant in a file of that format."""
+    return without_rivals(EARLIER_DEFAULTS.get(version, {}), values) | values
