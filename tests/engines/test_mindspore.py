@@ -114,9 +114,9 @@ def test_ten_steps_of_a_full_fine_tune_match_the_torch_engine(both, small, monke
 
 
 def test_masks_a_huber_loss_dropout_and_adapted_convolutions_match_too(both, photos):
-    picture = Image.open(photos / "0.png")
-    picture.putalpha(Image.linear_gradient("L").resize(picture.size))
-    picture.save(photos / "0.png")
+    image = Image.open(photos / "0.png")
+    image.putalpha(Image.linear_gradient("L").resize(image.size))
+    image.save(photos / "0.png")
     expected, found = both(layers="all", loss="huber", mask="alpha", dropout=0.1, rank_dropout=0.2)
     assert difference(found, expected) < EXACT
 
@@ -171,7 +171,7 @@ def test_a_run_with_8_bit_moments_stays_with_the_torch_engine(train, small, monk
 
 
 def test_an_old_command_trains_in_fp16_stops_resumes_and_leaves_only_its_lora(small, photos, tmp_path):
-    rows = [json.dumps({"file_name": f"{number}.png", "text": f"picture {number}"}) for number in range(4)]
+    rows = [json.dumps({"file_name": f"{number}.png", "text": f"image {number}"}) for number in range(4)]
     (photos / "metadata.jsonl").write_text("\n".join(rows))
     (temporary := tmp_path / "temporary").mkdir()
     words = shlex.split(

@@ -53,7 +53,7 @@ def test_leaner_plans_train_the_same(train, force, changes, precision):
     assert "micro_batch" in changes or identical(result(lean), result(roomy))
 
 
-def test_previews_decoded_in_strips_show_the_same_picture(train, force):
+def test_previews_decoded_in_strips_show_the_same_image(train, force):
     options = {"sample_prompt": "a red circle on blue", "steps": 1, "resolution": 128}
     whole = Image.open(train(output="whole", **options) / "samples/step-000001-1.png")
     force(decode_in_strips=True)

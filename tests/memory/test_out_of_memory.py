@@ -133,7 +133,7 @@ def test_other_faults_of_the_card_are_not_taken_for_it(train, listener, monkeypa
     assert "ran out" not in listener.said
 
 
-FAILING_FOLLOWER = """
+FAILING_OTHER_PROCESS = """
 import torch
 from dreamtune.training.step import Step
 accumulate = Step.accumulate
@@ -146,8 +146,8 @@ Step.accumulate = failing
 
 
 @pytest.mark.slow
-def test_the_leader_saves_when_another_process_runs_out(train, tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(FAILING_FOLLOWER)
+def test_the_main_process_saves_when_another_process_runs_out(train, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(FAILING_OTHER_PROCESS)
     monkeypatch.syspath_prepend(tmp_path)  # the other processes are started with this path
     with pytest.raises(DreamtuneError, match=r"ran out of memory\. Go on with --memory-gb"):
         train(processes=2, steps=5)

@@ -23,7 +23,7 @@ def on_simulated(card, program):
 
 
 @pytest.mark.slow
-def test_the_simulated_card_trains_resumes_and_draws_as_the_cpu_does(train, photos, tmp_path):
+def test_the_simulated_card_trains_resumes_and_samples_as_the_cpu_does(train, photos, tmp_path):
     options = {"prompt": PROMPT, "model": "miniature", "lr": 1e-3, "precision": "fp32", "ema": True, "steps": 4}
     options |= {"train_text_encoder": True, "class_prompt": "a dog", "class_images": 1, "class_dir": "dogs"}
     options |= {"method": "dora", "token": "<a>", "dropout": 0.1, "max_weight_norm": 0.01, "validate_every": 2}
@@ -32,7 +32,7 @@ def test_the_simulated_card_trains_resumes_and_draws_as_the_cpu_does(train, phot
 import dreamtune, pytest, torch
 for steps in (2, 4):
     dreamtune.train("photos", output="npu", **{options!r} | dict(steps=steps))
-dreamtune.sample("npu", prompt="a dog", steps=2, precision="fp32", output="drawn")
+dreamtune.sample("npu", prompt="a dog", steps=2, precision="fp32", output="sampled")
 dreamtune.train("photos", prompt="a dog", model="miniature", method="full", steps=2, output="full")
 dreamtune.doctor()
 with pytest.raises(RuntimeError, match="mixes"):
@@ -45,8 +45,8 @@ with pytest.raises(RuntimeError, match="mixes"):
     expected = train(**options)
     assert relative_error(losses(tmp_path / "npu"), losses(expected)) < 1e-4
     assert relative_error(result(tmp_path / "npu").values(), result(expected).values()) < 1e-3
-    for drawn in ("npu/samples/step-000004-1.png", "drawn/0001.png"):
-        assert distance(Image.open(drawn), Image.open(expected / "samples/step-000004-1.png")) < 1
+    for image in ("npu/samples/step-000004-1.png", "sampled/0001.png"):
+        assert distance(Image.open(image), Image.open(expected / "samples/step-000004-1.png")) < 1
 
 
 @pytest.mark.slow
@@ -101,7 +101,7 @@ def test_each_process_takes_its_own_card(monkeypatch, name, place, expected):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     try:
-        found = str(device._own_device(Settings(data="-", device=name).device, World(0, 8, *place)))
+        found = str(device._device_of_process(Settings(data="-", device=name).device, World(0, 8, *place)))
     except DreamtuneError as error:
         found = str(error)
     assert expected in found

@@ -77,7 +77,8 @@ class Estimate:
         rank = settings.rank or 0
         parameters = rank * self.footprint.lora_width(text=settings.train_text_encoder)
         if settings.layers == "all":
-            parameters += (settings.conv_rank or rank) * self.footprint.convolution_width()
+            conv_rank = settings.conv_rank or rank
+            parameters += conv_rank * self.footprint.convolution_width()
         if settings.method == "lokr":  # it is never larger than its whole inner matrices
             factor = settings.lokr_factor or ASSUMED_LOKR_FACTOR
             return min(parameters, sum(self._parameters.values()) // factor**2)

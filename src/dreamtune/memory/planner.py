@@ -107,8 +107,10 @@ class Planner:
             time *= SPEED_UP_FACTOR
         if plan.sharded:
             time += SHARDING_TIME
-        if plan.offload:
-            time += FULL_OFFLOAD_TIME if self._full else ADAPTER_OFFLOAD_TIME
+        if plan.offload and self._full:
+            time += FULL_OFFLOAD_TIME
+        elif plan.offload:
+            time += ADAPTER_OFFLOAD_TIME
         if not plan.previews:
             time *= NO_PREVIEWS_FACTOR
         return time

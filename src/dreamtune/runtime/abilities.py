@@ -10,10 +10,10 @@ class Abilities:
     collectives: str = "gloo"  # the library that adds up gradients; Gloo stands in where PyTorch lacks it
     channels_last: bool = False
     fused_adamw: bool = False  # with the loss scale and the skip on the device
-    eight_bit: bool = False
+    eight_bit: bool = False  # bitsandbytes' 8-bit AdamW
     own_memory: bool = False  # which can be measured, capped, and spared by offloading
     queued_copies: bool = False  # from and to pinned memory, without waiting for the device
-    graphs: bool = False
+    graphs: bool = False  # CUDA graphs
     weights_in_one_block: bool = False  # views of one allocation serve as weights, and leave no gaps
 
 
@@ -31,5 +31,6 @@ ABILITIES = {
 
 
 def abilities(device: torch.device) -> Abilities:
-    """PyTorch calls AMD's cards cuda too."""
-    return ABILITIES.get("rocm" if device.type == "cuda" and torch.version.hip else device.type, Abilities())
+    if device.type == "cuda" and torch.version.hip:  # PyTorch calls AMD's cards cuda too
+        return ABILITIES["rocm"]
+    return ABILITIES.get(device.type, Abilities())

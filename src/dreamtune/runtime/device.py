@@ -26,18 +26,20 @@ FP16_UNSAFE_CARDS = re.compile(r"GTX 16\d\d|\bT(400|500|550|600|1000|1200|2000)\
 
 @dataclass(frozen=True)
 class Runtime:
+    """This process's device, the precision that it computes in, and the processes that it works with."""
+
     device: torch.device
     precision: Precision
     world: World = ALONE
 
     @classmethod
     def choose(cls, settings: HardwareSettings, world: World = ALONE) -> "Runtime":
-        device = _own_device(settings.device, world)
+        device = _device_of_process(settings.device, world)
         if abilities(device).own_memory:
             torch.get_device_module(device).set_device(device)
         fastest = _fastest_safe(device)
         runtime = cls(device, fastest if settings.precision == "auto" else settings.precision, world)
-        if runtime.precision == "bf16" != fastest and runtime.can.own_memory:
+        if runtime.precision == "bf16" and fastest != "bf16" and runtime.can.own_memory:
             raise DreamtuneError(f"{runtime.describe()} has no bf16. Leave --precision at auto.")
         return runtime
 
@@ -47,17 +49,17 @@ class Runtime:
 
     @property
     def module(self) -> Any:
-        """torch.cuda, torch.npu or the like."""
+        """The device's module: torch.cuda, torch.npu or the like."""
         return torch.get_device_module(self.device)
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of arithmetic, and of the weights that it uses."""
+        """The type that passes compute in, and that their weights have."""
         return DTYPES[self.precision]
 
     @property
     def wide_dtype(self) -> torch.dtype:
-        """For networks whose activations pass fp16's largest value."""
+        """The type for networks whose activations pass fp16's largest value."""
         return torch.float32 if self.precision == "fp16" else self.dtype
 
     @property
@@ -70,17 +72,17 @@ class Runtime:
 
     @property
     def saturates(self) -> bool:
-        """The first Ascend 910 gives the largest number in place of infinity, and raises a flag."""
+        """Whether an overflow gives the largest number and raises a flag, as on the first Ascend 910."""
         return self.precision == "fp16" and self.device.type == "npu" and not self.module.utils.is_support_inf_nan()
 
     def overflowed(self) -> bool:
-        """Reads and lowers that flag, with the calls of torch_npu's own GradScaler."""
+        """Reads and lowers the overflow flag of a device that saturates, with the calls of torch_npu's own GradScaler."""
         raised = bool(self.module.utils.get_npu_overflow_flag())
         self.module.utils.clear_npu_overflow_flag()
         return raised
 
     def runs_well_in(self, precision: str) -> bool:
-        """Safely, and in hardware. Ask a runtime whose own precision was chosen automatically."""
+        """Whether the device runs it safely and in hardware. This runtime's precision must have been left at auto."""
         card_with_both = self.can.own_memory and self.precision == "bf16"
         return precision in ("auto", "fp32", self.precision) or card_with_both
 
@@ -88,18 +90,24 @@ class Runtime:
         if self.can.own_memory:
             card = self.module.get_device_properties(self.device)
             return f"{self.device} ({card.name}, {card.total_memory / 2**30:.0f} GB)"
-        return f"cpu ({counted(torch.get_num_threads(), 'thread')})" if self.device.type == "cpu" else str(self.device)
+        if self.device.type == "cpu":
+            return f"cpu ({counted(torch.get_num_threads(), 'thread')})"
+        return str(self.device)
 
     def stage(self, tensor: Tensor) -> Tensor:
         """Readies a host tensor for a copy that does not wait for the device."""
         return tensor.pin_memory() if self.can.queued_copies and tensor.is_cpu else tensor
 
     def send(self, tensors: Tensors) -> dict[str, Tensor]:
+        """Returns the tensors on the device, without waiting for it where it can queue copies."""
         queued = self.can.queued_copies
         return {name: self.stage(tensor).to(self.device, non_blocking=queued) for name, tensor in tensors.items()}
 
     def take_workspaces(self) -> None:
-        """cuBLAS keeps one for good, for each stream and thread. Taken later, it could pin a large freed block."""
+        """Has cuBLAS allocate the workspace that it keeps for each stream and thread.
+
+        Allocated later, a workspace could pin a large freed block for good.
+        """
         if self.device.type != "cpu":
             with torch.inference_mode(False), torch.enable_grad():
                 square = torch.ones(8, 8, dtype=self.dtype, device=self.device, requires_grad=True)
@@ -114,6 +122,7 @@ class Runtime:
 
 @contextmanager
 def tf32_products(allowed: bool) -> Iterator[None]:
+    """Within this, an NVIDIA card rounds fp32 matrix products to TF32, if that is allowed."""
     products = torch.backends.cuda.matmul
     # `allow_tf32` cannot be read once the caller has used the newer switch.
     if not allowed or products.fp32_precision == "tf32":
@@ -127,30 +136,46 @@ def tf32_products(allowed: bool) -> Iterator[None]:
 
 
 def devices(name: str) -> list[torch.device]:
-    """Those that a setting allows, in order: all of a kind for auto or cuda, or the ones listed as in cuda:0,2."""
-    if name != "cpu" and find_spec("torch_npu"):
-        try:
-            import_module("torch_npu")  # it adds the device to PyTorch
-        except (ImportError, RuntimeError, OSError) as error:
-            raise DreamtuneError(
-                f"torch_npu does not load: {first_line(error)} Mend it, or add --device cpu."
-            ) from error
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    count = torch.get_device_module(accelerator).device_count() if accelerator else 0
-    found = [torch.device(accelerator.type, index) for index in range(count) if accelerator] + [torch.device("cpu")]
-    kind, _, numbers = (found[0].type if name == "auto" else name).partition(":")
-    by_name = {str(device): device for device in found if device.type == kind}
-    wanted = [f"{kind}:{number.strip()}" for number in numbers.split(",")] if numbers else list(by_name)
-    if not wanted or not by_name.keys() >= set(wanted):
-        raise DreamtuneError(f"There is no device {name!r}. This PyTorch can use: {', '.join(map(str, found))}.")
-    return [by_name[device] for device in dict.fromkeys(wanted)]
+    """Returns the devices that --device allows, in order: all of a kind for auto or cuda, or those in cuda:0,2."""
+    if name != "cpu":
+        _load_npu_plugin()
+    available = _available_devices()
+    kind, _, numbers = name.partition(":")
+    if name == "auto":
+        kind = available[0].type
+    by_name = {str(device): device for device in available if device.type == kind}
+    names = [f"{kind}:{number.strip()}" for number in numbers.split(",")] if numbers else list(by_name)
+    if not names or any(device not in by_name for device in names):
+        raise DreamtuneError(f"There is no device {name!r}. This PyTorch can use: {', '.join(map(str, available))}.")
+    return [by_name[device] for device in dict.fromkeys(names)]
 
 
-def _own_device(name: str, world: World) -> torch.device:
+def _load_npu_plugin() -> None:
+    """Adds Ascend's cards to PyTorch, if torch_npu is installed."""
+    if not find_spec("torch_npu"):
+        return
+    try:
+        import_module("torch_npu")
+    except (ImportError, RuntimeError, OSError) as error:
+        raise DreamtuneError(f"torch_npu does not load: {first_line(error)} Mend it, or add --device cpu.") from error
+
+
+def _available_devices() -> list[torch.device]:
+    """Returns every card, and then the CPU."""
+    cards = []
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        count = torch.get_device_module(accelerator).device_count()
+        cards = [torch.device(accelerator.type, index) for index in range(count)]
+    return [*cards, torch.device("cpu")]
+
+
+def _device_of_process(name: str, world: World) -> torch.device:
     allowed = devices(name)
     if allowed[0].type == "cpu":
         return allowed[0]
-    if world.local_rank >= len(allowed) or ("," in name and world.local_size < len(allowed)):
+    too_few_devices = world.local_rank >= len(allowed)
+    too_many_listed = "," in name and world.local_size < len(allowed)
+    if too_few_devices or too_many_listed:
         raise DreamtuneError(
             f"Each process takes one device, and --device {name} has {', '.join(map(str, allowed))} "
             f"for {world.local_size} on this machine. Give --processes {len(allowed)}."

@@ -17,11 +17,12 @@ class Recorder(Protocol):
     def session(self) -> AbstractContextManager[None]:
         """Encloses the warm-up and the recording."""
 
-    def record(self, work: Callable[[], None]) -> Replay: ...
+    def record(self, work: Callable[[], None]) -> Replay:
+        """Records the device work that `work` launches, and returns a function that repeats it."""
 
 
 class CudaRecorder:
-    """All graphs share one memory pool. That is safe in any order, as none leaves a result inside the pool."""
+    """Records CUDA graphs in one memory pool. They may replay in any order, as none leaves a result in the pool."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -55,7 +56,7 @@ class CudaRecorder:
         return graph.replay
 
     def _abandon_capture(self) -> None:
-        """What torch leaves undone when a capture is invalidated, until 2.14.
+        """Cleans up after an invalidated capture, which torch itself does only from 2.14.
 
         Its allocator goes on recording, so that `empty_cache` fails an assertion (pytorch#180395, mended in 2.13),
         and it never lets go of the pool (pytorch#190348).
@@ -68,11 +69,12 @@ class CudaRecorder:
 
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """The same for every run in this process, as each new stream would keep workspaces of its own."""
+    """Returns one stream for all runs in this process, as each new stream would keep workspaces of its own."""
     return torch.cuda.Stream(device)
 
 
 def _ended(graph: torch.cuda.CUDAGraph) -> bool:
+    """Whether its capture came to a proper end. Only then does it tell its pool."""
     try:
         graph.pool()
     except RuntimeError:
@@ -95,5 +97,5 @@ class Recorded:
 
 
 def shapes(tensors: Tensors) -> tuple[tuple[str, torch.Size], ...]:
-    """By name, as the cache gives an entry's tensors in no fixed order."""
+    """Returns each tensor's name and shape, as a key. It is sorted, as the cache gives tensors in no fixed order."""
     return tuple((name, tensors[name].shape) for name in sorted(tensors))

@@ -11,24 +11,28 @@ from dreamtune.hub.silence import import_quietly
 
 CUDA_BUILD = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu130"
 OLD_CUDA_BUILD = 'pip install --force-reinstall "torch<2.15" --index-url https://download.pytorch.org/whl/cu126'
+TURING = 7.5  # the compute capability of the oldest cards that CUDA 13 runs on
 
 
 def nvidia_cards() -> list[tuple[str, float]]:
-    """The name and compute capability of each card that the driver knows, whether or not PyTorch does."""
-    rows = [line.partition(",") for line in _ask_driver("name,compute_cap")]
-    return [
-        (name.strip(), float(level) if level.strip().replace(".", "").isdigit() else 7.5) for name, _, level in rows
-    ]
+    """Returns the name and compute capability of each card that the driver knows, whether or not PyTorch does."""
+    cards = []
+    for line in _ask_driver("name,compute_cap"):
+        name, _, capability = line.partition(",")
+        is_known = capability.strip().replace(".", "").isdigit()
+        cards.append((name.strip(), float(capability) if is_known else TURING))
+    return cards
 
 
 def nvidia_driver() -> str | None:
-    """Its version, if there is one."""
+    """Returns the driver's version, or None if there is no driver."""
     return next(iter(_ask_driver("driver_version")), None)
 
 
 def _ask_driver(fields: str) -> list[str]:
-    """A line of comma-separated answers for each card."""
-    if not (tool := shutil.which("nvidia-smi")) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    """Returns nvidia-smi's values of these fields: a line for each card, with commas between them."""
+    tool = shutil.which("nvidia-smi")
+    if not tool or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
     query = [tool, f"--query-gpu={fields}", "--format=csv,noheader"]
     try:
@@ -39,7 +43,7 @@ def _ask_driver(fields: str) -> list[str]:
 
 
 def idle_card_problem() -> str | None:
-    """An NVIDIA card that this PyTorch cannot use."""
+    """Returns what is wrong and how to mend it, if there is an NVIDIA card that this PyTorch cannot use."""
     try:
         if torch.cuda.is_available() and torch.ones(1, device="cuda").add(1).item():
             return None
@@ -48,15 +52,14 @@ def idle_card_problem() -> str | None:
     if not (cards := nvidia_cards()):
         return None
     name, capability = cards[0]
-    # CUDA 13 dropped the cards from before Turing.
-    fix = CUDA_BUILD if capability >= 7.5 else OLD_CUDA_BUILD
+    fix = CUDA_BUILD if capability >= TURING else OLD_CUDA_BUILD
     if not torch.version.cuda:
         return f"This computer has an {name}, but PyTorch {torch.__version__} is built for the CPU only. Run: {fix}"
     return f"PyTorch {torch.__version__} cannot use the {name}. Update the NVIDIA driver, and if that fails, run: {fix}"
 
 
 def eight_bit_problem(device: torch.device) -> str | None:
-    """Takes a real step, as a broken native library shows only then."""
+    """Returns why 8-bit AdamW fails here, if it does. It takes a real step, as a broken library shows only then."""
     try:
         import_quietly("bitsandbytes")
         from bitsandbytes.optim import AdamW8bit

@@ -1,4 +1,4 @@
-"""How much memory a run may use, and how it means to use it."""
+"""How much memory a run may use, and how to tell that it has run out."""
 
 import re
 from collections.abc import Iterator
@@ -12,51 +12,58 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.runtime.device import Runtime
 
 GIB = 2**30
-# What PyTorch's allocator does not see. These are allowances, and no card has confirmed them.
+# What PyTorch's allocator does not see. This is an allowance, and no card has confirmed it.
 RESERVE = 0.5 * GIB  # kernels, which load on first use, and the windows that open while training runs
 # The driver, cuBLAS, cuDNN and cuSOLVER each have their own words, and none raises OutOfMemoryError.
 OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC(ATION)?_FAILED")
 
 
 def free_host_bytes(runtime: Runtime) -> float:
-    """This process's share."""
+    """Returns this process's share of the free system memory."""
     return psutil.virtual_memory().available / runtime.world.local_size
 
 
 def free_bytes(runtime: Runtime) -> float:
+    """Returns how much of the device's memory this process could use, counting what its allocator holds already."""
     if not runtime.can.own_memory:
         return free_host_bytes(runtime)
-    free = runtime.module.mem_get_info(runtime.device)[0] + runtime.module.memory_reserved(runtime.device)
-    return float(free - RESERVE)
+    unclaimed, _ = runtime.module.mem_get_info(runtime.device)
+    return float(unclaimed + runtime.module.memory_reserved(runtime.device) - RESERVE)
 
 
-def budget_bytes(runtime: Runtime, most_gib: float | None) -> float:
-    """What every process has free, or the user's limit if that is less."""
+def budget_bytes(runtime: Runtime, limit_gib: float | None) -> float:
+    """Returns what every process has free, or the user's limit if that is less."""
     free: float = min(runtime.world.gather(free_bytes(runtime)))
-    return min(free, most_gib * GIB) if most_gib else free
+    return min(free, limit_gib * GIB) if limit_gib else free
 
 
 @contextmanager
 def capped(runtime: Runtime, budget: float) -> Iterator[None]:
-    """Past the card's memory, Windows spills into system memory without a word and runs many times slower."""
+    """Within this, allocating more than `budget` bytes of VRAM raises an error.
+
+    Without a cap, Windows spills into system memory without a word and runs many times slower.
+    """
     if not runtime.can.own_memory:
         yield
         return
-    module, device = runtime.module, runtime.device
-    before, total = module.get_per_process_memory_fraction(device), module.get_device_properties(device).total_memory
+    module = runtime.module
+    device = runtime.device
+    earlier_fraction = module.get_per_process_memory_fraction(device)
+    fraction = max(budget, 0) / module.get_device_properties(device).total_memory
     runtime.reclaim()
     runtime.take_workspaces()
-    module.set_per_process_memory_fraction(min(before, max(budget, 0) / total), device)
+    module.set_per_process_memory_fraction(min(earlier_fraction, fraction), device)
     try:
         yield
     finally:
-        module.set_per_process_memory_fraction(before, device)
+        module.set_per_process_memory_fraction(earlier_fraction, device)
 
 
 def out_of_memory(error: BaseException) -> bool:
     """Whether the error says that the device is full."""
-    said = isinstance(error, RuntimeError) and bool(OUT_OF_MEMORY.search(str(error)))
-    return said or isinstance(error, torch.OutOfMemoryError)
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(OUT_OF_MEMORY.search(str(error)))
 
 
 class SharedOutOfMemoryError(torch.OutOfMemoryError):
@@ -65,7 +72,7 @@ class SharedOutOfMemoryError(torch.OutOfMemoryError):
 
 @contextmanager
 def running_out_together(world: World, sharded: bool) -> Iterator[None]:
-    """If one process runs out of memory within this, all raise, so that the leader can save and does not wait."""
+    """If one process runs out of memory within this, all raise, so that the main process saves and does not wait."""
     if world.size == 1 or sharded:  # other shards wait inside a pass, where no word can reach them
         yield
         return
@@ -82,6 +89,7 @@ def running_out_together(world: World, sharded: bool) -> Iterator[None]:
 
 @contextmanager
 def memory_advice(advice: str) -> Iterator[None]:
+    """Within this, running out of memory becomes an error for the user, with this advice."""
     try:
         yield
     except RuntimeError as error:

@@ -16,7 +16,7 @@ import torch
 
 from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.runtime.device import Runtime
-from dreamtune.settings import Settings
+from dreamtune.settings import Precision, Settings
 
 INSTALL = 'Run: pip install "mindspore>=2.10" "numpy<2"'
 # Unless these are set, dumps of failed graphs and compiled kernels land in the current folder.
@@ -25,16 +25,16 @@ SCRATCH_VARIABLES = ("MS_OM_PATH", "MS_COMPILER_CACHE_PATH", "ASCEND_CACHE_PATH"
 
 @dataclass(frozen=True, kw_only=True)
 class Host(Runtime):
-    """PyTorch's share of the run, which is everything but the step, stays on the CPU."""
+    """The runtime for PyTorch's share of the run, which is everything but the step. It stays on the CPU."""
 
-    target: str
+    target: str  # MindSpore's name for the device that runs the step
 
     def describe(self) -> str:
         return f"MindSpore on {self.target}"
 
 
 def start(settings: Settings) -> Host:
-    """Cheap enough to come before any model loads."""
+    """Imports MindSpore and chooses its device and precision. It is cheap enough to come before any model loads."""
     if not find_spec("mindspore"):
         raise DreamtuneError(f"--engine mindspore needs MindSpore. {INSTALL}")
     if not np.__version__.startswith("1."):
@@ -43,22 +43,25 @@ def start(settings: Settings) -> Host:
     target = "Ascend" if settings.device == "auto" and mindspore.device_context.ascend.is_available() else "CPU"
     if mindspore.get_context("device_target") != target:
         mindspore.set_device(target)
+    return Host(torch.device("cpu"), _precision(settings, target), target=target)
+
+
+def _precision(settings: Settings, target: str) -> Precision:
     from dreamtune.engines.mindspore.tensors import shows_overflow
 
-    precision = settings.precision
-    if precision == "auto":
-        precision = "fp16" if target == "Ascend" and shows_overflow() else "fp32"
-    elif precision == "fp16" and not shows_overflow():
+    if settings.precision == "auto":
+        return "fp16" if target == "Ascend" and shows_overflow() else "fp32"
+    if settings.precision == "fp16" and not shows_overflow():
         raise DreamtuneError(
             "This device hides an overflow in fp16, so the loss scale cannot follow it. Use --precision fp32, "
             "or on an Ascend 910B unset MS_ASCEND_CHECK_OVERFLOW_MODE."
         )
-    return Host(torch.device("cpu"), precision, target=target)
+    return settings.precision
 
 
 @cache
 def scratch() -> Path:
-    """A folder that lasts as long as this process."""
+    """Returns a temporary folder that lasts as long as this process."""
     folder = tempfile.mkdtemp(prefix="dreamtune-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)

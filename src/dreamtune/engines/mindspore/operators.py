@@ -12,9 +12,21 @@ from dreamtune.engines.mindspore.tensors import Array
 
 Sizes = Sequence[int]
 
-cast, reshape, transpose, split, cut = ops.Cast(), ops.Reshape(), ops.Transpose(), SplitWithSize(), ops.Slice()
-multiply, divide, square, root, product = ops.Mul(), ops.RealDiv(), ops.Square(), ops.Sqrt(), ops.MatMul()
-tile, absolute, sin, cos, silu = ops.Tile(), ops.Abs(), ops.Sin(), ops.Cos(), SiLU()
+cast = ops.Cast()
+reshape = ops.Reshape()
+transpose = ops.Transpose()
+split = SplitWithSize()
+cut = ops.Slice()
+tile = ops.Tile()
+multiply = ops.Mul()
+divide = ops.RealDiv()
+square = ops.Square()
+root = ops.Sqrt()
+product = ops.MatMul()
+absolute = ops.Abs()
+sin = ops.Sin()
+cos = ops.Cos()
+silu = SiLU()
 
 
 def add(first: Array, second: Array, alpha: float) -> Array:
@@ -26,7 +38,7 @@ def subtract(first: Array, second: Array, alpha: float) -> Array:
 
 
 def exact_gelu(inputs: Array) -> Array:
-    """MindSpore's own is the approximation by tanh."""
+    """Computes GELU by the error function. MindSpore's own is the approximation by tanh."""
     wide = cast(inputs, float32)
     return cast(wide * 0.5 * (ops.Erf()(wide * 0.5**0.5) + 1.0), inputs.dtype)
 
@@ -56,8 +68,10 @@ def enlarge(images: Array, size: Sizes) -> Array:
 
 
 def linear(inputs: Array, weight: Array, bias: Array) -> Array:
-    rows = ops.MatMul(transpose_b=True)(reshape(inputs, (-1, inputs.shape[-1])), weight)
-    return reshape(rows if bias is None else ops.BiasAdd()(rows, bias), (*inputs.shape[:-1], -1))
+    outputs = ops.MatMul(transpose_b=True)(reshape(inputs, (-1, inputs.shape[-1])), weight)
+    if bias is not None:
+        outputs = ops.BiasAdd()(outputs, bias)
+    return reshape(outputs, (*inputs.shape[:-1], -1))
 
 
 def add_product(base: Array, left: Array, right: Array, alpha: float) -> Array:
@@ -71,7 +85,7 @@ def convolve(images: Array, weight: Array, bias: Array, stride: Sizes, padding: 
 
 
 def group_norm(images: Array, groups: int, weight: Array, bias: Array, epsilon: float) -> Array:
-    """In fp32, as PyTorch adds up: a sum of squares soon passes fp16's largest number."""
+    """Normalises in fp32, as PyTorch does: a sum of squares soon passes fp16's largest number."""
     wide = GroupNorm()(cast(images, float32), groups, cast(weight, float32), cast(bias, float32), epsilon)
     return cast(wide[0], images.dtype)
 
@@ -83,6 +97,6 @@ def layer_norm(tokens: Array, shape: Sizes, weight: Array, bias: Array, epsilon:
 
 
 def attend(query: Array, key: Array, value: Array) -> Array:
-    """The scores are fp32, since those of SD 2.1 overflow fp16."""
+    """Attends over (batch, heads, tokens, width). The scores are fp32, since some models' overflow fp16."""
     scores = ops.BatchMatMul(transpose_b=True)(cast(query, float32) * query.shape[-1] ** -0.5, cast(key, float32))
     return ops.BatchMatMul()(cast(ops.Softmax()(scores), value.dtype), value)

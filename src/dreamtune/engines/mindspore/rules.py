@@ -28,47 +28,56 @@ class Value:
         return self if shape == self.shape else Value(f"reshape({self}, {shape})", shape, self.dtype)
 
 
-# From the arguments, under their names in ATen, and an example of the result. None if the arguments are too unusual.
+# Takes an operator's arguments, under their names in ATen, and an example of its result. Returns the code for it,
+# or None if it has no translation with these arguments.
 Rule = Callable[[SimpleNamespace, Any], str | Value | None]
 
 
 def _call(function: str, *names: str, **required: object) -> Rule:
-    def rule(given: SimpleNamespace, _: Any) -> str | None:
-        usual = all(getattr(given, name) == value for name, value in required.items())
-        return f"{function}({', '.join(repr(getattr(given, name)) for name in names)})" if usual else None
+    """Returns a rule that passes the named arguments to `function`, provided that the others are as `required`."""
+
+    def rule(args: SimpleNamespace, _: Any) -> str | None:
+        if any(getattr(args, name) != value for name, value in required.items()):
+            return None
+        passed = ", ".join(repr(getattr(args, name)) for name in names)
+        return f"{function}({passed})"
 
     return rule
 
 
-def _swap(given: SimpleNamespace, result: Any) -> str:
+def _swap(args: SimpleNamespace, result: Any) -> str:
     order = list(range(result.ndim))
-    order[given.dim0], order[given.dim1] = order[given.dim1], order[given.dim0]
-    return f"transpose({given.self}, {tuple(order)})"
+    order[args.dim0] = args.dim1 % result.ndim
+    order[args.dim1] = args.dim0 % result.ndim
+    return f"transpose({args.self}, {tuple(order)})"
 
 
-def _slice(given: SimpleNamespace, result: Any) -> str | None:
+def _slice(args: SimpleNamespace, result: Any) -> str | None:
+    if args.step != 1:
+        return None
+    start, _, _ = slice(args.start, args.end).indices(args.self.shape[args.dim])
     corner = [0] * result.ndim
-    corner[given.dim] = slice(given.start, given.end).indices(given.self.shape[given.dim])[0]
-    return f"cut({given.self}, {tuple(corner)}, {tuple(result.shape)})" if given.step == 1 else None
+    corner[args.dim] = start
+    return f"cut({args.self}, {tuple(corner)}, {tuple(result.shape)})"
 
 
-def _concatenate(given: SimpleNamespace, result: Any) -> str:
-    return f"concatenate({tuple(piece.to(result.dtype) for piece in given.tensors)}, {given.dim})"
+def _concatenate(args: SimpleNamespace, result: Any) -> str:
+    return f"concatenate({tuple(piece.to(result.dtype) for piece in args.tensors)}, {args.dim})"
 
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(
         ("view", "reshape", "flatten", "unflatten", "unsqueeze", "contiguous", "to"),
-        lambda given, result: given.self.view(tuple(result.shape)).to(result.dtype),
+        lambda args, result: args.self.view(tuple(result.shape)).to(result.dtype),
     ),
     **dict.fromkeys(("cat", "concat"), _concatenate),
     "slice": _slice,
     "transpose": _swap,
     "permute": _call("transpose", "self", "dims"),
-    "numpy_T": lambda given, result: f"transpose({given.self}, {tuple(range(result.ndim))[::-1]})",
-    "expand": lambda given, result: f"expand({given.self}, {tuple(result.shape)})",
-    "upsample_nearest2d": lambda given, result: f"enlarge({given.input}, {tuple(result.shape[2:])})",
-    "dropout": lambda given, _: None if given.train and given.p else given.input,
+    "numpy_T": lambda args, result: f"transpose({args.self}, {tuple(range(result.ndim))[::-1]})",
+    "expand": lambda args, result: f"expand({args.self}, {tuple(result.shape)})",
+    "upsample_nearest2d": lambda args, result: f"enlarge({args.input}, {tuple(result.shape[2:])})",
+    "dropout": lambda args, _: None if args.train and args.p else args.input,
     "repeat": _call("tile", "self", "repeats"),
     "index_select": _call("gather", "self", "dim", "index"),
     "add": _call("add", "self", "other", "alpha"),

@@ -12,7 +12,7 @@ Array: TypeAlias = Any  # a MindSpore tensor; the library publishes no types
 
 
 def send(tensor: Tensor) -> Array:
-    """A copy on MindSpore's device."""
+    """Returns a copy on MindSpore's device."""
     return mindspore.Tensor(tensor.detach().contiguous().numpy()).to(mindspore.get_context("device_target"))
 
 
@@ -21,13 +21,17 @@ def fetch(array: Array) -> Tensor:
 
 
 def compiled(function: Callable[..., Any]) -> Any:
-    """One graph for each set of shapes, with nothing left for Python to run."""
+    """Returns the function compiled to one graph for each set of shapes, with nothing left for Python to run."""
     return mindspore.jit(function, fullgraph=True)
 
 
 def shows_overflow() -> bool:
-    """The first Ascend 910 stops at fp16's largest number instead, and later ones can be set to."""
-    return not fetch(_squared(send(torch.full((16, 16), 300, dtype=torch.float16)))).isfinite().any()
+    """Whether an overflow in fp16 gives infinity.
+
+    The first Ascend 910 stops at fp16's largest number instead, and later ones can be set to.
+    """
+    large = send(torch.full((16, 16), 300, dtype=torch.float16))
+    return not fetch(_squared(large)).isfinite().any()
 
 
 @compiled

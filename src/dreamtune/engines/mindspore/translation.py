@@ -13,8 +13,9 @@ from dreamtune.engines.mindspore.host import scratch
 from dreamtune.engines.mindspore.listing import Listing
 from dreamtune.engines.mindspore.tensors import Array, compiled, send
 from dreamtune.tensors.named import Tensors
+from dreamtune.training.step import Loss
 
-Loss = Callable[[Tensors], Tensor]
+# From flat fp32 leaves, a batch and the loss scale, to the loss and each leaf's scaled gradient.
 Gradient = Callable[[Sequence[Array], Tensors, Array], tuple[Array, Sequence[Array]]]
 
 _numbers = count()
@@ -22,22 +23,30 @@ _numbers = count()
 
 class Translator:
     def __init__(self, loss: Loss, leaves: Sequence[Tensor]) -> None:
-        """All other tensors that `loss` closes over are frozen. The graphs of all shapes share one copy of them."""
-        self._module, self._leaves = _Exported(loss), leaves
+        """`leaves` get gradients. All other tensors that `loss` uses are frozen, and all graphs share one copy."""
+        self._module = _Exported(loss)
+        self._leaves = leaves
         self._sent: dict[object, tuple[Tensor, Array]] = {}  # the tensor is held so that its address is not reused
 
     def translate(self, example: Tensors) -> Gradient:
-        """For batches shaped like this one: from flat fp32 leaves and a loss scale, the loss and scaled gradients."""
-        listing = Listing(torch.export.export(self._module, (dict(example),), strict=False), self._leaves)
-        self._sent |= {key: (tensor, send(tensor)) for key, tensor in listing.frozen.items() if key not in self._sent}
-        frozen, columns = [self._sent[key][1] for key in listing.frozen], list(example)
+        """Returns the compiled loss and gradient, for batches shaped like this one."""
+        program = torch.export.export(self._module, (dict(example),), strict=False)
+        listing = Listing(program, self._leaves)
+        frozen = [self._send_once(key, tensor) for key, tensor in listing.frozen.items()]
+        batch_names = list(example)
         function = compiled(_load(listing.text()).gradient)
 
         def gradient(leaves: Sequence[Array], batch: Tensors, scale: Array) -> tuple[Array, Sequence[Array]]:
-            loss, gradients = function(*leaves, *frozen, *(send(batch[name]) for name in columns), scale)
+            loss, gradients = function(*leaves, *frozen, *(send(batch[name]) for name in batch_names), scale)
             return loss, gradients if isinstance(gradients, tuple) else [gradients]
 
         return gradient
+
+    def _send_once(self, key: object, tensor: Tensor) -> Array:
+        if key not in self._sent:
+            self._sent[key] = (tensor, send(tensor))
+        _, array = self._sent[key]
+        return array
 
 
 class _Exported(nn.Module):
@@ -50,10 +59,14 @@ class _Exported(nn.Module):
 
 
 def _load(text: str) -> Any:
-    """`jit` reads a function's source from its file, and finds its globals by its module's name."""
+    """Returns a module made from this source.
+
+    `jit` reads a function's source from its file, and finds its globals by its module's name, so it gets both.
+    """
     module = ModuleType(f"dreamtune_graph_{next(_numbers)}")
     file = scratch() / f"{module.__name__}.py"
     file.write_text(text, encoding="ascii")
-    sys.modules[module.__name__], module.__file__ = module, str(file)
+    module.__file__ = str(file)
+    sys.modules[module.__name__] = module
     exec(compile(text, file, "exec"), vars(module))
     return module
