@@ -52,15 +52,15 @@ def test_the_callers_modes_play_no_part_and_are_kept(train):
 
 
 def test_calls_in_two_threads_give_what_they_give_alone(train, listener):
-    def draw(folder):
+    def generate(folder):
         options = {"prompt": "a star", "steps": 2, "device": "cpu", "output": folder}
         return dreamtune.sample("miniature", reporter=listener, **options)[0].read_bytes()
 
     with ThreadPoolExecutor(2) as pool:
         run = pool.submit(train, output="together")
-        picture = pool.submit(draw, "drawn together")
+        image = pool.submit(generate, "generated together")
     assert identical(result(run.result()), result(train(output="alone")))
-    assert picture.result() == draw("drawn alone")
+    assert image.result() == generate("generated alone")
     assert "Waiting for the dreamtune call in another thread" in listener.said
 
 

@@ -84,7 +84,7 @@ def test_a_chat_model_is_asked_the_instruction_which_stays_out_of_the_caption(ph
     assert (photos / "3.txt").read_text() == answer + "\n"
 
 
-def test_the_model_sees_a_picture_upright_and_opaque(tmp_path, caption, blip):
+def test_the_model_sees_an_image_upright_and_opaque(tmp_path, caption, blip):
     (folder := tmp_path / "odd").mkdir()
     upright, exif = photo((96, 64)), Image.Exif()
     exif[0x0112] = 6

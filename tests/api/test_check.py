@@ -168,10 +168,10 @@ def test_any_path_works(train, photos, listener, monkeypatch, slash):
     assert os.path.samefile(run, root / "out")
     assert identical(result(run), result(plain))
     dreamtune.convert(f"{typed}out", f"{typed}merged.ckpt", merge=True, reporter=listener)
-    drawn = dreamtune.sample(
-        f"{typed}merged.ckpt", prompt='a: "b"? ' * 50, steps=1, output=f"{typed}drawn", reporter=listener
+    generated = dreamtune.sample(
+        f"{typed}merged.ckpt", prompt='a: "b"? ' * 50, steps=1, output=f"{typed}generated", reporter=listener
     )
-    assert drawn == [root / "drawn/0001.png"]
+    assert generated == [root / "generated/0001.png"]
 
 
 @pytest.mark.windows

@@ -22,7 +22,7 @@ def framing(side=512, **options):
     return Framing.without_model(Concept(**options), side)
 
 
-def make_schedule(images, class_images=(), *, total_batch, seed=0, **options):
+def make_order(images, class_images=(), *, total_batch, seed=0, **options):
     return SampleOrder([TrainingSet(images, class_images, framing(**options))], total_batch=total_batch, seed=seed)
 
 
@@ -51,21 +51,23 @@ def test_every_view_lies_inside_its_image_and_within_the_pixel_budget(size, side
 @given(shapes=shapes, batch=st.integers(1, 7), classes=st.integers(0, 9), seed=st.integers(0, 99))
 def test_every_image_is_used_once_an_epoch_at_the_right_weight(shapes, batch, classes, seed):
     images, class_images = examples(shapes), examples([(512, 512)] * classes, "class")
-    schedule = make_schedule(images, class_images, total_batch=batch, seed=seed, prior_weight=0.5)
+    order = make_order(images, class_images, total_batch=batch, seed=seed, prior_weight=0.5)
     per_epoch, class_uses = math.ceil(len(images) / batch), Counter(dict.fromkeys(class_images, 0))
     for epoch in range(3):
         shown = []
         for step in range(epoch * per_epoch, (epoch + 1) * per_epoch):
-            rows = schedule.samples(step)
-            own, prior = ([row for row in rows if row.caption == caption] for caption in ("subject", "class"))
-            assert sum(row.weight for row in own) == pytest.approx(1)
-            assert sum(row.weight for row in prior) == pytest.approx(0.5 if classes else 0)
+            samples = order.samples(step)
+            own, prior = (
+                [sample for sample in samples if sample.caption == caption] for caption in ("subject", "class")
+            )
+            assert sum(sample.weight for sample in own) == pytest.approx(1)
+            assert sum(sample.weight for sample in prior) == pytest.approx(0.5 if classes else 0)
             assert len(prior) == (len(own) if classes else 0)
-            batches = split(rows, 2)
-            assert sorted(row.position for part in batches for row in part) == list(range(len(rows)))
-            assert all(len(part) <= 2 and len({row.view.size for row in part}) == 1 for part in batches)
-            shown += [row.view.example for row in own]
-            class_uses.update(row.view.example for row in prior)
+            batches = split(samples, 2)
+            assert sorted(sample.position for part in batches for sample in part) == list(range(len(samples)))
+            assert all(len(part) <= 2 and len({sample.view.size for sample in part}) == 1 for part in batches)
+            shown += [sample.view.example for sample in own]
+            class_uses.update(sample.view.example for sample in prior)
         assert Counter(shown) == Counter(images)
     assert not classes or max(class_uses.values()) - min(class_uses.values()) <= 1
 
@@ -73,25 +75,23 @@ def test_every_image_is_used_once_an_epoch_at_the_right_weight(shapes, batch, cl
 @given(shapes=shapes, step=st.integers(0, 50))
 def test_a_step_does_not_depend_on_those_before_it(shapes, step):
     images, class_images = examples(shapes), examples(shapes, "class")
-    walked, jumped = (
-        make_schedule(images, class_images, crop="random", flip=True, total_batch=3, seed=1) for _ in "ab"
-    )
+    walked, jumped = (make_order(images, class_images, crop="random", flip=True, total_batch=3, seed=1) for _ in "ab")
     assert [walked.samples(index) for index in range(step + 1)][-1] == jumped.samples(step)
 
 
 def test_an_image_alone_in_its_bucket_weighs_the_same_as_the_others():
-    schedule = make_schedule(examples([(512, 512)] * 4 + [(400, 800)]), total_batch=2, seed=0)
+    order = make_order(examples([(512, 512)] * 4 + [(400, 800)]), total_batch=2, seed=0)
     weights = Counter()
     for step in range(3000):
-        for row in schedule.samples(step):
-            weights[row.view.example] += row.weight
+        for sample in order.samples(step):
+            weights[sample.view.example] += sample.weight
     assert list(weights.values()) == pytest.approx([600] * 5, rel=0.04)
 
 
 def test_each_of_several_captions_gets_its_turn():
     image = Example(Entry("a", bytes, ("one", "two", "three")), "a", (64, 64))
-    schedule = make_schedule([image], total_batch=1, seed=0)
-    assert list(Counter(schedule.samples(step)[0].caption for step in range(900)).values()) == pytest.approx(
+    order = make_order([image], total_batch=1, seed=0)
+    assert list(Counter(order.samples(step)[0].caption for step in range(900)).values()) == pytest.approx(
         [300] * 3, abs=45
     )
 
@@ -108,13 +108,16 @@ def test_each_of_several_captions_gets_its_turn():
 def test_the_order_is_the_one_that_stored_runs_began_with(options, expected):
     three = [(512, 512), (900, 600), (600, 900)]
     images = [Example(Entry(str(i), bytes, ("a, b, c", "d, e")), str(i), three[i % 3]) for i in range(40)]
-    schedule = make_schedule(images, examples([(512, 512)] * 7, "class"), total_batch=3, seed=5, **options)
-    steps = [[(row.view.example.digest, row.view.flip, row.caption) for row in schedule.samples(i)] for i in range(90)]
+    order = make_order(images, examples([(512, 512)] * 7, "class"), total_batch=3, seed=5, **options)
+    steps = [
+        [(sample.view.example.digest, sample.view.flip, sample.caption) for sample in order.samples(i)]
+        for i in range(90)
+    ]
     assert digest(steps)[:12] == expected
 
 
-def test_only_the_rows_that_are_asked_for_are_made(monkeypatch):
+def test_only_the_samples_that_are_asked_for_are_made(monkeypatch):
     worded = []
     monkeypatch.setattr("dreamtune.data.cycle.varied", lambda caption, *_: worded.append(caption))
-    make_schedule(examples([(512, 512), (900, 600)] * 10), total_batch=4, repeats=1000).samples(0)
+    make_order(examples([(512, 512), (900, 600)] * 10), total_batch=4, repeats=1000).samples(0)
     assert len(worded) == 4
