@@ -7,9 +7,11 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from tensorboardX.record_writer import RecordWriter
 
+from dreamtune import DreamtuneError
 from dreamtune.run import trackers
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.layout import Layout
@@ -27,7 +29,10 @@ def offline_wandb(monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
-    pytest.importorskip("wandb").teardown()
+    wandb = pytest.importorskip("wandb")
+    wandb.teardown()
+    yield wandb
+    wandb.teardown()  # so that a failure here does not fail later tests, which count child processes
 
 
 @pytest.mark.windows
@@ -90,3 +95,26 @@ def test_wandb_keeps_out_of_an_old_tools_folder_and_may_lose_its_service(mishap,
     assert not trackers._wandb_services()
     assert (chosen.output / "logs/wandb").is_dir()
     assert not chosen.log_dir.exists()
+
+
+def test_wandbs_service_ends_with_the_run(listener, offline_wandb):
+    before = psutil.Process().children()
+    with trackers.tracking(settings("wandb"), Layout(Path()), listener) as (tracker,):
+        tracker.scalars(1, {"loss": 0.5})
+        assert psutil.Process().children() != before
+    assert not listener.said
+    assert psutil.Process().children() == before
+
+
+def test_wandbs_service_ends_if_the_run_is_refused(listener, offline_wandb, monkeypatch):
+    def refuse(**_):
+        offline_wandb.setup()  # this starts the service, as `init` does before it asks the server
+        assert psutil.Process().children() != before
+        raise offline_wandb.errors.CommError("permission denied")
+
+    before = psutil.Process().children()
+    monkeypatch.setattr(offline_wandb, "init", refuse)
+    refused = pytest.raises(DreamtuneError, match="wandb did not start: permission denied")
+    with refused, trackers.tracking(settings("wandb"), Layout(Path()), listener):
+        pass
+    assert psutil.Process().children() == before

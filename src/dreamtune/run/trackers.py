@@ -87,6 +87,8 @@ class WeightsAndBiases:
                 project=layout.project, name=settings.name, dir=folder, config=settings.shaping(), settings=private
             )
         except wandb.Error as error:
+            if _wandb_services() - earlier:
+                wandb.teardown()
             raise DreamtuneError(f"wandb did not start: {first_line(error)}") from error
         self._wandb = wandb
         self._own_services = _wandb_services() - earlier
