@@ -14,12 +14,14 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from safetensors.torch import load_file
 
 import dreamtune
+from dreamtune.distributed import gradient_sync
 from dreamtune.distributed.world import World
 from dreamtune.dropin.run import translate
-from tests.helpers import PROMPT, Listener, losses, metrics, photo, relative_error, result
+from tests.helpers import PROMPT, Listener, distance, losses, metrics, photo, relative_error, result
 
 # With a large epsilon an update is proportional to its gradient, so a wrongly scaled sum would show.
 SENSITIVE = {"lr": 0.05, "epsilon": 0.1, "max_grad_norm": 0.0, "schedule": "cosine", "warmup_steps": 1, "steps": 6}
@@ -36,6 +38,10 @@ def assert_same_run(found, expected):
         if names := [name for name in theirs if kind in name]:
             assert relative_error([ours[name] for name in names], [theirs[name] for name in names]) < 1e-3
     assert relative_error(result(found).values(), result(expected).values()) < 1e-5
+
+
+def preview(run, step):
+    return Image.open(run / f"samples/step-{step:06d}-1.png")
 
 
 def wait_for(condition):
@@ -59,23 +65,26 @@ def test_two_processes_equal_one_at_twice_the_batch_and_resume_from_it(train, tm
 
 @pytest.mark.parametrize("shard", [False, True], ids=["replicated", "sharded"])
 @pytest.mark.slow
-def test_a_full_fine_tune_on_three_processes_equals_one_and_moves_between_counts(train, tiny, tmp_path, shard):
+def test_a_full_fine_tune_on_three_processes_equals_one_and_moves_between_counts(
+    train, tiny, tmp_path, listener, shard
+):
     options = SENSITIVE | {"model": tiny("sdxl"), "method": "full", "train_text_encoder": True, "ema": True}
     options |= {"accumulate": 1, "schedule": "constant", "gradient_checkpointing": shard}
     options |= {"previews": [{"prompt": "a dog", "steps": 2}], "checkpoint_every": 2}
     alone = train(output=tmp_path / "alone", batch_size=3, **options)
     train(batch_size=3, **options | {"steps": 2})
     run = train(processes=3, shard=shard, **options | {"steps": 4})
-    preview = (run / "samples/step-000004-1.png").stat().st_size
-    assert preview == pytest.approx((alone / "samples/step-000004-1.png").stat().st_size, rel=0.01)
+    assert "Continuing from step 2" in listener.said
+    assert ("optimizer sharded" in listener.said) == shard
+    assert distance(preview(run, 4), preview(alone, 4)) < 0.05
+    assert distance(preview(alone, 2), preview(alone, 4)) > 0.5  # so a preview of other weights would show
     files = [sorted(path.relative_to(folder) for path in folder.glob("model/**/*")) for folder in (run, alone)]
-    assert files[0] == files[1]
+    assert files[0] == files[1] != []
     assert_same_run(train(batch_size=3, **options), alone)
+    assert "Continuing from step 4" in listener.said
 
 
 def test_buckets_are_sent_while_the_backward_pass_goes_on(trainer, monkeypatch):
-    from dreamtune.distributed import gradient_sync
-
     class Pair(World):
         def group(self, device):
             return None
@@ -136,10 +145,10 @@ def test_two_torchrun_nodes_share_out_their_work_with_no_common_disk(photos, tmp
         script += ["--with_prior_preservation", "--class_prompt=a dog", "--num_class_images=3", "--class_data_dir=dogs"]
         return [*script, "--output_dir=out", "--max_train_steps=4", f"--train_batch_size={batch}", "--device=cpu"]
 
-    (led, status), (followed, other_status) = torchrun_nodes(tmp_path, command(1), command(1))
-    assert (status, other_status) == (0, 0), led + followed
-    assert "Done" in led
-    assert "Model" not in followed
+    (main_output, main_status), (worker_output, worker_status) = torchrun_nodes(tmp_path, command(1), command(1))
+    assert (main_status, worker_status) == (0, 0), main_output + worker_output
+    assert "Done" in main_output
+    assert "Model" not in worker_output
     assert not any(map(os.path.isfile, tmp_path.glob("node-1/out/**/*")))
     for pattern in ("dogs/*", "cache/encoded*/??/*"):
         first, second = ({p.name: p.read_bytes() for p in tmp_path.glob(f"node-{n}/{pattern}")} for n in (0, 1))
@@ -159,19 +168,20 @@ def test_one_node_fails_and_both_stop_with_its_message(photos, tmp_path):
         assert "0.png: not an image in any known format" in said
 
 
-@pytest.mark.parametrize("victim", ["leader", "follower"])
+@pytest.mark.parametrize("victim", ["main", "worker"])
 @pytest.mark.slow
-def test_a_killed_process_leaves_no_hang_and_a_resumable_run(train, photos, tmp_path, victim):
+def test_a_killed_process_leaves_no_hang_and_a_resumable_run(train, photos, tmp_path, listener, victim):
     words = ["train", photos, *NATIVE, "--output=run", "--processes=2", "--checkpoint-every=2", "--steps=5000"]
-    leader = psutil.Popen([sys.executable, "-m", "dreamtune", *words], stderr=subprocess.PIPE, text=True)
-    wait_for(lambda: (tmp_path / "run/checkpoints/step-000002").exists() or leader.poll())
-    (follower,) = leader.children()
-    {"leader": leader, "follower": follower}[victim].kill()
-    said = leader.communicate(timeout=120)[1]
-    wait_for(lambda: not follower.is_running() or follower.status() == psutil.STATUS_ZOMBIE)
-    assert victim == "leader" or ("Another process was killed" in said and "Traceback" not in said)
+    main = psutil.Popen([sys.executable, "-m", "dreamtune", *words], stderr=subprocess.PIPE, text=True)
+    wait_for(lambda: (tmp_path / "run/checkpoints/step-000002").exists() or main.poll())
+    (worker,) = main.children()
+    {"main": main, "worker": worker}[victim].kill()
+    said = main.communicate(timeout=120)[1]
+    wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    assert victim == "main" or ("Another process was killed" in said and "Traceback" not in said)
     options = {"steps": len(metrics(tmp_path / "run")) + 2, "batch_size": 2, "lr": 1e-4}
     resumed, alone = train(**options), train(output=tmp_path / "alone", **options)
+    assert "Continuing from step" in listener.said
     assert not list(resumed.glob("previous-*"))
     assert relative_error(losses(resumed), losses(alone)) < 1e-4
 

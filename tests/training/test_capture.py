@@ -14,8 +14,7 @@ from benchmarks.counts import HOST_READS
 from dreamtune.memory import candidates
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.graphs import CudaRecorder
-from dreamtune.training import batcher as batcher
-from dreamtune.training import runner
+from dreamtune.training import batcher, runner
 from dreamtune.training import trainer as trainer_module
 from dreamtune.training.step import Step
 from tests.helpers import RECIPES, identical, losses, result
@@ -141,11 +140,16 @@ def test_a_captured_run_equals_an_eager_one(train, recorder, listener, options):
     assert identical(result(captured), result(eager))
 
 
-def test_capture_after_resume_and_with_the_update_left_out(train, recorder, monkeypatch):
+def test_capture_after_resume_and_with_the_update_left_out(train, recorder, listener, monkeypatch):
     eager = train(output="eager", steps=20, eager=True)
     train(steps=10)
     monkeypatch.setattr(runner, "MOST_BYTES_TO_COPY", 0)
-    assert identical(result(train(steps=20)), result(eager))
+    recorder.replays.clear()
+    resumed = train(steps=20)
+    assert "Continuing from step 10" in listener.said
+    assert "without a CUDA graph" not in listener.said
+    assert recorder.replays
+    assert identical(result(resumed), result(eager))
 
 
 def test_short_batches_get_graphs_of_their_own(train, recorder):
@@ -238,15 +242,15 @@ def test_a_failed_capture_leaves_the_allocator_as_it_was(monkeypatch, version, i
     assert (books.recording, books.users) == (False, 0)
 
 
-def freeze_the_rate(monkeypatch, recorder):
+def freeze_the_lr(monkeypatch, recorder):
     update = Step.update
 
-    def reads_the_rate(self):
+    def reads_the_lr(self):
         shared, self.lr_factor = self.lr_factor, torch.full((), float(self.lr_factor.numpy()))
         update(self)
         self.lr_factor = shared
 
-    monkeypatch.setattr(Step, "update", reads_the_rate)
+    monkeypatch.setattr(Step, "update", reads_the_lr)
 
 
 def freeze_the_inputs(monkeypatch, recorder):
@@ -265,7 +269,7 @@ def fail_midway(monkeypatch, recorder):
 
 @pytest.mark.parametrize(
     ("sabotage", "reason"),
-    [(freeze_the_rate, "disagreed"), (freeze_the_inputs, "disagreed"), (fail_midway, "not permitted")],
+    [(freeze_the_lr, "disagreed"), (freeze_the_inputs, "disagreed"), (fail_midway, "not permitted")],
 )
 def test_a_bad_capture_is_noticed_and_undone(train, recorder, listener, monkeypatch, sabotage, reason):
     run = partial(train, steps=12, schedule="linear")

@@ -95,7 +95,7 @@ def test_a_loras_step_takes_a_few_launches(trainer, calls):
         ({"method": "full", "precision": "bf16"}, True),
     ],
 )
-def test_a_run_begun_with_the_librarys_own_step_resumes_exactly(train, monkeypatch, options, rounded):
+def test_a_run_begun_with_the_librarys_own_step_resumes_exactly(train, listener, monkeypatch, options, rounded):
     """Checkpoints of version 0.2 were made that way."""
     options = options | {"optimizer": "adamw8bit", "schedule": "constant", "lr": 1e-4}
     choose = Planner.choose
@@ -107,6 +107,7 @@ def test_a_run_begun_with_the_librarys_own_step_resumes_exactly(train, monkeypat
         unbroken = train(output="unbroken", steps=4, **options)
         train(steps=2, **options)
     resumed = train(steps=4, **options)
+    assert "Continuing from step 2" in listener.said
     found, expected = (read_state(run / "checkpoints/step-000004") for run in (resumed, unbroken))
     assert {torch.uint8, torch.float32} <= {found[name].dtype for name in found if name.endswith("/state1")}
     assert any(tensor.dtype == torch.bfloat16 for tensor in found.values()) == rounded

@@ -61,11 +61,13 @@ def test_a_captured_run_follows_an_eager_one(train, trainer, tiny, listener, kin
     assert relative_error(result(captured).values(), result(eager).values()) < tolerance
 
 
-def test_the_card_agrees_with_the_cpu_and_resumes_under_capture(train):
+def test_the_card_agrees_with_the_cpu_and_resumes_under_capture(train, listener):
     run = partial(train, schedule="constant")  # any other would fall faster in the shorter run
     cpu = run(output="cpu", steps=40)
     run(device="cuda", steps=20)
     assert losses(run(device="cuda", steps=40)) == pytest.approx(losses(cpu), rel=2e-3)
+    assert "Continuing from step 20" in listener.said
+    assert "without a CUDA graph" not in listener.said
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
@@ -94,7 +96,7 @@ def test_replaying_never_waits_for_the_card(trainer):
     assert ours.step.updates > 0
 
 
-def test_the_card_draws_what_the_cpu_draws():
+def test_the_card_generates_what_the_cpu_generates():
     from PIL import Image
 
     options = {"prompt": "a red circle on blue", "precision": "fp32", "reporter": dreamtune.Reporter()}

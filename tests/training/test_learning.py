@@ -20,34 +20,34 @@ BRIEF = {"model": "miniature", "preset": "plain", "rank": 8, "layers": "transfor
 BRIEF |= {"batch_size": 5, "schedule": "cosine", "no_previews": True}
 
 
-def draw(source, prompt, count):
-    files = dreamtune.sample(source, prompt=prompt, count=count, guidance=3, output="drawn", reporter=QUIET)
+def generate(source, prompt, count):
+    files = dreamtune.sample(source, prompt=prompt, count=count, guidance=3, output="generated", reporter=QUIET)
     return [np.asarray(Image.open(file), dtype=float) for file in files]
 
 
-def nearest_colours(picture):
+def nearest_colours(image):
     palette = COLOURS | {"teal": CHARACTER.colour}
-    gaps = np.linalg.norm(picture[:, :, None] - np.array(list(palette.values())), axis=-1)
+    gaps = np.linalg.norm(image[:, :, None] - np.array(list(palette.values())), axis=-1)
     return np.array(list(palette))[gaps.argmin(axis=-1)]
 
 
-def is_the_character(picture):
+def is_the_character(image):
     """A teal body with dark eyes, and a red ear on either side above it."""
-    names = nearest_colours(picture)
+    names = nearest_colours(image)
     ears = min((names[:32, :32] == "red").sum(), (names[:32, 32:] == "red").sum())
     return (names[20:52, 16:48] == "teal").mean() > 0.4 and ears > 40 and (names[22:42, 16:48] == "black").sum() > 40
 
 
-def background(picture):
-    names, counts = np.unique(nearest_colours(picture)[-4:], return_counts=True)
+def background(image):
+    names, counts = np.unique(nearest_colours(image)[-4:], return_counts=True)
     return names[counts.argmax()]
 
 
 def test_the_miniature_is_small_and_follows_its_captions():
     assert sum(file.stat().st_size for file in Path(SHORT_NAMES["miniature"]).rglob("*")) < 10_000_000
     pairs = [("red", "blue"), ("yellow", "purple"), ("black", "pink"), ("green", "white")]
-    pictures = draw("miniature", [f"a {colour} square on {behind}" for colour, behind in pairs], 1)
-    assert [(nearest_colours(picture)[32, 32], background(picture)) for picture in pictures] == pairs
+    images = generate("miniature", [f"a {colour} square on {behind}" for colour, behind in pairs], 1)
+    assert [(nearest_colours(image)[32, 32], background(image)) for image in images] == pairs
 
 
 @pytest.mark.slow
@@ -55,10 +55,10 @@ def test_with_the_defaults_the_demo_teaches_a_character_that_appears_on_new_back
     sheet = dreamtune.demo("demo", reporter=QUIET)
     assert not set(NEW_BACKGROUNDS) & set(POSES)
     prompts = [CAPTION.format(name) for name in NEW_BACKGROUNDS]
-    before, after = draw("miniature", prompts, 4), draw("demo", prompts, 4)
+    before, after = generate("miniature", prompts, 4), generate("demo", prompts, 4)
     assert sum(map(is_the_character, before)) == 0
     assert sum(map(is_the_character, after)) >= 13
-    assert [background(picture) for picture in after] == [name for name in NEW_BACKGROUNDS for _ in range(4)]
+    assert [background(image) for image in after] == [name for name in NEW_BACKGROUNDS for _ in range(4)]
     assert distance(Image.open(sheet).crop((8, 362, 136, 490)).resize((64, 64)), after[0]) < 3
     assert matches(after, CHARACTER) >= 12
     assert max(RunFolder(Path("demo")).previews()) == 1500
@@ -75,12 +75,12 @@ def test_the_benchmarks_judge_knows_the_character_from_the_others_and_from_near_
 
 @pytest.mark.slow
 def test_prior_preservation_keeps_the_class_from_drifting(tmp_path):
-    folder = write_demo_images(tmp_path / "pictures")[0].parent
-    base, drift = draw("miniature", "a creature", 16), {}
+    folder = write_demo_images(tmp_path / "images")[0].parent
+    base, drift = generate("miniature", "a creature", 16), {}
     for name, prior in {"without": {}, "with": {"class_prompt": "a creature", "class_images": 48}}.items():
         run = dreamtune.train(folder, output=name, reporter=QUIET, **BRIEF | prior)
-        drawn = draw(run, "a creature", 16)
-        drift[name] = distance(drawn, base), sum(map(is_the_character, drawn))
-        assert sum(map(is_the_character, draw(run, CAPTION.format("yellow"), 8))) >= 6
+        generated = generate(run, "a creature", 16)
+        drift[name] = distance(generated, base), sum(map(is_the_character, generated))
+        assert sum(map(is_the_character, generate(run, CAPTION.format("yellow"), 8))) >= 6
     assert drift["with"][0] < 0.8 * drift["without"][0]
     assert drift["with"][1] < drift["without"][1] / 2

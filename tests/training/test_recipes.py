@@ -77,7 +77,7 @@ def test_what_a_mask_leaves_out_gives_no_loss_wherever_the_crop_puts_it(trainer,
         assert torch.equal(prediction.grad[0] != 0, expected.expand(4, 8, 8) > 0)
 
 
-def test_masks_are_never_pictures_and_bad_ones_are_named(train, photos, listener):
+def test_masks_are_never_images_and_bad_ones_are_named(train, photos, listener):
     with pytest.raises(DreamtuneError, match="has a mask file"):
         train(mask="files")
     for dark in (Image.new("L", (64, 64), 1), Image.new("RGBA", (64, 64), (0, 0, 0, 200))):
@@ -184,7 +184,7 @@ def test_a_prompts_length_does_not_change_its_neighbours_result(trainer, tiny, p
 def test_layers_past_the_clip_skip_are_not_trained_and_sampling_inherits_it(train, tiny):
     run = train(model=tiny(), clip_skip=2, train_text_encoder=True, weight_decay=10)
     ups = {name: tensor for name, tensor in result(run).items() if "lora_te" in name and "lora_up" in name}
-    assert all(tensor.any() == ("layers_2" not in name) for name, tensor in ups.items())
+    assert {("layers_2" in name, bool(tensor.any())) for name, tensor in ups.items()} == {(True, False), (False, True)}
     own, given, other = (
         Image.open(dreamtune.sample(source, prompt=PROMPT, steps=2, **options)[0]).tobytes()
         for source, options in (
@@ -239,16 +239,18 @@ def test_updates_are_the_librarys_with_lora_plus_and_a_text_encoder_that_stops(t
     ids=lambda options: options["optimizer"],
 )
 @pytest.mark.slow
-def test_each_recipe_resumes_bit_for_bit(train, options):
+def test_each_recipe_resumes_bit_for_bit(train, listener, options):
     unbroken = train(output="unbroken", steps=6, **options)
     train(steps=3, **options)
     assert identical(result(train(steps=6, **options)), result(unbroken))
+    assert "Continuing from step 3" in listener.said
 
 
 def test_the_text_encoder_stays_as_it_was_at_its_last_step(train):
     run = train(train_text_encoder=True, text_encoder_steps=2, steps=4, checkpoint_every=2)
     then, now = result(run / "checkpoints/step-000002"), result(run)
-    assert all(torch.equal(then[name], now[name]) == ("lora_te" in name) for name in now if "alpha" not in name)
+    text_and_same = {("lora_te" in name, torch.equal(then[name], now[name])) for name in now if "alpha" not in name}
+    assert text_and_same == {(True, True), (False, False)}
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ ADAM = {"betas": (0.8, 0.95), "eps": 1e-6, "weight_decay": 0.1}
 
 def make(precision="fp32", **options):
     torch.manual_seed(0)
-    model = torch.nn.ModuleDict({"unet": torch.nn.Linear(80, 80), "text_encoder": torch.nn.Linear(80, 80)})
+    model = torch.nn.ModuleDict({"denoiser": torch.nn.Linear(80, 80), "text_encoder": torch.nn.Linear(80, 80)})
     usual = {"lr": 1e-2, "text_encoder_lr": 3e-3, "beta1": 0.8, "beta2": 0.95, "epsilon": 1e-6, "weight_decay": 0.1}
     settings = Resolved(data="-", train_text_encoder=True, steps=12, **usual | options)
     twin = copy.deepcopy(model)
@@ -44,7 +44,7 @@ def make(precision="fp32", **options):
 
 
 def loss(model, batch):
-    return (model["unet"](model["text_encoder"](batch["x"])) - 3 * batch["x"]).square().mean()
+    return (model["denoiser"](model["text_encoder"](batch["x"])) - 3 * batch["x"]).square().mean()
 
 
 def batch(number, poisoned=False):
@@ -54,7 +54,7 @@ def batch(number, poisoned=False):
 
 def groups(model):
     return [
-        {"params": model["unet"].parameters(), "lr": 1e-2},
+        {"params": model["denoiser"].parameters(), "lr": 1e-2},
         {"params": model["text_encoder"].parameters(), "lr": 3e-3},
     ]
 
@@ -65,7 +65,7 @@ def test_accumulation_clipping_adamw_schedule_and_ema(kind, max_norm):
     options = {"optimizer": "adamw8bit"} if kind == "8bit" else {}
     step, run, twin, settings = make(schedule="cosine", warmup_steps=3, ema=True, max_grad_norm=max_norm, **options)
     if kind == "host":
-        named = [{n: w for n, w in step.weights.items() if n.startswith(part)} for part in ("unet", "text")]
+        named = [{n: w for n, w in step.weights.items() if n.startswith(part)} for part in ("denoiser", "text")]
         step.optimizer = HostSteered(
             partial(library_optimizer, settings, MemoryPlan()),
             [ParamGroup(named[0], 1e-2, 0.1), ParamGroup(named[1], 3e-3, 0.1)],
@@ -129,7 +129,7 @@ def test_a_step_that_is_not_finite_changes_nothing(optimizer):
     cycles=st.integers(1, 4),
     power=st.floats(0.5, 3),
 )
-def test_rates_are_those_of_diffusers(name, warmup, rest, cycles, power):
+def test_learning_rates_are_those_of_diffusers(name, warmup, rest, cycles, power):
     extra = {"cosine_with_restarts": {"schedule_cycles": cycles}, "polynomial": {"schedule_power": power}}
     settings = Resolved(
         data="-", lr=1e-4, steps=warmup + rest, schedule=name, warmup_steps=warmup, **extra.get(name, {})
