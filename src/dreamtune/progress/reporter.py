@@ -22,6 +22,7 @@ class Reporter:
         """The command has ended, perhaps in the middle of a task."""
 
     def track(self, task: str, items: Iterable[T], total: int) -> Iterator[T]:
+        """Yields the items, and reports progress once each has been dealt with."""
         if total:
             self.progress(task, 0, total)
         for done, item in enumerate(items, 1):

@@ -11,14 +11,21 @@ from dreamtune.progress.reporter import Reporter
 
 NAMES = ("STOP", "stop", "STOP.txt", "stop.txt")  # Explorer's "New text document" adds the extension
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK", "SIGHUP") if hasattr(signal, name)]
+MAX_REQUEST_BYTES = 32  # a file with more in it than `echo` leaves is somebody's notes
 
 
 def _is_request(file: str) -> bool:
-    """A file with more in it than `echo` leaves is somebody's notes."""
     try:
-        return os.path.isfile(file) and os.path.getsize(file) <= 32
+        return os.path.isfile(file) and os.path.getsize(file) <= MAX_REQUEST_BYTES
     except OSError:
         return False
+
+
+def _signals_to_handle() -> list[int]:
+    if threading.current_thread() is not threading.main_thread():  # only it may handle signals
+        return []
+    # One that is ignored stays so: nohup is there to outlive the terminal.
+    return [number for number in SIGNALS if signal.getsignal(number) not in (signal.SIG_IGN, None)]
 
 
 class Stopped(KeyboardInterrupt):
@@ -26,27 +33,31 @@ class Stopped(KeyboardInterrupt):
 
 
 class Watch(Reporter):
-    """Passes events on. Until `deferring`, there is nothing to save, so a request stops the run at once."""
+    """Watches for a request to stop, and passes events on to another reporter.
+
+    A request raises `Stopped` at once, unless `deferring` is set. The trainer sets it when there is work to lose, and
+    asks `requested` after each step, so that it can save first.
+    """
 
     def __init__(self, folders: Sequence[Path], reporter: Reporter) -> None:
         self._files = [str(folder / name) for folder in set(folders) for name in NAMES]
-        self._reporter, self._signalled, self.deferring = reporter, False, False
+        self._reporter = reporter
+        self._signalled = False
+        self.deferring = False
 
     def requested(self) -> bool:
         return self._signalled or any(map(_is_request, self._files))
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        main = threading.current_thread() is threading.main_thread()  # only it may handle signals
-        # One that is ignored stays so: nohup is there to outlive the terminal.
-        wanted = [number for number in SIGNALS if main and signal.getsignal(number) not in (signal.SIG_IGN, None)]
-        before = {number: signal.signal(number, self._handle) for number in wanted}
-        self._clear()
+        """Within this, signals count as requests. Stop files are removed before and after."""
+        earlier_handlers = {number: signal.signal(number, self._handle) for number in _signals_to_handle()}
+        self._remove_stop_files()
         try:
             yield
         finally:
-            self._clear()
-            for number, handler in before.items():
+            self._remove_stop_files()
+            for number, handler in earlier_handlers.items():
                 signal.signal(number, handler)
 
     def plan(self, rows: Mapping[str, str]) -> None:
@@ -69,7 +80,7 @@ class Watch(Reporter):
             raise Stopped("Stopped without saving. The same command continues from the last checkpoint.")
         self._signalled = True
 
-    def _clear(self) -> None:
+    def _remove_stop_files(self) -> None:
         for file in filter(_is_request, self._files):
             with suppress(OSError):
                 os.remove(file)
