@@ -142,13 +142,13 @@ def test_a_captured_run_equals_an_eager_one(train, recorder, listener, options):
 
 def test_capture_after_resume_and_with_the_update_left_out(train, recorder, listener, monkeypatch):
     eager = train(output="eager", steps=20, eager=True)
-    train(steps=10)
+    train(steps=8)  # with fewer than 12 left, three shapes would not be worth their graphs
     monkeypatch.setattr(runner, "MOST_BYTES_TO_COPY", 0)
     recorder.replays.clear()
     resumed = train(steps=20)
-    assert "Continuing from step 10" in listener.said
+    assert "Continuing from step 8" in listener.said
     assert "without a CUDA graph" not in listener.said
-    assert recorder.replays
+    assert len(recorder.replays) == 3 * 2 + 12  # two trials of each shape, then a pass for each step and no update
     assert identical(result(resumed), result(eager))
 
 
