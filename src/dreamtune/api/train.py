@@ -5,12 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dreamtune.api.conclusion import choose_result, reported
 from dreamtune.engines.limits import refuse_lacking
+from dreamtune.evaluation.choosing import choose_result
 from dreamtune.files import user_path
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.stopping import Watch
+from dreamtune.report.training import reported
 from dreamtune.report.writer import refresh_report
 from dreamtune.run.claim import check_claim
 from dreamtune.run.destination import check_disk_space

@@ -18,8 +18,9 @@ from dreamtune.dropin.translation import Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
-from dreamtune.run.finding import beside, moved_out
+from dreamtune.run.finding import beside
 from dreamtune.run.layout import Layout
+from dreamtune.run.migrations.exposed import moved_out
 from dreamtune.settings import Settings
 from dreamtune.settings.command_line import native_command
 from dreamtune.settings.options import flag

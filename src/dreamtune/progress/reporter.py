@@ -1,7 +1,10 @@
 """What a command tells whoever is watching."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
+
+from dreamtune.errors import first_line
 
 T = TypeVar("T")
 
@@ -27,3 +30,12 @@ class Reporter:
         for done, item in enumerate(items, 1):
             yield item
             self.progress(task, done, total)
+
+
+@contextmanager
+def only_warning(consequence: str, reporter: Reporter) -> Iterator[None]:
+    """Turns any error into a message that begins with its consequence."""
+    try:
+        yield
+    except Exception as error:
+        reporter.say(f"{consequence}: {first_line(error)}")

@@ -9,7 +9,7 @@ from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.folder import RunFolder, result_files
 from dreamtune.run.ledger import Ledger
-from dreamtune.run.migration import numerics_before_headers
+from dreamtune.run.migrations.checkpoint import numerics_before_headers
 from dreamtune.tensors.weight_files import DamagedError
 from dreamtune.training.exports import Snapshot
 from dreamtune.training.state_file import read_numerics, read_state, write_state

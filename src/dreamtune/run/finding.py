@@ -6,18 +6,15 @@ from urllib.parse import quote
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
-from dreamtune.files.aside import move
-from dreamtune.files.paths import first_free, nearest_folder, numbered
-from dreamtune.progress.reporter import Reporter
+from dreamtune.files.paths import nearest_folder
 from dreamtune.progress.wording import listed
 from dreamtune.run.folder import MARK, RunFolder, spare_home
-from dreamtune.run.ledger import PREVIOUS, read_ledger
+from dreamtune.run.ledger import read_ledger
 from dreamtune.run.state import is_run, read_status
 from dreamtune.settings import Settings
 from dreamtune.settings.recipes import folder_name, run_name
 
 DEEPEST = 4  # as in earlier-results/step-N/checkpoints/last.ckpt
-PAGE_FOLDER = ".web"  # the web page's jobs
 
 
 def folder_for(settings: Settings) -> RunFolder:
@@ -89,26 +86,3 @@ def writer_of(path: Path) -> RunFolder | None:
             if (entry := read_ledger(run).entries.get(path)) and entry.intact(path):
                 return run
     return None
-
-
-def moved_out(output: Path, reporter: Reporter) -> RunFolder:
-    """The run folder beside an output folder, once whatever a release up to 0.3 kept inside has moved there."""
-    run = RunFolder(beside(output))
-    inner = RunFolder(output / MARK)
-    if not is_run(inner):
-        return run
-    if inner.busy():
-        raise DreamtuneError(f"Another run is writing to {inner.path}. Wait for it to end, or stop it.")
-    target = first_free(numbered(run.path / PREVIOUS)) / MARK if run.path.exists() else run.path
-    move(inner.path, target)
-    for nested in [path for path in target.iterdir() if is_run(RunFolder(path))]:  # kohya's, of the same output folder
-        move(nested, inner.path / nested.name)
-    for earlier in [path for path in sorted(output.glob(f"{PREVIOUS}-*/{MARK}")) if is_run(RunFolder(path))]:
-        aside = first_free(numbered(run.path / PREVIOUS))
-        move(earlier.parent, aside)
-        move(aside / MARK, run.with_output(aside).path)
-        reporter.say(f"{earlier.parent} holds an earlier run, and moves to {aside}.")
-    if (output / PAGE_FOLDER).is_dir() and not (run.path / PAGE_FOLDER).exists():
-        move(output / PAGE_FOLDER, run.path / PAGE_FOLDER)
-    reporter.say(f"The run's own files show your photos and paths, so they move out of {output}, to {target}.")
-    return RunFolder(target)

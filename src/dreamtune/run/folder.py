@@ -16,8 +16,9 @@ from dreamtune.files import check_writable, remove_drafts
 from dreamtune.files.records import read_versioned
 from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, STATE_FILE, Format
 from dreamtune.run.layout import Files
+from dreamtune.run.migrations.record import earlier_defaults, earlier_identity
 from dreamtune.settings import Resolved
-from dreamtune.settings.file import EARLIER_DEFAULTS, SETTINGS_FILE, read_settings
+from dreamtune.settings.file import SETTINGS_FILE, read_settings
 
 FORMAT = 4
 IDENTITY_FILE = "run.json"
@@ -30,6 +31,7 @@ CHECKPOINTS = "checkpoints"
 SAMPLES = "samples"
 LOGS = "logs"
 EVALUATION = "evaluation"
+PAGE_FOLDER = ".web"  # the web page's jobs
 # An old command's run folder is OUTPUT.dreamtune. kohya's is OUTPUT/.dreamtune/NAME, and Pinkney's OUTPUT/.dreamtune.
 # A run's TensorBoard files end in it too.
 MARK = ".dreamtune"
@@ -83,7 +85,7 @@ class RunFolder:
 
     @property
     def exposed(self) -> bool:
-        """Whether it lies in a result that is made to be shared, as up to release 0.3. Pinkney's folder is a log."""
+        """Whether it lies in a result that is made to be shared, as up to format 3. Pinkney's folder is a log."""
         return self.path.name == MARK and not any(self.output.glob("configs/*-project.yaml"))
 
     @property
@@ -130,13 +132,9 @@ class RunFolder:
     def identity(self) -> dict[str, Any]:
         """Digests of the data and the base model, and the settings that shape the maths."""
         record = self.record()
-        version = record.pop("format", None)
-        if "inputs" in record:
-            return dict(record["inputs"]) | shaping_values(Resolved.from_mapping(record["settings"]))
-        # Formats 1 and 2 hold just this, without the options at their neutral values.
-        if version == 1:
-            return {"max_tokens": EARLIER_DEFAULTS[1]["max_tokens"]} | record
-        return record
+        if "inputs" not in record:
+            return earlier_identity(record)
+        return dict(record["inputs"]) | shaping_values(Resolved.from_mapping(record["settings"]))
 
     def differences(self, identity: Mapping[str, Any], may_differ: Collection[str]) -> list[str]:
         """The names of the entries in which the identity is not this run's."""
@@ -146,7 +144,7 @@ class RunFolder:
     def defaults(self) -> dict[str, Any]:
         """What the run took for the options that its first command left open."""
         record = self.record()
-        return dict(EARLIER_DEFAULTS.get(record.get("format", FORMAT)) or record.get("defaults", {}))
+        return earlier_defaults(record) or dict(record.get("defaults", {}))
 
     def checkpoint(self, step: int) -> Path:
         return self.path / CHECKPOINTS / f"step-{step:06d}"

@@ -17,7 +17,7 @@ from dreamtune.files.records import read_versioned, write_record
 from dreamtune.files.writing import make_lasting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.folder import RunFolder
-from dreamtune.run.migration import written_before_ledgers
+from dreamtune.run.migrations.ledger import written_before_ledgers
 from dreamtune.run.written import Entry, Result, Stamp, Written
 
 FORMAT = 1

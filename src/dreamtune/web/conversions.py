@@ -11,8 +11,7 @@ from dreamtune.files.aside import move
 from dreamtune.files.paths import first_free, plain_or_numbered
 from dreamtune.files.records import read_record, write_record
 from dreamtune.progress.reporter import Reporter
-from dreamtune.run.finding import PAGE_FOLDER
-from dreamtune.run.folder import RunFolder
+from dreamtune.run.folder import PAGE_FOLDER, RunFolder
 from dreamtune.run.state import read_status
 from dreamtune.run.weights import SHORT_DIGEST, Weights, checkpoint_weights, result_weights
 from dreamtune.run.written import Stamp

@@ -15,8 +15,7 @@ import psutil
 
 from dreamtune.files import digest
 from dreamtune.files.records import read_record, write_record
-from dreamtune.run.finding import PAGE_FOLDER
-from dreamtune.run.folder import RunFolder
+from dreamtune.run.folder import PAGE_FOLDER, RunFolder
 from dreamtune.run.state import KILLED, read_status
 
 CALLS = "calls.json"

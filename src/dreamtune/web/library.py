@@ -12,8 +12,8 @@ from dreamtune.files import digest
 from dreamtune.files.paths import first_free, numbered, plain_or_numbered
 from dreamtune.files.records import write_record
 from dreamtune.run.destination import check_inputs_are_safe
-from dreamtune.run.finding import PAGE_FOLDER, plain_path, possible_runs
-from dreamtune.run.folder import MARK, RunFolder
+from dreamtune.run.finding import plain_path, possible_runs
+from dreamtune.run.folder import MARK, PAGE_FOLDER, RunFolder
 from dreamtune.settings import Settings
 from dreamtune.settings.recipes import folder_name
 from dreamtune.web.live_run import LiveRun

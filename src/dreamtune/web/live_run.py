@@ -12,9 +12,10 @@ from dreamtune.files.records import read_record
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.stopping import NAMES
 from dreamtune.report.writer import refresh_report
-from dreamtune.run.finding import PAGE_FOLDER, moved_out, unlinked
-from dreamtune.run.folder import METRICS_FILE, RunFolder
+from dreamtune.run.finding import unlinked
+from dreamtune.run.folder import METRICS_FILE, PAGE_FOLDER, RunFolder
 from dreamtune.run.history import History
+from dreamtune.run.migrations.exposed import moved_out
 from dreamtune.run.state import KILLED, STATE_RECORD, Status, attempt, holding, is_run, read_status
 from dreamtune.settings.file import SETTINGS_FILE, read_settings
 from dreamtune.web.jobs import Job, JobState

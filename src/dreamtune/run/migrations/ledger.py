@@ -7,11 +7,11 @@ from typing import Any
 
 from dreamtune.files import file_digest
 from dreamtune.files.records import read_record
-from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, STATE_FILE
+from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER
 from dreamtune.run.folder import REPORT_FILE, SCORES_FILE, SHEET_FILE, RunFolder
 from dreamtune.run.written import Entry, Result, Stamp, Written
 from dreamtune.settings.file import SETTINGS_FILE
-from dreamtune.tensors.unmapped import read_header, read_metadata
+from dreamtune.tensors.unmapped import read_metadata
 
 PUBLISHED_FILE = "published.json"
 INDEX = "model_index.json"
@@ -49,14 +49,6 @@ def written_before_ledgers(run: RunFolder) -> Written:
         return Written(entries, replace(result, paths=paths, copies=copies))
     finished = values["steps"] in run.checkpoint_steps()
     return Written(entries, replace(result, paths=copies) if copies or finished else None)
-
-
-def numerics_before_headers(checkpoint: Path) -> tuple[bool, bool]:
-    """Whether a checkpoint whose header does not say has 8-bit moments, and bf16 weights, going by its tensors."""
-    tensors, _ = read_header(checkpoint / STATE_FILE)
-    eight_bit = any(name.endswith("/state1") for name in tensors)  # bitsandbytes' name for the first moment
-    bf16_weights = any(name.startswith("weights/") and tensors[name].type_name == "bfloat16" for name in tensors)
-    return eight_bit, bf16_weights
 
 
 def _result(run: RunFolder, values: dict[str, Any]) -> Result:

@@ -1,0 +1,55 @@
+"""The training images that generated ones are compared with, and the prompts to generate from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dreamtune.data.dataset import read_dataset
+from dreamtune.data.framed import FramedDataset, read_framed
+from dreamtune.errors import DreamtuneError
+from dreamtune.evaluation.prompts import ScoredPrompt, TrainedConcept, scored_prompts
+from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.wording import listed
+from dreamtune.run.folder import RunFolder
+from dreamtune.run.image_list import MOST_NAMED, data_digest, recorded_images, unknown_images
+from dreamtune.settings import Concept
+from dreamtune.settings.evaluate import EvaluateSettings
+
+MAX_REFERENCES = 100  # training images of each concept
+
+
+def prompts_to_score(run: RunFolder, settings: EvaluateSettings, reporter: Reporter) -> list[ScoredPrompt]:
+    """Returns the prompts, each with the training images of the concept that it asks for."""
+    trained = run.settings()
+    references = [_references(concept, trained.seed, reporter) for concept in trained.each_concept()]
+    if not settings.current_images:
+        _refuse_other_images(run, references, reporter)
+    concepts = []
+    for framed in references:
+        words = [word.strip() for word in (trained.token, framed.concept.trigger) if word]
+        concepts.append(TrainedConcept(tuple(framed.typical_views()), words, framed.concept.prompt))
+    return scored_prompts(concepts, settings.prompt, settings.identifier)
+
+
+def _references(concept: Concept, seed: int, reporter: Reporter) -> FramedDataset:
+    some = replace(concept, max_images=min(concept.max_images or MAX_REFERENCES, MAX_REFERENCES))
+    try:
+        framed = read_framed(some, seed, reporter)
+        if framed.dataset.examples:
+            return framed
+        raise DreamtuneError(f"No image in {concept.data} can be read.")
+    except DreamtuneError as error:
+        advice = "Scoring needs the training images. If they have moved, mend the path in the run's settings.toml."
+        raise DreamtuneError(f"{error}\n{advice}") from error
+
+
+def _refuse_other_images(run: RunFolder, references: Sequence[FramedDataset], reporter: Reporter) -> None:
+    """Raises if the run never saw one of the images, as likeness to that says nothing of what it learnt."""
+    way_on = "Put back the images that it trained on, or add --current-images to compare with those that are there."
+    if (before := recorded_images(run)) is not None:
+        if unknown := unknown_images(before, [framed.dataset for framed in references]):
+            raise DreamtuneError(f"The run never trained on these images:{listed(unknown, MOST_NAMED)}\n{way_on}")
+        return
+    trained = run.settings()
+    datasets = [read_dataset(concept, trained.seed, reporter) for concept in trained.each_concept()]
+    if data_digest(datasets) != run.identity().get("data"):
+        raise DreamtuneError(f"The run's images or captions have changed since it trained. {way_on}")
