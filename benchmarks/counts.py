@@ -32,7 +32,9 @@ from dreamtune.training.objective import Objective
 from dreamtune.training.step import Step
 
 HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-CARD, PLENTY = Runtime(torch.device("cuda"), "bf16"), 1000 * GIB
+IDLE_OPERATORS = ("prim.", "empty", "_view", "profiler")  # parts of the names of those that launch nothing
+CARD = Runtime(torch.device("cuda"), "bf16")
+PLENTY = 1000 * GIB
 LORA = {"preset": "plain", "accumulate": 1}
 DREAMBOOTH = {"method": "full", "train_text_encoder": True, "class_prompt": "a dog", "accumulate": 1}
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -49,29 +51,42 @@ class Counter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.operations = self.host_reads = self.live = self.peak = 0
+        self.operations = 0
+        self.host_reads = 0
+        self.live = 0  # bytes
+        self.peak = 0  # bytes
         self._seen: set[int] = set()
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, inputs = str(operator), [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        self.host_reads += bool(HOST_READS & set(operator.tags))
-        self.operations += not (
-            operator.is_view or any(word in name for word in ("prim.", "empty", "_view", "profiler"))
-        )
-        fake_update = "_fused_adamw_" in name and type(inputs[0]) is not torch.nn.Parameter
-        outputs = None if fake_update else operator(*args, **kwargs or {})
+        name = str(operator)
+        inputs = _tensors_in((args, kwargs))
+        if HOST_READS & set(operator.tags):
+            self.host_reads += 1
+        if not operator.is_view and not any(word in name for word in IDLE_OPERATORS):
+            self.operations += 1
+        if "_fused_adamw_" in name and type(inputs[0]) is not torch.nn.Parameter:
+            return None  # it cannot run on fake tensors, and it makes none
+        outputs = operator(*args, **kwargs or {})
+        self._follow_new_storages(inputs, _tensors_in(outputs))
+        return outputs
+
+    def _follow_new_storages(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
         old = {id(tensor.untyped_storage()) for tensor in inputs}
-        for storage in (x.untyped_storage() for x in tree_leaves(outputs) if isinstance(x, torch.Tensor)):
+        for tensor in outputs:
+            storage = tensor.untyped_storage()
             if id(storage) not in old and id(storage) not in self._seen:
                 self._seen.add(id(storage))
                 self.live += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage), storage.nbytes())
         self.peak = max(self.peak, self.live)
-        return outputs
 
     def _free(self, key: int, size: int) -> None:
         self._seen.discard(key)
         self.live -= size
+
+
+def _tensors_in(values: Any) -> list[torch.Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
 
 
 def counted(work: Callable[[], object]) -> Counter:
@@ -96,7 +111,7 @@ class Unbuilt:
 
 
 def planned(kind: str, options: dict[str, Any], gib: float) -> tuple[Source, Resolved, Planner, MemoryPlan]:
-    """What dreamtune would choose on a card with that much memory."""
+    """Returns a full-size source, the settings, their planner, and its plan for a card with that much memory."""
     parts: Any = {part: Unbuilt(part, config) for part, config in standins.configs(kind).items()}
     source = Source(kind, {}, SCHEDULER | {"prediction_type": standins.KINDS[kind][1]}, parts)
     side = source.native_resolution
@@ -108,6 +123,7 @@ def planned(kind: str, options: dict[str, Any], gib: float) -> tuple[Source, Res
 
 
 def with_fake_weights(network: Any, dtype: torch.dtype | None = None) -> Any:
+    """Gives the network fake weights: as they were or, with a `dtype`, as dreamtune lays them out on a card."""
     for module in network.modules():
         for name, old in module.named_parameters(recurse=False):
             layout = torch.channels_last if old.ndim == 4 and dtype else torch.contiguous_format
@@ -121,7 +137,7 @@ def with_fake_weights(network: Any, dtype: torch.dtype | None = None) -> Any:
 
 @contextmanager
 def faking() -> Iterator[None]:
-    """Fake CPU tensors, sent down the code path of a card."""
+    """Within this, tensors are fake CPU tensors, and take the code path of a card."""
 
     def load(source: Any, part: str, dtype: torch.dtype) -> Any:
         with unset_fake_temporarily():
@@ -138,37 +154,41 @@ def faking() -> Iterator[None]:
         yield
 
 
+def _fake_batch(source: Source, settings: Resolved, images: int, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    side = settings.resolution // source.stride
+    text_width = source.config(source.denoiser)["cross_attention_dim"]
+    batch = {
+        "text": torch.empty(images, 77, text_width, dtype=dtype),
+        "text_embeds": torch.empty(images, 1280, dtype=dtype),
+        "time_ids": torch.empty(images, 6),
+        "timesteps": torch.empty(images, dtype=torch.long),
+        "latents": torch.empty(images, 4, side, side),
+        "noise": torch.empty(images, 4, side, side),
+        "weight": torch.empty(images),
+    }
+    if settings.train_text_encoder:
+        batch["tokens"] = torch.empty(images, 1, 1, 77, dtype=torch.long)
+    return batch
+
+
 def count_ours(source: Source, settings: Resolved, planner: Planner, plan: MemoryPlan) -> Counter:
-    """One step's counts."""
-    runtime, side = replace(CARD, device=torch.device("cpu")), settings.resolution // source.stride
+    """Returns the counts of one of dreamtune's steps."""
+    runtime = replace(CARD, device=torch.device("cpu"))
     objective = Objective(source.noise_schedule, runtime.device, settings)
     with faking():
         model = open_model(source, runtime, plan)
         step = Step(partial(objective.loss, model), make_trainable(model, settings, plan), settings, runtime, plan)
         planner.apply_recomputation(model)
-        unet = source.config("unet")
-
-        def conditioning(rows: int) -> dict[str, torch.Tensor]:
-            text = {"text": (rows, 77, unet["cross_attention_dim"]), "text_embeds": (rows, 1280)}
-            return {name: torch.empty(shape, dtype=runtime.dtype) for name, shape in text.items()} | {
-                "time_ids": torch.empty(rows, 6),
-                "timesteps": torch.empty(rows, dtype=torch.long),
-                "latents": torch.empty(rows, 4, side, side),
-            }
-
-        batch = conditioning(plan.micro_batch) | {"weight": torch.empty(plan.micro_batch)}
-        batch["noise"] = batch["latents"].clone()
-        if settings.train_text_encoder:
-            batch["tokens"] = torch.empty(plan.micro_batch, 1, 1, 77, dtype=torch.long)
+        batch = _fake_batch(source, settings, plan.micro_batch, runtime.dtype)
         return counted(lambda: (step.accumulate(batch), step.update()))
 
 
-def count_stock(source: Source, settings: Resolved, rows: int) -> Counter:
-    """With a fused optimizer, which favours it: the default takes more operations."""
+def count_stock(source: Source, settings: Resolved, batch_size: int) -> Counter:
+    """Returns the counts of one step of the stock loop. Its optimizer is fused, which takes fewer operations."""
     import diffusers
 
     scheduler = diffusers.DDPMScheduler(**source.noise_schedule)
-    job = contenders.Job(Path(), settings.method, settings.resolution, rows)
+    job = contenders.Job(Path(), settings.method, settings.resolution, batch_size)
     unet = source.parts["unet"].build().bfloat16()
     contenders.make_stock_trainable(unet, job)
     with FakeTensorMode(allow_non_fake_inputs=True):

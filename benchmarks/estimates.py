@@ -23,16 +23,19 @@ CASES: dict[str, dict[str, Any]] = {
 
 
 def private_gib() -> float:
-    """Leaves out mapped files, whose pages the system takes back when it needs them."""
-    return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) / 2**20
+    """Returns this process's memory without mapped files, whose pages the system takes back when it needs them."""
+    _, _, rest = Path("/proc/self/status").read_text().partition("RssAnon:")
+    kib = int(rest.split()[0])
+    return kib / 2**20
 
 
 def measure(options: dict[str, Any]) -> tuple[str, float]:
-    """The plan, and how far the process grew beyond its imports."""
+    """Trains, and returns the line that states the plan and the GiB by which the process grew beyond its imports."""
     from diffusers import UNet2DConditionModel  # noqa: F401
     from transformers import CLIPTextModel  # noqa: F401
 
-    said, sizes = [], [private_gib()]
+    said = []
+    sizes = [private_gib()]
 
     class Listener(dreamtune.Reporter):
         def say(self, message: str) -> None:
@@ -53,7 +56,8 @@ def main() -> None:
     print("| Case | Estimated GiB | Measured GiB |\n" + "|---" * 3 + "|")
     for case, options in CASES.items():
         plan, grown = in_fresh_process(measure, options)
-        print(f"| {case} | {re.findall(r'[0-9.]+', plan)[0]} | {grown:.1f} |", flush=True)
+        estimated = re.findall(r"[0-9.]+", plan)[0]
+        print(f"| {case} | {estimated} | {grown:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 MIB = 2**20
-GRAIN = 512
-MOST_SMALL = MIB
+GRAIN = 512  # bytes; every request is rounded up to a multiple
+LARGEST_SMALL_BLOCK = MIB  # larger requests have a pool of their own
 SMALL_SEGMENT = 2 * MIB
 SHARED_SEGMENT = 20 * MIB
 LEAST_WITH_OWN_SEGMENT = 10 * MIB
@@ -29,9 +29,13 @@ class Block:
     before: "Block | None" = None
     after: "Block | None" = None
 
+    @property
+    def is_whole_segment(self) -> bool:
+        return not self.before and not self.after
+
 
 def rounded_up(size: int, grain: int) -> int:
-    return -(-size // grain) * grain
+    return (size + grain - 1) // grain * grain
 
 
 class Allocator:
@@ -42,18 +46,22 @@ class Allocator:
         self.peak_reserved = 0
         self.pinned: set[Hashable] = set()  # the pools of live graphs, whose segments are never given back
         self.capturing = False
+        # Each pool's free blocks as (size, address, block), in order.
         self._free: dict[Pool, list[tuple[int, int, Block]]] = defaultdict(list)
         self._next_address = 0
 
     def allocate(self, size: int, owner: Hashable) -> Block:
         """Returns the smallest of the owner's free blocks that fits, cut to size if the rest is worth keeping."""
         size = rounded_up(size, GRAIN)
-        small = size <= MOST_SMALL
+        small = size <= LARGEST_SMALL_BLOCK
         free = self._free[owner, small]
-        place = bisect_left(free, (size,))
-        block = free.pop(place)[2] if place < len(free) else self._new_segment(size, (owner, small))
+        index = bisect_left(free, (size,))
+        if index < len(free):
+            _, _, block = free.pop(index)
+        else:
+            block = self._new_segment(size, (owner, small))
         spare = block.size - size
-        if spare > (0 if small else MOST_SMALL):
+        if spare > (0 if small else LARGEST_SMALL_BLOCK):
             rest = Block(block.address + size, spare, block.pool, before=block, after=block.after)
             if rest.after:
                 rest.after.before = rest
@@ -82,16 +90,16 @@ class Allocator:
         """Gives back the segments that are wholly free."""
         for (owner, _), free in self._free.items():
             if owner not in self.pinned:
-                self.reserved -= sum(size for size, _, block in free if not block.before and not block.after)
-                free[:] = [entry for entry in free if entry[2].before or entry[2].after]
+                self.reserved -= sum(size for size, _, block in free if block.is_whole_segment)
+                free[:] = [(size, address, block) for size, address, block in free if not block.is_whole_segment]
 
-    def _new_segment(self, wanted: int, pool: Pool) -> Block:
-        if wanted <= MOST_SMALL:
+    def _new_segment(self, request: int, pool: Pool) -> Block:
+        if request <= LARGEST_SMALL_BLOCK:
             size = SMALL_SEGMENT
-        elif wanted < LEAST_WITH_OWN_SEGMENT:
+        elif request < LEAST_WITH_OWN_SEGMENT:
             size = SHARED_SEGMENT
         else:
-            size = rounded_up(wanted, SEGMENT_GRAIN)
+            size = rounded_up(request, SEGMENT_GRAIN)
         if self.reserved + size > self.limit and not self.capturing:
             self.empty_cache()
         if self.reserved + size > self.limit:
@@ -104,6 +112,7 @@ class Allocator:
 
 
 def _merge(first: Block, second: Block) -> None:
+    """Grows the first block over the second, which follows it."""
     first.size += second.size
     first.after = second.after
     if first.after:

@@ -24,21 +24,23 @@ Trace = list[int]  # in order: a size for an allocation, and -1 - n where the nt
 
 
 class Card:
+    """Stands in for the module torch.cuda, on a card with `free` bytes of VRAM."""
+
     def __init__(self, free: float, precision: str = "bf16") -> None:
         self.allocator = Allocator(free)
         self.failures: list[str] = []
-        self._free = free
+        self._free_bytes = free
         self._precision = precision
         self._fraction = 1.0
         self._stream: Hashable = "default"
-        self._pool: Hashable = None
-        self._graphs: Counter[Hashable] = Counter()
+        self._pool: Hashable = None  # of the graph that is being captured
+        self._graphs: Counter[Hashable] = Counter()  # the live graphs in each pool
         self._workspaces: dict[Hashable, Block] = {}
-        self._held: dict[weakref.ref[Any], Block] = {}
-        self._trace: Trace | None = None
-        self._traced: dict[Block, int] = {}
-        self._count = 0
-        self._left_over: list[Block] = []
+        self._held: dict[weakref.ref[Any], Block] = {}  # each live storage's block
+        self._trace: Trace | None = None  # of the pass that is being traced
+        self._traced: dict[Block, int] = {}  # its live blocks, each with the number of its allocation
+        self._traced_allocations = 0
+        self._left_over: list[Block] = []  # what the last pass did not free
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -60,8 +62,8 @@ class Card:
     def allocate(self, size: int) -> Block:
         block = self._allocate(size)
         if self._trace is not None:
-            self._traced[block] = self._count
-            self._count += 1
+            self._traced[block] = self._traced_allocations
+            self._traced_allocations += 1
             self._trace.append(size)
         return block
 
@@ -77,7 +79,9 @@ class Card:
             self._held[weakref.ref(storage, self._let_go)] = self.allocate(size)
 
     def use_cublas(self) -> None:
-        key = self._stream, torch._C._current_graph_task_id() >= 0  # the backward pass has a thread of its own
+        """Allocates cuBLAS's workspace, the first time that this thread uses it on this stream."""
+        in_backward = torch._C._current_graph_task_id() >= 0  # the backward pass has a thread of its own
+        key = (self._stream, in_backward)
         if key not in self._workspaces:
             self._workspaces[key] = self._allocate(CUBLAS_WORKSPACE)
 
@@ -93,7 +97,7 @@ class Card:
         trace: Trace = []
         self._trace = trace
         self._traced = {}
-        self._count = 0
+        self._traced_allocations = 0
         try:
             work()
         finally:
@@ -113,8 +117,9 @@ class Card:
                 if event > 0:
                     blocks.append(self._allocate(event))
                 else:
-                    self.allocator.free(blocks[-1 - event])
-                    blocks[-1 - event] = None
+                    number = -1 - event
+                    self.allocator.free(blocks[number])
+                    blocks[number] = None
         finally:
             self._left_over = [block for block in blocks if block]
 
@@ -151,7 +156,7 @@ class Card:
         return SimpleNamespace(name="Simulated", total_memory=TOTAL)
 
     def mem_get_info(self, device: object) -> tuple[float, float]:
-        return self._free - self.allocator.reserved, TOTAL
+        return self._free_bytes - self.allocator.reserved, TOTAL
 
     def memory_reserved(self, device: object) -> int:
         return self.allocator.reserved
@@ -161,7 +166,7 @@ class Card:
 
     def set_per_process_memory_fraction(self, fraction: float, device: object) -> None:
         self._fraction = fraction
-        self.allocator.limit = min(self._free, fraction * TOTAL)
+        self.allocator.limit = min(self._free_bytes, fraction * TOTAL)
 
     def empty_cache(self) -> None:
         self._free_left_over()

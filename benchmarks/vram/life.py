@@ -18,14 +18,14 @@ from dreamtune.memory.planner import Planner
 from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.runtime.memory import GIB
 
-# Of the photos, in turn. The largest comes twice, so that it fills a batch.
-SHAPES = [(1, 1), (3, 4), (1, 1), (3, 2), (9, 16), (4, 3), (2, 3)]
-STEPS_OF_AN_IMAGE = 2  # later ones repeat the allocations of the second
+# The photos' aspect ratios, in turn. The largest comes twice, so that it fills a batch.
+ASPECT_RATIOS = [(1, 1), (3, 4), (1, 1), (3, 2), (9, 16), (4, 3), (2, 3)]
+SAMPLING_STEPS = 2  # later ones repeat the allocations of the second
 
 
 @dataclass(frozen=True)
 class Case:
-    kind: str
+    kind: str  # of stand-in model
     options: dict[str, Any] = field(default_factory=dict)
     photos: int = 5
     precision: str = "bf16"
@@ -41,29 +41,25 @@ class Outcome:
 class _Listener(dreamtune.Reporter):
     def __init__(self) -> None:
         self.said: list[str] = []
-        self.tasks: set[str] = set()
 
     def say(self, message: str) -> None:
         self.said.append(message)
 
-    def progress(self, task: str, done: int, total: int, detail: str = "") -> None:
-        self.tasks.add(task)
-
 
 def live(case: Case, model: Path, judges: dict[str, str], free_gib: float, traces: dict[Hashable, Trace]) -> Outcome:
-    """Any failed allocation is a problem, even one that dreamtune recovers from."""
+    """Runs the case on a card with that much free. Any failed allocation is a problem, even one that is survived."""
     card = Card(free_gib * GIB, case.precision)
     plans: list[MemoryPlan] = []
     choose = Planner.choose
 
-    def noting(*arguments: Any, **named: Any) -> MemoryPlan:
+    def choose_and_note(*arguments: Any, **named: Any) -> MemoryPlan:
         plans.append(choose(*arguments, **named))
         return plans[-1]
 
     with (
         TemporaryDirectory() as folder,
         patch.dict(os.environ, DREAMTUNE_CACHE=str(Path(folder, "cache"))),
-        patch.object(Planner, "choose", noting),
+        patch.object(Planner, "choose", choose_and_note),
         patch("dreamtune.run.execution.free_host_bytes", lambda _: 24 * GIB),
         card.installed(),
         weightless(card, traces),
@@ -73,7 +69,7 @@ def live(case: Case, model: Path, judges: dict[str, str], free_gib: float, trace
         try:
             run = dreamtune.train(**_training(case, Path(folder)), model=model, **common)
             reserved = card.allocator.peak_reserved
-            common |= {"prompt": "a photo of sks dog", "steps": STEPS_OF_AN_IMAGE}
+            common |= {"prompt": "a photo of sks dog", "steps": SAMPLING_STEPS}
             dreamtune.sample(run, count=4, **common)
             scores = dreamtune.evaluate(run, count=2, checkpoint=_steps(case), **judges, **common)
         except dreamtune.DreamtuneError as error:
@@ -88,7 +84,7 @@ def live(case: Case, model: Path, judges: dict[str, str], free_gib: float, trace
 
 
 def _steps(case: Case) -> int:
-    """Enough for every shape to earn a graph."""
+    """Returns enough steps for every shape to earn a graph."""
     return 4 * case.photos
 
 
@@ -97,7 +93,7 @@ def _training(case: Case, folder: Path) -> dict[str, Any]:
     (folder / "photos").mkdir()
     rng = np.random.default_rng(0)
     for number in range(case.photos):
-        width, height = SHAPES[number % len(SHAPES)]
+        width, height = ASPECT_RATIOS[number % len(ASPECT_RATIOS)]
         coarse = Image.fromarray(rng.integers(256, size=(2, 2, 3), dtype=np.uint8))
         coarse.resize((32 * width, 32 * height)).save(folder / "photos" / f"{number}.png")
     return {
@@ -108,5 +104,5 @@ def _training(case: Case, folder: Path) -> dict[str, Any]:
         "steps": _steps(case),
         "checkpoint_every": _steps(case) // 2,
         "validate_every": _steps(case) // 2,
-        "previews": [{"prompt": "a photo of sks dog", "steps": STEPS_OF_AN_IMAGE}],
+        "previews": [{"prompt": "a photo of sks dog", "steps": SAMPLING_STEPS}],
     } | case.options

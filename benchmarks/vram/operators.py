@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from benchmarks.vram.allocator import rounded_up
 
 aten = torch.ops.aten
 
@@ -16,26 +18,22 @@ LEAST_LEFT_UNCOMPUTED = 2**17  # values in a host tensor, from which it is taken
 PRODUCTS = {aten.mm.default, aten.addmm.default, aten.addmm_.default, aten.bmm.default, aten.baddbmm.default}
 
 
-class Layout(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-
 class Result:
     """A tensor that an operator returns, without its memory."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.layout = Layout(tensor.shape, tensor.stride(), tensor.dtype)
+        self._shape = tensor.shape
+        self._strides = tensor.stride()
+        self._dtype = tensor.dtype
 
     def make(self, device: torch.device) -> Tensor:
-        return torch.empty_strided(*self.layout[:2], dtype=self.layout.dtype, device=device)
+        return torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device=device)
 
 
 class Operators(TorchDispatchMode):
     """Tells the card of every tensor made on it. Small host tensors are really computed, as they steer the program."""
 
-    results: dict[Any, Any] = {}  # noqa: RUF012  shared, as working out shapes is most of the time
+    results: ClassVar[dict[Any, Any]] = {}  # shared, as working out shapes is most of the time
 
     def __init__(self, card: Any) -> None:
         super().__init__()
@@ -49,10 +47,11 @@ class Operators(TorchDispatchMode):
         if kind == "many in place":
             return None
         tensors: list[Tensor] = []
-        signature = operator, _described(args, tensors), _described(tuple(kwargs.items()), tensors)
+        signature = operator, _signature(args, tensors), _signature(tuple(kwargs.items()), tensors)
         from_card = any(tensor.is_meta for tensor in tensors)
         device = kwargs.get("device") or (CARD if from_card else torch.device("cpu"))
-        if not from_card and device != CARD and all(tensor.numel() < LEAST_LEFT_UNCOMPUTED for tensor in tensors):
+        on_host = not from_card and device != CARD
+        if on_host and all(tensor.numel() < LEAST_LEFT_UNCOMPUTED for tensor in tensors):
             return operator(*args, **kwargs)
         if operator is aten._local_scalar_dense.default:
             return True if args[0].dtype == torch.bool else 1  # all is finite, and replays agree
@@ -62,10 +61,15 @@ class Operators(TorchDispatchMode):
             return args[0]
         if signature not in self.results:
             self.results[signature] = tree_map_only(Tensor, Result, _on_meta(operator, args, kwargs))
-        outputs = _made(self.results[signature], device)
+        outputs = _make_tensors(self.results[signature], device)
         if device != CARD:
             return _readable(outputs)
-        scratch = [self._card.allocate(size) for size in _hidden(operator, args) if size]
+        self._allocate(outputs, _scratch_sizes(operator, args))
+        return outputs
+
+    def _allocate(self, outputs: Any, scratch_sizes: list[int]) -> None:
+        """Takes the outputs' memory on the card, while the kernel holds its scratch space."""
+        scratch = [self._card.allocate(size) for size in scratch_sizes if size]
         try:
             for tensor in outputs if isinstance(outputs, list | tuple) else [outputs]:
                 if isinstance(tensor, Tensor):
@@ -73,16 +77,15 @@ class Operators(TorchDispatchMode):
         finally:
             for block in scratch:
                 self._card.free(block)
-        return outputs
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
-    """A card's fused kernel. On meta tensors PyTorch would form the whole matrix of scores."""
+    """Attends with a card's fused kernel. On meta tensors PyTorch would form the whole matrix of scores."""
     return aten._scaled_dot_product_efficient_attention(query, key, value, attn_mask, query.requires_grad)[0]
 
 
 @cache
-def _kind(operator: Any) -> str:
+def _kind(operator: Any) -> Literal["view", "in place", "many in place", "new"]:
     schema = operator._schema
     if operator.is_view or operator is aten._unsafe_view.default or operator.namespace != "aten":
         return "view"
@@ -91,19 +94,22 @@ def _kind(operator: Any) -> str:
     return "new"
 
 
-def _described(value: Any, tensors: list[Tensor]) -> Any:
-    """A key that holds all that a result's layout can depend on. Adds the tensors that it meets to the list."""
+def _signature(value: Any, tensors: list[Tensor]) -> Any:
+    """Returns a key with all that a result's layout can depend on. Adds the tensors that it meets to the list."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):
-        return tuple([_described(item, tensors) for item in value])
+        return tuple([_signature(item, tensors) for item in value])
     return float if isinstance(value, float) else value
 
 
 def _on_meta(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Returns the operator's outputs as meta tensors, in the layout that a card would give them."""
     args = tree_map_only(Tensor, lambda tensor: Result(tensor).make(CARD), args)
-    outputs = operator(*args, **kwargs | ({"device": CARD} if "device" in kwargs else {}))
+    if "device" in kwargs:
+        kwargs = kwargs | {"device": CARD}
+    outputs = operator(*args, **kwargs)
     if _in_channels_last(operator, args):
         return tree_map_only(Tensor, _channels_last, outputs)
     return outputs
@@ -114,33 +120,36 @@ def _channels_last(tensor: Tensor) -> Tensor:
 
 
 def _operands(operator: Any, args: Any) -> list[Tensor]:
-    """The images and filters of a convolution, forward or backward. Empty for other operators."""
-    count = {aten.convolution.default: 2, aten.convolution_backward.default: 3}.get(operator, 0)
-    return list(args[:count])
+    """Returns a convolution's tensors, which end with its images and filters. Empty for other operators."""
+    if operator is aten.convolution.default:
+        return list(args[:2])
+    if operator is aten.convolution_backward.default:
+        return list(args[:3])
+    return []
 
 
 def _in_channels_last(operator: Any, args: Any) -> bool:
-    """cuDNN's layout is channels-last if the image's or the filters' is."""
+    """Whether cuDNN would work in channels-last, as it does if either the images or the filters are."""
     suggested: Callable[[Tensor], Any] = torch._prims_common.suggest_memory_format
     return any(suggested(tensor) == torch.channels_last for tensor in _operands(operator, args)[-2:])
 
 
-def _hidden(operator: Any, args: Any) -> list[int]:
-    """The bytes that a kernel takes for itself while it runs."""
+def _scratch_sizes(operator: Any, args: Any) -> list[int]:
+    """Returns the bytes that a kernel takes for itself while it runs."""
     if operands := _operands(operator, args):
         layout = torch.channels_last if _in_channels_last(operator, args) else torch.contiguous_format
         return [tensor.nbytes for tensor in operands if not tensor.is_contiguous(memory_format=layout)]
     if operator is aten._scaled_dot_product_efficient_attention_backward.default:
         batch, heads, tokens, width = args[1].shape
-        return [4 * batch * heads * tokens * (-(-width // 32) * 32)]  # the queries' gradient, added up in fp32
+        return [4 * batch * heads * tokens * rounded_up(width, 32)]  # the queries' gradient, added up in fp32
     if operator in (aten.native_layer_norm.default, aten.native_layer_norm_backward.default):
         return [args[0].nbytes] if not args[0].is_contiguous() else []
     return []
 
 
-def _made(results: Any, device: torch.device) -> Any:
+def _make_tensors(results: Any, device: torch.device) -> Any:
     if isinstance(results, list | tuple):
-        return type(results)([_made(result, device) for result in results])
+        return type(results)([_make_tensors(result, device) for result in results])
     return results.make(device) if isinstance(results, Result) else results
 
 

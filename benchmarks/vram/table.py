@@ -39,7 +39,7 @@ CASES = {
 
 
 def outcomes(free_gib: Sequence[float], case: Case) -> list[Outcome]:
-    """One for each amount of free memory."""
+    """Returns the case's outcome for each amount of free memory."""
     traces = {}
     with TemporaryDirectory() as folder:
         model = write_model(case.kind, Path(folder, "model"))
@@ -48,17 +48,24 @@ def outcomes(free_gib: Sequence[float], case: Case) -> list[Outcome]:
 
 
 def start_worker() -> None:
-    """Collecting garbage, which dreamtune does on a card, would spend its time on the libraries' objects."""
+    """Imports the libraries and hides their objects from the garbage collector, which dreamtune calls on a card."""
     torch.set_num_threads(1)
     outcomes([0], Case("sd15"))  # imports them
     gc.freeze()
     gc.set_threshold(100_000)
 
 
-def row(name: str, gib: float, outcome: Outcome) -> str:
+def table_row(name: str, gib: float, outcome: Outcome) -> str:
     plan = outcome.plan
-    figures = f"{plan.peak / GIB:.2f} | {outcome.reserved / GIB:.2f} | {plan.describe()}" if plan else " | | "
-    verdict = f"**Fails:** {outcome.problem}" if outcome.problem else "Fits" if plan else "Refused"
+    if outcome.problem:
+        verdict = f"**Fails:** {outcome.problem}"
+    elif plan:
+        verdict = "Fits"
+    else:
+        verdict = "Refused"
+    figures = " | | "
+    if plan:
+        figures = f"{plan.peak / GIB:.2f} | {outcome.reserved / GIB:.2f} | {plan.describe()}"
     return f"| {name} | {gib:g} | {verdict} | {figures} |"
 
 
@@ -72,10 +79,12 @@ def main() -> None:
         parser.error(f"no row has all of those words: {'; '.join(CASES)}")
     print("| Run | Free GiB | Verdict | Planned GiB | Reserved GiB | Plan |\n" + "|---" * 6 + "|")
     failures = 0
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 4), multiprocessing.get_context("spawn"), start_worker) as pool:
+    workers = min(os.cpu_count() or 1, 4)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), start_worker) as pool:
         for name, found in zip(cases, pool.map(partial(outcomes, options.free), cases.values()), strict=True):
             for gib, outcome in zip(options.free, found, strict=True):
-                print(row(name, gib, outcome), flush=True)
-                failures += bool(outcome.problem)
+                print(table_row(name, gib, outcome), flush=True)
+                if outcome.problem:
+                    failures += 1
     if failures:
         sys.exit(f"{failures} accepted plans did not fit.")

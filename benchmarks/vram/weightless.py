@@ -63,7 +63,10 @@ def write_judges(folder: Path) -> dict[str, str]:
 
 @contextmanager
 def weightless(card: Card, traces: dict[Hashable, Trace]) -> Iterator[None]:
-    """`traces` may be shared by runs that differ only in their free memory."""
+    """Within this, networks load and save without their values, and passes run through `card.run_pass`.
+
+    `traces` may be shared by runs that differ only in their free memory.
+    """
     accumulate = Step.accumulate
     predict = StableDiffusion.predict
 
@@ -137,7 +140,7 @@ def _load_judge(kind: Any, folder: Path) -> Any:
 
 
 def _with_empty_weights(network: Any, dtype: torch.dtype) -> Any:
-    """Their pages are never touched, so they take no memory."""
+    """Gives the network uninitialised weights. Their pages are never touched, so they take no memory."""
     for module in network.modules():
         for name, weight in module.named_parameters(recurse=False):
             module._parameters[name] = torch.nn.Parameter(torch.empty(weight.shape, dtype=dtype), requires_grad=False)
@@ -150,7 +153,7 @@ def _unread_stamp(file: Path) -> Stamp:
 
 
 def _isfinite(tensor: Tensor) -> Tensor:
-    """What lies on the host is whatever was in that memory before."""
+    """Calls every host tensor finite, as it holds whatever was in that memory before."""
     return torch.isfinite(tensor) if tensor.is_meta else torch.tensor(True)
 
 
