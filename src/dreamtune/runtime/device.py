@@ -76,7 +76,7 @@ class Runtime:
         return self.precision == "fp16" and self.device.type == "npu" and not self.module.utils.is_support_inf_nan()
 
     def overflowed(self) -> bool:
-        """Reads and lowers the overflow flag of a device that saturates, with the calls of torch_npu's own GradScaler."""
+        """Reads and lowers the overflow flag of a device that saturates, as torch_npu's GradScaler does."""
         raised = bool(self.module.utils.get_npu_overflow_flag())
         self.module.utils.clear_npu_overflow_flag()
         return raised
