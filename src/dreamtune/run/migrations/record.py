@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dreamtune.settings.file import EARLIER_DEFAULTS
+from dreamtune.settings.migration import EARLIER_DEFAULTS
 
 
 def earlier_identity(record: Mapping[str, Any]) -> dict[str, Any]:
