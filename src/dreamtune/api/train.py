@@ -5,12 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dreamtune.api.conclusion import choose_result, reported
 from dreamtune.engines.limits import refuse_lacking
+from dreamtune.evaluation.choosing import choose_result
 from dreamtune.files import user_path
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.stopping import Watch
+from dreamtune.report.training import reported
 from dreamtune.report.writer import refresh_report
 from dreamtune.run.claim import check_claim
 from dreamtune.run.destination import check_disk_space
@@ -24,7 +25,8 @@ from dreamtune.run.processes import with_launched_processes, world_for
 from dreamtune.run.state import attempt, holding
 from dreamtune.run.summary import summary
 from dreamtune.settings import Settings
-from dreamtune.settings.file import SETTINGS_FILE, gather_settings
+from dreamtune.settings.file import SETTINGS_FILE
+from dreamtune.settings.overrides import gather_settings
 
 
 def train(
