@@ -17,7 +17,7 @@ from accelerate import init_empty_weights
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-import dreamtune.api.evaluate
+import dreamtune.evaluation.scoring
 import dreamtune.run.execution
 import dreamtune.run.generating
 from benchmarks import standins

@@ -18,8 +18,8 @@ from torch.nn.functional import cosine_similarity
 import dreamtune
 from benchmarks import choice, dreambooth, likeness
 from dreamtune import DreamtuneError
-from dreamtune.api import evaluate as recipe
 from dreamtune.cli import main
+from dreamtune.evaluation.references import prompts_to_score
 from dreamtune.evaluation.rule import recommend
 from dreamtune.models.sources.locate import SHORT_NAMES
 from dreamtune.models.sources.published import TOKENIZER
@@ -68,7 +68,7 @@ def evaluate(judges, listener):
 def prefer_step_2(monkeypatch, judges):
     """Makes the evaluation that follows training quick, and its verdict known."""
     quick = judges | {"prompt": PROMPT, "count": 1, "steps": 1}
-    monkeypatch.setattr("dreamtune.api.conclusion.EvaluateSettings", lambda **given: EvaluateSettings(**given | quick))
+    monkeypatch.setattr("dreamtune.evaluation.choosing.EvaluateSettings", lambda **given: EvaluateSettings(**given | quick))
     monkeypatch.setattr(recipe, "recommend", lambda base, rows: (2, "It is the second."))
 
 
@@ -178,7 +178,7 @@ def test_default_prompts_hold_the_runs_token_which_clip_does_not_read(train, eva
     scores = evaluate(run, prompt=(), count=1, steps=1)
     plain = ["dog 0", "dog 1, in deep snow", "dog 2", "dog 4, in a meadow of flowers"]
     assert scores["prompts"] == [f"<rex>, {text}" for text in plain]
-    trials = recipe._trials(RunFolder(run), EvaluateSettings(run="run"), dreamtune.Reporter())
+    trials = prompts_to_score(RunFolder(run), EvaluateSettings(run="run"), dreamtune.Reporter())
     assert [trial.clip_text for trial in trials] == plain
 
 

@@ -11,7 +11,8 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.formats.names import EMBEDDING_FILE
 from dreamtune.hub import requests as hub
 from dreamtune.models.source import INDEX
-from dreamtune.run.plan import METHODS, Plan
+from dreamtune.run.plan import Plan
+from dreamtune.run.summary import METHODS
 
 T = TypeVar("T")
 
