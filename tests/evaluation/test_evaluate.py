@@ -19,6 +19,7 @@ import dreamtune
 from benchmarks import choice, dreambooth, likeness
 from dreamtune import DreamtuneError
 from dreamtune.cli import main
+from dreamtune.evaluation import choosing, scoring
 from dreamtune.evaluation.references import prompts_to_score
 from dreamtune.evaluation.rule import recommend
 from dreamtune.models.sources.locate import SHORT_NAMES
@@ -68,8 +69,8 @@ def evaluate(judges, listener):
 def prefer_step_2(monkeypatch, judges):
     """Makes the evaluation that follows training quick, and its verdict known."""
     quick = judges | {"prompt": PROMPT, "count": 1, "steps": 1}
-    monkeypatch.setattr("dreamtune.evaluation.choosing.EvaluateSettings", lambda **given: EvaluateSettings(**given | quick))
-    monkeypatch.setattr(recipe, "recommend", lambda base, rows: (2, "It is the second."))
+    monkeypatch.setattr(choosing, "EvaluateSettings", lambda **given: EvaluateSettings(**given | quick))
+    monkeypatch.setattr(scoring, "recommend", lambda base, rows: (2, "It is the second."))
 
 
 def pairwise_mean(first, second):
@@ -279,7 +280,7 @@ def test_an_evaluation_that_fails_or_is_stopped_leaves_the_last_step(train, pref
     last = load_file("run/checkpoints/step-000003/lora.safetensors")
     assert identical(result(Path("run")), last)
     assert Path("run/report.html").exists()
-    monkeypatch.setattr(recipe, "recommend", lambda base, rows: 1 / 0)
+    monkeypatch.setattr(scoring, "recommend", lambda base, rows: 1 / 0)
     assert identical(result(train(keep="best", checkpoint_every=1)), last)
     assert "so the result is the last step's: division by zero" in listener.said
 
