@@ -100,7 +100,7 @@ class Folder:
 
     @cached_property
     def table_captions(self) -> dict[Path, list[tuple[str, ...]]]:
-        """For each image that a table names, the captions of each row that names it."""
+        """The captions that tables give, by image: an item for each row that names it."""
         concept = self._concept
         if concept.caption_column and not self._tables:
             raise DreamtuneError(f"--caption-column needs one of {', '.join(TABLES)} in {self.root}.")
@@ -140,7 +140,7 @@ class Folder:
 
     @cached_property
     def _images_by_side_car(self) -> Counter[str]:
-        """For each place where a new caption could go, how many images it would serve."""
+        """The number of images that a new caption would serve, by the lookup key of its path."""
         images = {*self.images, *filter(_is_image, self.files)}
         return Counter(lookup_key(path) for image in images for path in caption_paths(image))
 

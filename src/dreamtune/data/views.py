@@ -108,7 +108,10 @@ class Framing:
 
     @cached_property
     def buckets(self) -> list[Size]:
-        """For each width the greatest height within the pixel budget, both ways up. By default from 1:4 to 4:1."""
+        """The possible sizes: each width with the greatest height within the pixel budget, both ways up.
+
+        By default they run from 1:4 to 4:1.
+        """
         area = math.prod(self.size)
         step = self.step
         shortest = math.ceil((self.concept.bucket_min or math.sqrt(area) / 2) / step) * step
