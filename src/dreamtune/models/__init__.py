@@ -1,1 +1,1 @@
-"""One module a model family: load, encode text, encode images, predict."""
+"""Base models: the table of families, what each must provide, and how one is found and loaded."""

@@ -1,5 +1,198 @@
-"""What the rest of dreamtune knows of any model."""
+"""What the rest of dreamtune knows of any model. A family's class fills in the abstract methods."""
 
-from dreamtune.models.sd.sd import StableDiffusion
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pkgutil import resolve_name
+from typing import Any
 
-Model = StableDiffusion
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from dreamtune.data.images import Size
+from dreamtune.files import digest
+from dreamtune.hub.silence import import_quietly
+from dreamtune.models.memory_plan import MemoryPlan
+from dreamtune.models.noise.process import NoiseProcess
+from dreamtune.models.source import Source
+from dreamtune.models.sources.loading import load_network
+from dreamtune.runtime.cpu_layers import choose_kernels
+from dreamtune.runtime.device import Runtime
+from dreamtune.runtime.modules import move_as_one_block
+from dreamtune.tensors.named import Tensors
+
+ROOMY = MemoryPlan()
+
+
+def recomputed(module: Any, *inputs: Any) -> Any:
+    """Calls the module with gradient checkpointing. No generator state is saved, so that a graph can capture it."""
+    return checkpoint(module, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+
+class Model(ABC):
+    """A base model on a device. Its networks load on first use, and stay until they are released."""
+
+    def __init__(self, source: Source, runtime: Runtime, plan: MemoryPlan = ROOMY) -> None:
+        import_quietly("bitsandbytes")
+        self.source = source
+        self.runtime = runtime
+        self.plan = plan
+        self.loaded: dict[str, Any] = {}
+        self.before_pass: dict[str, Callable[[Tensors], None]] = {}  # lets an adapter get its weights ready
+        self.after_load: Callable[[Model, str], None] | None = None  # gives a network its trained weights
+        self.recomputes_text = False
+
+    # What every family provides
+
+    @abstractmethod
+    def count_tokens(self, text: str) -> int:
+        """Returns how many tokens the text has, as --max-tokens counts them."""
+
+    @abstractmethod
+    def tokenize(self, text: str, max_tokens: int | None = None) -> Tensor:
+        """Returns token ids (tokenizers, chunks, tokens). Only texts of one shape share a batch."""
+
+    @abstractmethod
+    def encode_text(self, batch: Tensors) -> dict[str, Tensor]:
+        """Returns the text's conditioning, batch first, from "tokens" (batch, tokenizers, chunks, tokens)."""
+
+    @abstractmethod
+    def encode_images(self, pixels: Tensor) -> dict[str, Tensor]:
+        """Returns the "mean" and "std" of the normalised latents (batch, channels, height, width), in fp32.
+
+        `pixels` (batch, 3, height, width) lie in [-1, 1], on the host.
+        """
+
+    @abstractmethod
+    def decode(self, latents: Tensor, in_strips: bool = False) -> Tensor:
+        """Returns fp32 pixels (batch, 3, height, width) in about [-1, 1]. `in_strips` asks it to spare memory."""
+
+    @abstractmethod
+    def predict(self, noisy: Tensor, timesteps: Tensor, conditioning: Tensors) -> Tensor:
+        """Returns the noise process's target in fp32, shaped as `noisy` (batch, channels, height, width).
+
+        `timesteps` is (batch,), or one scalar for all. A graph captures this, so it may read no tensor on the host.
+        """
+
+    # What a family may change
+
+    def encode_uncond(self, negative_prompt: str) -> dict[str, Tensor]:
+        """Returns the conditioning that guidance steers away from, as a batch of one."""
+        return self.encode_prompts([negative_prompt])
+
+    def pair_text(self, uncond: Tensors, cond: Tensors) -> dict[str, Tensor]:
+        """Returns two batches of one as a batch of two. A family whose texts vary in length must even them out."""
+        return {name: torch.cat([uncond[name], cond[name]]) for name in cond}
+
+    def encode_geometry(self, original: Size, size: Size, left: int = 0, top: int = 0) -> dict[str, Tensor]:
+        """Returns what the model is told about how one image was sized and cropped."""
+        return {}
+
+    def text_key(self) -> str:
+        """Returns a digest of all that shapes an encoded text, but for the text. A template would belong in it."""
+        source = self.source
+        files = source.digest(*source.tokenizers, *source.text_encoders)
+        return digest(source.family.name, files, source.clip_skip, self.runtime.dtype, self.runtime.device.type)
+
+    def image_key(self) -> str:
+        """Returns a digest of all that shapes an encoded image, but for its pixels."""
+        source = self.source
+        # A VAE in a file of its own takes its scaling factor from the base model's config.
+        vae = (source.digest("vae"), source.config("vae"))
+        return digest(source.family.name, vae, self.dtype("vae"), self.runtime.device.type)
+
+    def unused(self) -> tuple[str, ...]:
+        """Returns the beginnings of the names of the weights that no prediction depends on."""
+        return ()
+
+    def blocks(self, part: str) -> list[nn.Module]:
+        """Returns modules that are each called whole and together hold all of a network's weights, inner ones first."""
+        network = self.network(part)
+        kinds = network._no_split_modules or ()
+        return [*(module for module in network.modules() if type(module).__name__ in kinds), network]
+
+    def streamline(self, part: str, network: Any) -> None:  # noqa: B027
+        """Changes a network that has just been loaded, so that it computes the same with less work."""
+
+    def word_vectors(self, text: str) -> dict[str, Tensor]:
+        """Returns each text encoder's embeddings (tokens, width) of the text, if the row says `has_embeddings`."""
+        raise NotImplementedError
+
+    def add_word(self, word: str, vectors: Tensors, *, learns: bool = False) -> dict[str, nn.Parameter]:
+        """Makes the word stand for these vectors in each text encoder, and returns them as they lie there."""
+        raise NotImplementedError
+
+    # What is the same for all
+
+    @cached_property
+    def noise_process(self) -> NoiseProcess:
+        process: NoiseProcess = resolve_name(self.source.family.noise_class)(self.source.noise_schedule)
+        return process
+
+    @torch.no_grad()
+    def encode_prompts(self, prompts: Sequence[str], max_tokens: int | None = None) -> dict[str, Tensor]:
+        """Returns the conditioning of prompts whose tokens are of one shape."""
+        tokens = torch.stack([self.tokenize(prompt, max_tokens) for prompt in prompts])
+        return self.encode_text(self.runtime.send({"tokens": tokens}))
+
+    def latent_shape(self, size: Size) -> tuple[int, int, int]:
+        """Returns the channels, height and width of the latents of an image of this width and height."""
+        width, height = size
+        scale = self.source.latent_scale
+        return self.source.latent_channels, height // scale, width // scale
+
+    def dtype(self, part: str) -> torch.dtype:
+        return self.runtime.wide_dtype if part == "vae" else self.runtime.dtype
+
+    def network(self, part: str) -> Any:
+        """Returns the network on the device, and loads it first if need be."""
+        if part not in self.loaded:
+            network = self._load(part, self.dtype(part))
+            if self.runtime.can.weights_in_one_block:
+                move_as_one_block(network, self.runtime.device, self.runtime.layout)
+            else:
+                network.to(self.runtime.device, memory_format=self.runtime.layout)
+            if part == self.source.denoiser and self.runtime.device.type == "cpu":
+                choose_kernels(network)
+            self.loaded[part] = network
+            if self.after_load:
+                self.after_load(self, part)
+        return self.loaded[part]
+
+    def network_for_pass(self, part: str, batch: Tensors) -> Any:
+        """Returns the network, with its adapter ready for this batch. A family calls this before each pass."""
+        network = self.network(part)
+        if part in self.before_pass:
+            self.before_pass[part](batch)
+        return network
+
+    def load_exact(self, part: str) -> Any:
+        """Returns the network in fp32 and still on the CPU, for one that no single device could hold."""
+        self.loaded[part] = self._load(part, torch.float32)
+        return self.loaded[part]
+
+    def release(self, *parts: str) -> None:
+        """Frees the memory of those of the networks that are loaded."""
+        any_loaded = any(part in self.loaded for part in parts)
+        for part in parts:
+            self.before_pass.pop(part, None)
+            self.loaded.pop(part, None)
+        if any_loaded:
+            self.runtime.reclaim()
+
+    def recompute(self, blocks: Sequence[str], *, text: bool) -> None:
+        """Turns on gradient checkpointing for these blocks of the denoiser, and with `text` for the text encoders."""
+        self.recomputes_text = text
+        network = self.network(self.source.denoiser)
+        chosen = {block for name, block in network.named_modules() if name in blocks}
+
+        def run(block: nn.Module, *inputs: Any) -> Any:
+            return recomputed(block, *inputs) if block in chosen else block(*inputs)
+
+        network.enable_gradient_checkpointing(run)
+
+    def _load(self, part: str, dtype: torch.dtype) -> Any:
+        network = load_network(self.source, part, dtype)
+        self.streamline(part, network)
+        return network

@@ -1,14 +1,21 @@
-"""Which class serves which family."""
+"""Makes the objects whose classes a family's row names."""
 
+from pkgutil import resolve_name
+
+from dreamtune.data.images import Size
+from dreamtune.models.footprint import Footprint
 from dreamtune.models.memory_plan import MemoryPlan
-from dreamtune.models.model import Model
-from dreamtune.models.sd.sd import ROOMY, StableDiffusion
-from dreamtune.models.sd.sdxl import StableDiffusionXL
+from dreamtune.models.model import ROOMY, Model
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime
 
-FAMILIES: dict[str, type[Model]] = {"sd1": StableDiffusion, "sd2": StableDiffusion, "sdxl": StableDiffusionXL}
-
 
 def open_model(source: Source, runtime: Runtime, plan: MemoryPlan = ROOMY) -> Model:
-    return FAMILIES[source.family.name](source, runtime, plan)
+    """Returns the model, with no network loaded yet."""
+    model: Model = resolve_name(source.family.model_class)(source, runtime, plan)
+    return model
+
+
+def footprint_of(source: Source, size: Size, all_layers: bool, chunks: int = 1) -> Footprint:
+    footprint: Footprint = resolve_name(source.family.footprint_class)(source, size, all_layers, chunks)
+    return footprint

@@ -1,31 +1,29 @@
-"""A base model: what it is and where its parts lie, known without loading a weight."""
+"""A base model: what it is and where its parts lie, known without torch and without loading a weight."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from dreamtune.data.views import on_grid
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
-from dreamtune.models.family import FAMILIES, Family
+from dreamtune.models.family import Family
 from dreamtune.models.sources.parts import Part
-from dreamtune.settings import Resolved
+from dreamtune.settings import ModelChoice, Resolved
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 INDEX = "model_index.json"
-SCHEDULE_KEYS = ("num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "trained_betas")
-
-
-def family_of(unet: Mapping[str, Any]) -> str:
-    if unet.get("addition_embed_type") == "text_time":
-        return "sdxl"
-    return "sd2" if unet.get("use_linear_projection") or unet.get("cross_attention_dim") == 1024 else "sd1"
 
 
 @dataclass(frozen=True)
 class Source:
+    """It goes by its family's row. A family whose models differ among themselves names a subclass there."""
+
     name: str
+    family: Family
     index: dict[str, Any]  # as in model_index.json
     scheduler: dict[str, Any]
     parts: dict[str, Part]
@@ -35,9 +33,7 @@ class Source:
     # What says which prediction type it has. "nothing" is an unmarked single file that has not been probed.
     prediction_from: Literal["model", "user", "run", "probe", "nothing"] = "model"
 
-    @cached_property
-    def family(self) -> Family:
-        return FAMILIES[family_of(self.config("unet"))]
+    VAE_PREFIXES: ClassVar[tuple[str, ...]] = ("",)  # how a VAE's names may begin in a file given to --vae
 
     @property
     def denoiser(self) -> str:
@@ -54,12 +50,16 @@ class Source:
 
     @property
     def networks(self) -> tuple[str, ...]:
-        return ("unet", "vae", *self.text_encoders)
+        return (self.denoiser, "vae", *self.text_encoders)
 
     def trained_parts(self, settings: Resolved) -> tuple[str, ...]:
-        return ("unet",) * (
-            not settings.freeze_unet and settings.method != "embedding"
-        ) + self.text_encoders * settings.train_text_encoder
+        """Returns the names of the networks that learn, whether in their own weights or through an adapter."""
+        parts = []
+        if not settings.freeze_unet and settings.method != "embedding":
+            parts.append(self.denoiser)
+        if settings.train_text_encoder:
+            parts.extend(self.text_encoders)
+        return tuple(parts)
 
     @property
     def prediction_type(self) -> str:
@@ -69,52 +69,28 @@ class Source:
     def v_prediction(self) -> bool:
         return self.prediction_type == "v_prediction"
 
-    @cached_property
-    def noise_schedule(self) -> dict[str, Any]:
-        """What any diffusers scheduler needs to know about this model."""
-        return {key: self.scheduler[key] for key in SCHEDULE_KEYS if self.scheduler.get(key) is not None} | {
-            "prediction_type": self.prediction_type,
-            "rescale_betas_zero_snr": bool(self.scheduler.get("rescale_betas_zero_snr")),
-        }
-
-    @cached_property
-    def stride(self) -> int:
-        """Pixels to a latent, each way."""
-        return int(2 ** (len(self.config("vae")["block_out_channels"]) - 1))
-
-    @cached_property
-    def native_resolution(self) -> int:
-        unet = self.config("unet")
-        # Before 0.9, diffusers wrote a sample size of 32 for models of 512 px.
-        misstated = str(unet.get("_diffusers_version")).startswith(tuple(f"0.{minor}." for minor in range(9)))
-        return self.stride * int(max(unet["sample_size"], 64 * misstated))
-
-    def attends_in_chunks(self, device: str, precision: str) -> bool:
-        """That rounds the scores to bf16, which a model that asks for them in fp32 is known not to bear."""
-        return (device, precision) == ("cpu", "bf16") and not self.config("unet").get("upcast_attention")
-
     def size(self, width: int | None, height: int | None = None) -> tuple[int, int]:
-        return on_grid(width or self.native_resolution, height, self.stride)
+        """Returns the nearest width and height that it can take, downwards. The default is its own square."""
+        return on_grid(width or self.native_resolution, height, self.size_multiple)
 
     @property
     def title(self) -> str:
         """A name that may be shared: it holds no path."""
         return self.hub_id or Path(self.name).name
 
-    def describe(self) -> str:
-        skip = f", clip skip {self.clip_skip}" * (self.clip_skip > 1)
-        return f"{self.name} ({self.family.title}, {'v-prediction' if self.v_prediction else 'epsilon'}{skip})"
-
     def config(self, part: str) -> dict[str, Any]:
         return self.parts[part].config
 
     def digest(self, *parts: str) -> str:
+        """Returns a digest of the content of these parts' files."""
         return digest([file for part in parts for file in self.parts[part].digests()])
 
     def identity(self) -> str:
-        """The same for every copy of the model, wherever it lies."""
-        skip = [self.clip_skip] * (self.clip_skip > 1)
-        return digest(self.digest(*self.networks, *self.tokenizers), self.noise_schedule, *skip)
+        """Returns a digest that is the same for every copy of the model, wherever it lies. Stored runs hold it."""
+        files = self.digest(*self.networks, *self.tokenizers)
+        if self.clip_skip > 1:
+            return digest(files, self.noise_schedule, self.clip_skip)
+        return digest(files, self.noise_schedule)
 
     def parameter_count(self, part: str) -> int:
         return self.parts[part].parameter_count()
@@ -124,13 +100,65 @@ class Source:
         for part in self.parts:
             self.parameter_count(part)
 
-    def check(self) -> None:
-        unet, schedule = self.config("unet"), self.noise_schedule
-        for refused, kind in (
-            (unet.get("in_channels", 4) != unet.get("out_channels", 4), "an inpainting, depth or upscaling model"),
-            (unet.get("class_embed_type") or unet.get("time_cond_proj_dim"), "an unCLIP or LCM model"),
-            (schedule["prediction_type"] not in ("epsilon", "v_prediction"), "neither epsilon nor v-prediction"),
-            (self.config("vae").get("latent_channels", 4) != unet.get("out_channels", 4), "paired with a foreign VAE"),
-        ):
-            if refused:
-                raise DreamtuneError(f"{self.name} is {kind}, which dreamtune cannot use.")
+    # What a family's subclass may change
+
+    @property
+    def native_resolution(self) -> int:
+        return self.family.resolution
+
+    @property
+    def latent_channels(self) -> int:
+        return self.family.latent_channels
+
+    @property
+    def latent_scale(self) -> int:
+        """Pixels along one side of a latent."""
+        return self.family.latent_scale
+
+    @property
+    def size_multiple(self) -> int:
+        """What an image's width and height must be multiples of."""
+        return self.family.size_multiple
+
+    @property
+    def noise_schedule(self) -> dict[str, Any]:
+        """What its noise process is made from: the scheduler's config, without the library's own entries."""
+        return {key: value for key, value in self.scheduler.items() if not key.startswith("_")}
+
+    def describe(self) -> str:
+        return f"{self.name} ({self.family.title})"
+
+    def check_as_stored(self) -> None:
+        """Refuses a variant that dreamtune cannot use, before --vae or another option could hide what it is."""
+
+    def with_options(self, choice: ModelChoice) -> "Source":
+        """Returns the model with what the user has said of it. Refuses options and variants that cannot be used."""
+        choice.refuse(["prediction_type", "clip_skip", "zero_terminal_snr"], f"on {self.family.title}")
+        return self
+
+    def attends_in_chunks(self, device: str, precision: str) -> bool:
+        """Returns whether the denoiser's attention goes through `runtime.attention`, which a plan must allow for."""
+        return False
+
+    def stored_tensors(self, part: str, network: Any) -> "Mapping[str, Tensor]":
+        """Returns a part's tensors under the names that `network` has for them, each read when it is asked for."""
+        return self.parts[part].tensors()
+
+    def probe_prediction(self) -> str | None:
+        """Runs the denoiser to find its prediction type. Returns None if that is unclear, or cannot vary."""
+        return None
+
+    def check_unclear_prediction(self) -> None:
+        """Refuses an unmarked file of which the probe could not tell, if no prediction type is safe to assume."""
+
+    def predicting(self, prediction_type: str) -> "Source":
+        """Returns the model of an unmarked file, labelled with this prediction type."""
+        raise NotImplementedError
+
+    def average_updates(self) -> int | None:
+        """Returns how many updates are behind the moving average that its file holds, or None if it holds none."""
+        return None
+
+    def with_average(self) -> "Source":
+        """Returns the model with the moving average of its denoiser in place of the plain weights."""
+        raise DreamtuneError(f"{self.name} holds no moving average.")

@@ -7,21 +7,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+
+from dreamtune.models.model import recomputed
 
 
 def text_model(encoder: Any) -> Any:
-    """transformers 5 has this level only in the encoder that has a projection."""
+    """Returns the module that holds the layers. In transformers 5 that is the encoder, unless it has a projection."""
     return getattr(encoder, "text_model", encoder)
 
 
 def blocks(encoder: Any) -> list[nn.Module]:
-    model, projection = text_model(encoder), getattr(encoder, "text_projection", None)
-    return [model.embeddings, *model.encoder.layers, model.final_layer_norm, *filter(None, [projection])]
+    model = text_model(encoder)
+    modules = [model.embeddings, *model.encoder.layers, model.final_layer_norm]
+    if hasattr(encoder, "text_projection"):
+        modules.append(encoder.text_projection)
+    return modules
 
 
 def hidden_states(encoder: Any, tokens: Tensor, *, skip: int = 0, recompute: bool = False) -> list[Tensor]:
-    """The output of each layer but the last `skip`, before the final norm."""
+    """Returns the embeddings, then the output of each layer but the last `skip`, as (batch, tokens, width)."""
     model = text_model(encoder)
     states = [model.embeddings(input_ids=tokens)]
     length = tokens.shape[1]
@@ -31,13 +35,8 @@ def hidden_states(encoder: Any, tokens: Tensor, *, skip: int = 0, recompute: boo
     return states
 
 
-def recomputed(module: Any, *inputs: Any) -> Any:
-    """Gradient checkpointing that can be captured: nothing inside is random, so no generator state is saved."""
-    return checkpoint(module, *inputs, use_reentrant=False, preserve_rng_state=False)
-
-
 def pooled(encoder: Any, last: Tensor, tokens: Tensor, end_token: int) -> Tensor:
-    """The projected state at the end of the text."""
+    """Returns the projected state (batch, width) at the end of each text, from the last layer's output."""
     end = (tokens == end_token).to(torch.int32).argmax(dim=1)
     state = last.gather(1, end[:, None, None].expand(-1, 1, last.shape[2])).squeeze(1)
     projected: Tensor = encoder.text_projection(text_model(encoder).final_layer_norm(state))

@@ -6,46 +6,58 @@ import torch
 from torch import Tensor, nn
 
 from dreamtune.data.wording import word_pattern
-from dreamtune.models.sd.footprint import TOKENS
+from dreamtune.models.family import SD1
 
-CHUNK = TOKENS - 2  # each has a start and an end
+CHUNK = SD1.text_tokens - 2  # each also has a start and an end
 
 
 class Tokenizer:
-    def __init__(self, library: Any) -> None:
-        self._library, self.end = library, library.eos_token_id
-        self._word, self._word_ids = "", range(0)
+    def __init__(self, clip_tokenizer: Any) -> None:
+        self._clip = clip_tokenizer
+        self.end = clip_tokenizer.eos_token_id
+        self._word = ""
+        self._word_ids = range(0)
 
     def add(self, word: str, ids: range) -> None:
-        """Not through the library, which would also find "sks" in "tasks"."""
-        self._word, self._word_ids = word, ids
+        """Makes the word stand for these ids. transformers' own `add_tokens` would also find "sks" in "tasks"."""
+        self._word = word
+        self._word_ids = ids
 
     def ids(self, text: str) -> list[int]:
-        first, *rest = word_pattern(self._word).split(text) if self._word else [text]
-        found = self._plain(first)
-        for piece in rest:
-            found += [*self._word_ids, *self._plain(piece)]
-        return found
+        """Returns the text's token ids, with no start, end or padding."""
+        if not self._word:
+            return self._plain_ids(text)
+        first, *after_each_word = word_pattern(self._word).split(text)
+        ids = self._plain_ids(first)
+        for piece in after_each_word:
+            ids += [*self._word_ids, *self._plain_ids(piece)]
+        return ids
 
     def chunks(self, ids: list[int], count: int) -> Tensor:
-        library = self._library
-        rows = [[library.bos_token_id, *ids[n * CHUNK : (n + 1) * CHUNK], self.end] for n in range(count)]
-        return torch.tensor([row + [library.pad_token_id] * (TOKENS - len(row)) for row in rows])
+        """Returns the ids as (count, 77), each chunk with its start, end and padding."""
+        chunks = []
+        for start in range(0, count * CHUNK, CHUNK):
+            content = ids[start : start + CHUNK]
+            padding = [self._clip.pad_token_id] * (CHUNK - len(content))
+            chunks.append([self._clip.bos_token_id, *content, self.end, *padding])
+        return torch.tensor(chunks)
 
-    def _plain(self, text: str) -> list[int]:
-        return list(self._library(text, add_special_tokens=False, verbose=False).input_ids)
+    def _plain_ids(self, text: str) -> list[int]:
+        return list(self._clip(text, add_special_tokens=False, verbose=False).input_ids)
 
 
-class Extended(nn.Module):
+class ExtendedEmbedding(nn.Module):
     """A frozen table of token embeddings, and a few more vectors that take the ids after its own."""
 
     def __init__(self, table: nn.Embedding, vectors: Tensor) -> None:
         super().__init__()
-        self.table, self.ids = table, range(len(table.weight), len(table.weight) + len(vectors))
+        self.table = table
+        self.ids = range(len(table.weight), len(table.weight) + len(vectors))
         self.vectors = nn.Parameter(vectors.to(table.weight.device, torch.float32, copy=True), requires_grad=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        known = self.table(tokens.clamp(max=self.ids.start - 1))
-        chosen = tokens[..., None] == torch.arange(self.ids.start, self.ids.stop, device=tokens.device)
-        # A product, as the backward pass of a look-up reads its indices on the host.
-        return torch.where(chosen.any(dim=-1, keepdim=True), (chosen.float() @ self.vectors).to(known.dtype), known)
+        from_table = self.table(tokens.clamp(max=self.ids.start - 1))
+        one_hot = tokens[..., None] == torch.arange(self.ids.start, self.ids.stop, device=tokens.device)
+        is_added = one_hot.any(dim=-1, keepdim=True)
+        added = one_hot.float() @ self.vectors  # a look-up's backward pass would read its indices on the host
+        return torch.where(is_added, added.to(from_table.dtype), from_table)

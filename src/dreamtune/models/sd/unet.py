@@ -12,7 +12,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Attention:
-    """Takes the joined projection that a LoRA may have put in place of the separate ones."""
+    """An attention processor that takes the joined projections that a LoRA may put in place of the separate ones."""
 
     def __init__(self, attend: Attend) -> None:
         self._attend = attend
@@ -42,15 +42,15 @@ def streamline(unet: Any, attend: Attend) -> None:
     resnets = _of_kind(unet, "ResnetBlock2D")
     for module in _of_kind(unet, "Transformer2DModel"):
         replace_forward(module, _transformer)
-    usual = all((module.time_embedding_norm, module.output_scale_factor) == ("default", 1) for module in resnets)
-    if usual and unet.time_embed_act is None:
+    are_usual = all(module.time_embedding_norm == "default" and module.output_scale_factor == 1 for module in resnets)
+    if are_usual and unet.time_embed_act is None:
         unet.time_embed_act = resnets[0].nonlinearity  # once, instead of in each of them
         for module in resnets:
             replace_forward(module, _resnet)
 
 
 def _transformer(self: Any, image: Tensor, encoder_hidden_states: Tensor, **_: object) -> tuple[Tensor]:
-    """In channels-last an image is already a list of tokens, so nothing here copies."""
+    """The forward pass of Transformer2DModel. In channels-last an image is already its tokens, so nothing copies."""
     pixels = _pointwise(self.proj_in, self.norm(image).permute(0, 2, 3, 1))
     tokens = pixels.flatten(1, 2)
     for block in self.transformer_blocks:
@@ -60,10 +60,14 @@ def _transformer(self: Any, image: Tensor, encoder_hidden_states: Tensor, **_: o
 
 
 def _pointwise(layer: Any, pixels: Tensor) -> Any:
-    return functional.linear(pixels, layer.weight.flatten(1), layer.bias) if type(layer) is nn.Conv2d else layer(pixels)
+    """Applies a linear layer or a 1 x 1 convolution to pixels (batch, height, width, channels)."""
+    if type(layer) is nn.Conv2d:
+        return functional.linear(pixels, layer.weight.flatten(1), layer.bias)
+    return layer(pixels)
 
 
 def _resnet(self: Any, image: Tensor, time: Tensor) -> Any:
+    """The forward pass of ResnetBlock2D, for a time embedding that has been activated already."""
     hidden = self.conv1(self.nonlinearity(self.norm1(image)))
     hidden = hidden + self.time_emb_proj(time)[:, :, None, None]
     hidden = self.conv2(self.nonlinearity(self.norm2(hidden)))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 STRIP_ROWS = 32  # of a level's output; there are also margins, of one row for each convolution
 
 
-class Block(NamedTuple):
+class _Block(NamedTuple):
     """Normalises, activates and convolves, once for each pair of layers."""
 
     layers: Sequence[tuple[nn.GroupNorm, nn.Conv2d]]
@@ -30,11 +30,11 @@ def decode_in_strips(vae: Any, latents: Tensor) -> Tensor:
         features = resnet(features, None)
     for smaller, level in pairwise(decoder.up_blocks):
         blocks = [
-            Block([(x.norm1, x.conv1), (x.norm2, x.conv2)], x.nonlinearity, x.conv_shortcut or nn.Identity())
+            _Block([(x.norm1, x.conv1), (x.norm2, x.conv2)], x.nonlinearity, x.conv_shortcut or nn.Identity())
             for x in level.resnets
         ]
         if level is decoder.up_blocks[-1]:
-            blocks.append(Block([(decoder.conv_norm_out, decoder.conv_out)], decoder.conv_act, None))
+            blocks.append(_Block([(decoder.conv_norm_out, decoder.conv_out)], decoder.conv_act, None))
         features = _Level(smaller.upsamplers[0], blocks).run(features)
     return features
 
@@ -42,7 +42,7 @@ def decode_in_strips(vae: Any, latents: Tensor) -> Tensor:
 class _Level:
     """An upsampler that doubles each side, and the blocks that follow it."""
 
-    def __init__(self, upsampler: Callable[[Tensor], Tensor], blocks: Sequence[Block]) -> None:
+    def __init__(self, upsampler: Callable[[Tensor], Tensor], blocks: Sequence[_Block]) -> None:
         self._upsampler = upsampler
         self._blocks = blocks
         self._norms = [norm for block in blocks for norm, _ in block.layers]
@@ -54,8 +54,8 @@ class _Level:
         images, _, height, width = features.shape
         channels = self._blocks[-1].layers[-1][1].out_channels
         whole = features.new_empty(images, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
-        for place, strip in zip(whole.split(STRIP_ROWS, dim=2), self._strips(features), strict=True):
-            place.copy_(strip)
+        for rows, strip in zip(whole.split(STRIP_ROWS, dim=2), self._strips(features), strict=True):
+            rows.copy_(strip)
         return whole
 
     def _strips(self, features: Tensor) -> Iterator[Tensor]:
@@ -81,18 +81,18 @@ class _Level:
 
 
 def _scale_and_shift(norm: nn.GroupNorm, strips: Iterator[Tensor]) -> tuple[Tensor, Tensor]:
-    """Returns both as (images, channels, 1, 1), in fp32."""
+    """Returns the fp32 scale and shift (images, channels, 1, 1) that the norm comes to for the whole images."""
     moments = [(strip.shape[2], *torch.var_mean(strip.float(), dim=(2, 3), correction=0)) for strip in strips]
     height = sum(rows for rows, _, _ in moments)
 
     def over_groups(values: Sequence[Tensor]) -> Tensor:
-        """From each strip's figure for each channel, to the mean of the channel's group."""
+        """Returns the mean over each channel's group (images, channels), from a value for each strip and channel."""
         mean = torch.stack([value * rows / height for value, (rows, _, _) in zip(values, moments, strict=True)]).sum(0)
         grouped = mean.view(len(mean), norm.num_groups, -1)
         return grouped.mean(dim=2, keepdim=True).expand_as(grouped).flatten(1)
 
-    mean = over_groups([own_mean for _, _, own_mean in moments])
-    variance = over_groups([own_variance + (own_mean - mean).square() for _, own_variance, own_mean in moments])
+    mean = over_groups([strip_mean for _, _, strip_mean in moments])
+    variance = over_groups([within + (strip_mean - mean).square() for _, within, strip_mean in moments])
     scale = norm.weight * (variance + norm.eps).rsqrt()
     shift = norm.bias - mean * scale
     return scale[:, :, None, None], shift[:, :, None, None]

@@ -6,11 +6,10 @@ from itertools import product
 
 from dreamtune.models.source import Source
 from dreamtune.models.sources.parts import FolderPart, Part
-from dreamtune.models.sources.single_file import predicting
 
 
 def matching(source: Source, identity: str | None) -> Source | None:
-    """The model with that identity, if it differs from `source` only in what dreamtune chose for the user.
+    """Returns the model with that identity, if it differs from `source` only in what dreamtune chose for the user.
 
     That is the fp16 or the fp32 copy of each network, and the prediction type of an unmarked file.
     """
@@ -24,14 +23,15 @@ def matching(source: Source, identity: str | None) -> Source | None:
 
 
 def _as_begun(source: Source) -> Source:
-    """What the run began with stands, unless the user has said the same already."""
+    """Returns the model with its prediction type marked as the run's, unless the user has said the same already."""
     return source if source.prediction_from == "user" else replace(source, prediction_from="run")
 
 
 def _readings(source: Source, ask_hub: bool) -> Iterator[Source]:
+    """Yields the model with each prediction type that it could have, and each precision of each network."""
     labelled = [source]
     if source.prediction_from == "nothing":
-        labelled.append(predicting(source, "v_prediction"))
+        labelled.append(source.predicting("v_prediction"))
     for model in labelled:
         for networks in product(*(_copies(model.parts[name], ask_hub) for name in model.networks)):
             yield replace(model, parts=model.parts | dict(zip(model.networks, networks, strict=True)))

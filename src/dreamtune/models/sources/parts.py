@@ -1,22 +1,21 @@
 """Where one component of a model is stored."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import file_digest
 from dreamtune.hub.repository import FP16, Repository
+from dreamtune.tensors.lazy import LazyTensors
 from dreamtune.tensors.weight_files import WeightFile
 
-NETWORKS = {
-    "unet": "UNet2DConditionModel",
-    "vae": "AutoencoderKL",
-    "text_encoder": "CLIPTextModel",
-    "text_encoder_2": "CLIPTextModelWithProjection",
-}
+if TYPE_CHECKING:
+    from torch import Tensor
+
 VOCABULARY = ("vocab.json", "merges.txt")
 # In the order of download. The vocabulary comes last, so that a copy which has it has the padding token too.
 TOKENIZER_FILES = (
@@ -34,14 +33,21 @@ class FolderPart:
 
     name: str
     repository: Repository
-    prefix: str  # "unet/", or "" for a component that has a repository to itself
+    prefix: str  # such as "vae/", or "" for a component that has a repository to itself
     variant: str | None = None
 
     def __post_init__(self) -> None:
-        if not self.files:
-            missing = "weights" if self.name in NETWORKS else "vocabulary"
-            missing += " in safetensors" * (not self.repository.pickles and self.name in NETWORKS)
-            raise DreamtuneError(f"{self.repository.name} is not a whole model: {self.name} has no {missing}.")
+        if self.files:
+            return
+        if self._is_tokenizer:
+            missing = "vocabulary"
+        else:
+            missing = "weights" if self.repository.pickles else "weights in safetensors"
+        raise DreamtuneError(f"{self.repository.name} is not a whole model: {self.name} has no {missing}.")
+
+    @property
+    def _is_tokenizer(self) -> bool:
+        return self.name.startswith("tokenizer")
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -49,20 +55,28 @@ class FolderPart:
 
     @cached_property
     def files(self) -> list[str]:
-        """What loading reads. Of several copies of the weights: safetensors first, then the variant asked for."""
-        inside = {file.removeprefix(self.prefix) for file in self.repository.files if file.startswith(self.prefix)}
-        if self.name not in NETWORKS:
-            whole = set(VOCABULARY) <= inside or "tokenizer.json" in inside
-            return [file for file in TOKENIZER_FILES if file in inside and whole]
-        stems = ("model", "pytorch_model") if self.name.startswith("text") else ("diffusion_pytorch_model",) * 2
+        """The names of the files that loading reads, the weights last. Empty if some are missing."""
+        present = {file.removeprefix(self.prefix) for file in self.repository.files if file.startswith(self.prefix)}
+        if not self._is_tokenizer:
+            return self._network_files(present)
+        if set(VOCABULARY) <= present or "tokenizer.json" in present:
+            return [file for file in TOKENIZER_FILES if file in present]
+        return []
+
+    def _network_files(self, present: set[str]) -> list[str]:
+        """Returns the config and one copy of the weights: safetensors first, then the variant asked for."""
+        is_text = self.name.startswith("text")
+        stems = {"safetensors": "model" if is_text else "diffusion_pytorch_model"}
+        if self.repository.pickles:
+            stems["bin"] = "pytorch_model" if is_text else "diffusion_pytorch_model"
         infixes = [f".{self.variant}", "", f".{FP16}"] if self.variant else ["", f".{FP16}"]
-        for stem, suffix in zip(stems, ("safetensors", "bin")[: 1 + self.repository.pickles], strict=False):
+        for suffix, stem in stems.items():
             for infix in infixes:
-                if (whole_file := f"{stem}{infix}.{suffix}") in inside:
-                    return ["config.json", whole_file]
-                if (index := f"{stem}.{suffix}.index{infix}.json") in inside:
+                if (whole := f"{stem}{infix}.{suffix}") in present:
+                    return ["config.json", whole]
+                if (index := f"{stem}.{suffix}.index{infix}.json") in present:
                     shards = set(self.repository.read_json(self.prefix + index)["weight_map"].values())
-                    if shards <= inside:
+                    if shards <= present:
                         return ["config.json", index, *sorted(shards)]
         return []
 
@@ -76,7 +90,7 @@ class FolderPart:
         return not any(self.prefix + file in self.repository.remote for file in self.files)
 
     def other_precision(self) -> list["FolderPart"]:
-        """The same network in fp32 if this is in fp16, or the other way round. Empty if there is no such copy."""
+        """Returns the same network in fp32 if this is in fp16, or the other way round. Empty if there is none."""
         if self.variant not in (None, FP16):  # it may be another network altogether, such as non_ema
             return []
         other = replace(self, variant=None if self.half else FP16)
@@ -94,6 +108,12 @@ class FolderPart:
     def parameter_count(self) -> int:
         return sum(math.prod(shape) for file in self.weight_files() for shape in file.shapes.values())
 
+    def tensors(self) -> "Mapping[str, Tensor]":
+        """Returns the tensors of all its shards, each read when it is asked for."""
+        shards = [file.tensors() for file in self.weight_files()]
+        shard_of = {name: shard for shard in shards for name in shard}
+        return LazyTensors(shard_of, lambda name: shard_of[name][name])
+
 
 @dataclass(frozen=True)
 class FilePart:
@@ -103,7 +123,7 @@ class FilePart:
     file: WeightFile
     prefix: str
     config: dict[str, Any]
-    ema: bool = False
+    ema: bool = False  # whether the moving average is read in place of the plain weights
 
     def paths(self) -> list[Path]:
         return [self.file.path]
@@ -116,6 +136,12 @@ class FilePart:
 
     def parameter_count(self) -> int:
         return sum(math.prod(shape) for name, shape in self.file.shapes.items() if name.startswith(self.prefix))
+
+    def tensors(self) -> "Mapping[str, Tensor]":
+        """Returns its tensors without their prefix, each read when it is asked for."""
+        stored = self.file.tensors(self.prefix)
+        names = [name.removeprefix(self.prefix) for name in stored]
+        return LazyTensors(names, lambda name: stored[self.prefix + name])
 
 
 Part = FolderPart | FilePart

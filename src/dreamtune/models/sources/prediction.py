@@ -1,34 +1,35 @@
-"""Holds a model's prediction type to what its UNet really predicts."""
+"""Holds a model's prediction type to what its denoiser really predicts."""
 
 from dataclasses import replace
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, digest, replacing
+from dreamtune.models.family import MINIATURE
 from dreamtune.models.source import Source
 from dreamtune.models.sources.locate import SHORT_NAMES
-from dreamtune.models.sources.single_file import UnclearPredictionError, predicting
 from dreamtune.progress.reporter import Reporter
 
-VERSION = 1  # raise it when the probe could judge the same weights otherwise
+VERSION = 1  # raise it when a probe could judge the same weights otherwise
+
+
+class UnclearPredictionError(DreamtuneError):
+    pass
 
 
 def with_prediction(source: Source) -> Source:
-    """An unmarked single file with the prediction type that its UNet shows. Any other model as it is."""
+    """Returns an unmarked single file with the prediction type that its denoiser shows, and any other as it is."""
     if source.prediction_from != "nothing":
         return source
-    found = _observed(source)
-    if found is None and source.family.name == "sd2":  # the one family of which both kinds are common
-        raise UnclearPredictionError(
-            f"{source.name} is an SD 2 model that does not show what it predicts. "
-            "Add --prediction-type v_prediction (the 768 px models) or --prediction-type epsilon (the 512 px ones)."
-        )
-    if found != "v_prediction":
+    observed = _observed(source)
+    if observed is None:
+        source.check_unclear_prediction()
+    if observed != "v_prediction":
         return replace(source, prediction_from="probe")
     note = (
         f"{source.title} is not marked as a v-prediction model, but behaves as one, and is taken as one. "
         "If its maker says that it has zero terminal SNR, add --zero-terminal-snr."
     )
-    return replace(predicting(source, found), prediction_from="probe", notes=(*source.notes, note))
+    return replace(source.predicting(observed), prediction_from="probe", notes=(*source.notes, note))
 
 
 def check_prediction(source: Source, reporter: Reporter) -> None:
@@ -52,14 +53,13 @@ def check_prediction(source: Source, reporter: Reporter) -> None:
 
 
 def _observed(source: Source) -> str | None:
-    """What the UNet predicts, or None if that is unclear. The answer is kept in the cache."""
-    if source.prediction_from != "user" and (source.name == "miniature" or source.hub_id in SHORT_NAMES.values()):
-        return source.prediction_type  # these labels are known to be right
-    record = cache_root() / "predictions" / digest(VERSION, source.digest("unet"))
+    """Returns what the denoiser predicts, or None if that is unclear. The answer is kept in the cache."""
+    rightly_labelled = source.name == MINIATURE.short_name or source.hub_id in SHORT_NAMES.values()
+    if rightly_labelled and source.prediction_from != "user":
+        return source.prediction_type
+    record = cache_root() / "predictions" / digest(VERSION, source.digest(source.denoiser))
     if not record.exists():
-        from dreamtune.models.sources.probe import probe
-
-        found = probe(source)
+        found = source.probe_prediction()
         with replacing(record, shared=True) as draft:
             draft.write_text(found or "", encoding="ascii")
     return record.read_text(encoding="ascii") or None

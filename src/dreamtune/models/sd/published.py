@@ -1,13 +1,12 @@
 """The configurations of the published models. Whatever is not listed is the library's default."""
 
-from pathlib import Path
 from typing import Any
 
-from dreamtune.models.sources.parts import NETWORKS
+from dreamtune.models.family import FAMILIES, MINIATURE_FOLDER, SDXL
 
 Config = dict[str, Any]
 
-TOKENIZER = Path(__file__).parents[2] / "miniature" / "model" / "tokenizer"
+TOKENIZER = MINIATURE_FOLDER / "tokenizer"  # CLIP's, which all of them share
 
 SCHEDULER: Config = {
     "num_train_timesteps": 1000,
@@ -95,11 +94,15 @@ CONFIGS: dict[str, dict[str, Config]] = {
 V_PREDICTION_UNET: Config = {"sample_size": 96, "upcast_attention": True}  # where SD 2 at 768 px differs
 
 
-def pipeline_index(family: str) -> Config:
+def pipeline_index(family_name: str) -> Config:
+    """Returns the model_index.json of the family's published models, without a safety checker."""
+    family = FAMILIES[family_name]
     index: Config = {"scheduler": ["diffusers", "DDIMScheduler"]}
-    for part in CONFIGS[family]:
-        index[part] = ["diffusers" if part in ("unet", "vae") else "transformers", NETWORKS.get(part, "CLIPTokenizer")]
-    if family == "sdxl":
-        return index | {"_class_name": "StableDiffusionXLPipeline", "force_zeros_for_empty_prompt": True}
+    for part, network_class in family.networks.items():
+        index[part] = network_class.split(":")
+    for part in family.tokenizers:
+        index[part] = ["transformers", "CLIPTokenizer"]
+    if family is SDXL:
+        return index | {"_class_name": family.pipeline_class, "force_zeros_for_empty_prompt": True}
     unchecked = {"safety_checker": [None, None], "feature_extractor": [None, None], "requires_safety_checker": False}
-    return index | unchecked | {"_class_name": "StableDiffusionPipeline"}
+    return index | unchecked | {"_class_name": family.pipeline_class}

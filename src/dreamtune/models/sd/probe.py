@@ -16,36 +16,36 @@ from torch import Tensor
 from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import open_network
 
-MOST_SIDE = 32  # in latents: a fraction of an image's work, and still more than a few at the UNet's lowest level
-LEAST_PIXELS = 256  # of latents in all, so that chance gives a correlation of about 0.1 at most
+MAX_SIDE = 32  # in latents: a fraction of an image's work, and still more than a few at the UNet's lowest level
+MIN_PIXELS = 256  # of latents in all, so that chance gives a correlation of about 0.1 at most
 # Shares of the noise. Perfect epsilon returns 1 and 1, perfect v 0.07 and 0.8, the miniature 0 and 0.6.
-MOST = 0.6
-SOME = 0.3
+HIGH_SHARE = 0.6
+LOW_SHARE = 0.3
 
 
 def probe(source: Source) -> str | None:
-    """The prediction type, or None if the UNet behaves as neither. It needs RAM for one layer at a time."""
+    """Returns the prediction type, or None if the UNet behaves as neither. It needs RAM for one layer at a time."""
     from accelerate import cpu_offload
 
     unet, weights = open_network(source, "unet", torch.float32)
     cpu_offload(unet, execution_device=torch.device("cpu"), state_dict=weights)
     last, moderate = noise_returned(unet, source)
-    if last > MOST:
+    if last > HIGH_SHARE:
         return "epsilon"
-    if last < SOME < moderate:
+    if last < LOW_SHARE < moderate:
         return "v_prediction"
     return None
 
 
 @torch.no_grad()
 def noise_returned(unet: Any, source: Source) -> list[float]:
-    """The share of its input's noise that the UNet returns, at the last timestep and at a moderate one."""
+    """Returns the share of its input's noise that the UNet returns, at the last timestep and at a moderate one."""
     from diffusers import DDPMScheduler
 
     scheduler = DDPMScheduler(**source.noise_schedule)
     length = len(scheduler.alphas_cumprod)
-    side = min(source.native_resolution // source.stride, MOST_SIDE)
-    count = max(1, LEAST_PIXELS // side**2)
+    side = min(source.native_resolution // source.latent_scale, MAX_SIDE)
+    count = max(1, MIN_PIXELS // side**2)
     timesteps = torch.tensor([length - 1, length // 4]).repeat_interleave(count)
     shape = (len(timesteps), unet.config.in_channels, side, side)
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
@@ -61,7 +61,7 @@ def noise_returned(unet: Any, source: Source) -> list[float]:
 
 
 def _no_prompt(config: Any, source: Source, batch: int) -> dict[str, Any]:
-    """The UNet's conditioning arguments, with zeros for the text, so that no text encoder is loaded."""
+    """Returns the UNet's conditioning arguments, with zeros for the text, so that no text encoder is loaded."""
     added: dict[str, Tensor] = {}
     if source.family.name == "sdxl":
         side = source.native_resolution

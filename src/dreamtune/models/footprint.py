@@ -1,0 +1,109 @@
+"""How many values a model holds at once, for each image. They are counted from its configuration alone."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from dreamtune.data.images import Size
+from dreamtune.models.source import Source
+from dreamtune.runtime.memory import GIB
+
+WORKSPACE = 0.15 * GIB  # cuBLAS's and cuDNN's
+SLACK = 1.1  # for the blocks that the allocator holds but cannot use
+
+
+@dataclass(frozen=True)
+class Block:
+    """A stretch of the denoiser, with its counts of values."""
+
+    name: str  # its module's path, or empty if it cannot be recomputed
+    saved: int  # from the forward pass until the backward pass
+    inputs: int = 0  # all that is saved of that when it is recomputed
+    working: int = 0  # on top of that, while its backward pass runs
+    lora_width: int = 0  # a LoRA's weights in its linear layers, for each unit of rank
+    conv_width: int = 0  # the same in the layers that only --layers all adapts
+    scores: int = 0  # of its self-attention, if that is long enough to be computed in chunks
+
+
+@dataclass(frozen=True)
+class Footprint(ABC):
+    """A family lists its denoiser's blocks. The rest suits an encoder like CLIP and a VAE like diffusers'."""
+
+    source: Source
+    size: Size
+    all_layers: bool  # whether the feed-forward layers learn too, and so must keep their inputs
+    chunks: int = 1  # of text
+
+    @abstractmethod
+    def walk(self) -> Iterator[Block]:
+        """Yields the denoiser's blocks, in the order in which they run."""
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return list(self.walk())
+
+    @property
+    def text_length(self) -> int:
+        return self.chunks * self.source.family.text_tokens
+
+    def by_size(self) -> list[str]:
+        """Returns the names of the blocks, those first whose recomputing saves most. It costs about the same in all."""
+        ordered = sorted(self.blocks, key=lambda block: block.inputs - block.saved)
+        return [block.name for block in ordered if block.name]
+
+    def training_peaks(self) -> list[int]:
+        """Returns the most values that a training pass holds, with 0, 1, 2... of `by_size` recomputed."""
+        order = self.by_size()
+        return [self._training_peak(set(order[:count])) for count in range(len(order) + 1)]
+
+    def _training_peak(self, recomputed: set[str]) -> int:
+        peak = 0
+        earlier = 0  # what the blocks before this one have saved
+        for block in self.blocks:
+            peak = max(peak, earlier + block.saved + block.working)
+            earlier += block.inputs if block.name in recomputed else block.saved
+        return peak
+
+    def text_training(self, *, recomputed: bool) -> int:
+        """Returns what the text encoders save for the backward pass."""
+        per_token = 0
+        for part in self.source.text_encoders:
+            config = self.source.config(part)
+            layers = config["num_hidden_layers"]
+            per_layer = 8 * config["hidden_size"] + 3 * config["intermediate_size"]
+            if recomputed:
+                per_token += per_layer + layers * config["hidden_size"]
+            else:
+                per_token += layers * per_layer
+        return self.text_length * per_token
+
+    @cached_property
+    def scores(self) -> int:
+        return sum(block.scores for block in self.blocks)
+
+    def convolution_width(self) -> int:
+        """Returns a LoRA's weights outside the transformer blocks, for each unit of rank."""
+        return sum(block.conv_width for block in self.blocks)
+
+    def lora_width(self, *, text: bool) -> int:
+        """Returns a LoRA's weights in the transformer blocks, and with `text` in the encoders, for each unit of rank."""
+        width = sum(block.lora_width for block in self.blocks)
+        if text:
+            per_channel = 18 if self.all_layers else 8  # attention has 8 of them, and the feed-forward layers 10
+            for config in map(self.source.config, self.source.text_encoders):
+                width += config["num_hidden_layers"] * config["hidden_size"] * per_channel
+        return width
+
+    @cached_property
+    def denoising(self) -> int:
+        """What one pass without gradients holds: any skip connections, and the widest feed-forward layer."""
+        return 5 * self.blocks[0].inputs + max(block.working for block in self.blocks)
+
+    def decoding(self, *, in_strips: bool) -> int:
+        widest = max(self.source.config("vae")["block_out_channels"][:2])  # at the image's own size
+        return int(4 * widest * math.prod(self.size))
+
+    def encoding(self) -> int:
+        return int(5 * self.source.config("vae")["block_out_channels"][0] * math.prod(self.size))

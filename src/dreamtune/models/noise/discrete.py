@@ -1,0 +1,88 @@
+"""The diffusion of Ho et al. 2020: a table of noise levels, with either the noise or the velocity as its target."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.models.noise.process import Coefficients, NoiseProcess, OfTimes, Predict, Shape
+
+MAX_SNR = 1000  # debiased weights are bounded as if the SNR lay between this and its inverse
+
+
+class DiscreteProcess(NoiseProcess):
+    """A time is an index into the table."""
+
+    solver_title = "DPM++ 2M"
+
+    def between(self, min_timestep: int | None, max_timestep: int | None) -> NoiseProcess:
+        count = len(self._alphas_cumprod)
+        if not range(count)[min_timestep:max_timestep]:
+            raise DreamtuneError(f"--min-timestep must be below {count}, this model's number of timesteps.")
+        return super().between(min_timestep, max_timestep)
+
+    def sample_time(self, rng: np.random.Generator, shape: Shape) -> Tensor:
+        return torch.tensor(self._timesteps[rng.integers(len(self._timesteps))])
+
+    def time_at(self, quantile: float, shape: Shape) -> Tensor:
+        return torch.tensor(self._timesteps[int(quantile * len(self._timesteps))])
+
+    def coefficients(self, times: Tensor) -> Coefficients:
+        alphas_cumprod = self._alphas_cumprod.to(times.device)[times]
+        signal = alphas_cumprod.sqrt()
+        noise = (1 - alphas_cumprod).sqrt()
+        return Coefficients(
+            signal=signal,
+            noise=noise,
+            signal_in_target=-noise if self._predicts_velocity else torch.zeros_like(noise),
+            noise_in_target=signal if self._predicts_velocity else torch.ones_like(noise),
+            snr=alphas_cumprod / (1 - alphas_cumprod),
+            progress=times / len(self._alphas_cumprod),
+        )
+
+    def loss_weights(self, snr: Tensor, min_snr: float | None, debiased: bool) -> Tensor:
+        if not min_snr:
+            weights = torch.ones_like(snr)
+        elif self._predicts_velocity:
+            weights = snr.clamp(max=min_snr) / (snr + 1)
+        else:
+            weights = (min_snr / snr).clamp(max=1)  # min(SNR, min_snr) / SNR, also where the SNR is 0
+        if debiased:
+            bounded = snr.clamp(1 / MAX_SNR, MAX_SNR)
+            weights = weights / (bounded + 1 if self._predicts_velocity else bounded.sqrt())
+        return weights
+
+    def solve(self, predict: Predict, noise: Tensor, steps: int) -> Tensor:
+        from diffusers import DPMSolverMultistepScheduler
+
+        solver = DPMSolverMultistepScheduler(**self.schedule)
+        solver.set_timesteps(steps)
+        latents = noise
+        for timestep, on_device in zip(solver.timesteps, solver.timesteps.to(noise.device), strict=True):
+            latents = solver.step(predict(latents, on_device), timestep, latents).prev_sample
+        return latents
+
+    def for_step(self, function: Callable[[Coefficients], Tensor], device: torch.device) -> OfTimes:
+        """Computes it ahead for every timestep, so that the step only looks it up."""
+        every_timestep = torch.arange(len(self._alphas_cumprod))
+        table = function(self.coefficients(every_timestep)).to(device)
+        return partial(table.index_select, 0)
+
+    @property
+    def _predicts_velocity(self) -> bool:
+        return bool(self.schedule["prediction_type"] == "v_prediction")
+
+    @cached_property
+    def _alphas_cumprod(self) -> Tensor:
+        from diffusers import DDPMScheduler
+
+        alphas_cumprod: Tensor = DDPMScheduler(**self.schedule).alphas_cumprod
+        return alphas_cumprod
+
+    @cached_property
+    def _timesteps(self) -> range:
+        """Those that are trained on."""
+        return range(len(self._alphas_cumprod))[self.min_timestep : self.max_timestep]

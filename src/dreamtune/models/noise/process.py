@@ -1,0 +1,66 @@
+"""What training and sampling need of any noise process, whether its times are whole numbers or continuous."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]  # of one image's latents, on which a process may make its times depend
+OfTimes = Callable[[Tensor], Tensor]
+Predict = Callable[[Tensor, Tensor], Tensor]  # from latents and one time on their device, to the guided prediction
+
+
+class Coefficients(NamedTuple):
+    """Each is (times,).
+
+    The model is given `signal * latents + noise * epsilon`, and is trained to return
+    `signal_in_target * latents + noise_in_target * epsilon`.
+    """
+
+    signal: Tensor
+    noise: Tensor
+    signal_in_target: Tensor
+    noise_in_target: Tensor
+    snr: Tensor  # (signal / noise) squared
+    progress: Tensor  # from 0 at the cleanest time towards 1 at the noisiest
+
+
+@dataclass(frozen=True)
+class NoiseProcess(ABC):
+    schedule: Mapping[str, Any]  # a Source's `noise_schedule`
+    min_timestep: int | None = None  # training's times lie in this range
+    max_timestep: int | None = None
+
+    solver_title: ClassVar[str]  # as A1111 names it in an image's parameters
+
+    def between(self, min_timestep: int | None, max_timestep: int | None) -> "NoiseProcess":
+        """Returns the process that trains only on this range of times."""
+        return replace(self, min_timestep=min_timestep, max_timestep=max_timestep)
+
+    @abstractmethod
+    def sample_time(self, rng: np.random.Generator, shape: Shape) -> Tensor:
+        """Returns a random time to train on, as a scalar on the host."""
+
+    @abstractmethod
+    def time_at(self, quantile: float, shape: Shape) -> Tensor:
+        """Returns the time below which this share of `sample_time`'s times lie, as a scalar on the host."""
+
+    @abstractmethod
+    def coefficients(self, times: Tensor) -> Coefficients:
+        """Returns them on the device of `times` (times,)."""
+
+    @abstractmethod
+    def loss_weights(self, snr: Tensor, min_snr: float | None, debiased: bool) -> Tensor:
+        """Returns what --min-snr and --debiased come to for this process's target, shaped as `snr`."""
+
+    @abstractmethod
+    def solve(self, predict: Predict, noise: Tensor, steps: int) -> Tensor:
+        """Returns the latents that this many steps lead to from `noise` (batch, channels, height, width)."""
+
+    def for_step(self, function: Callable[[Coefficients], Tensor], device: torch.device) -> OfTimes:
+        """Returns `function` as one of times on the device, which reads nothing on the host and so can be captured."""
+        return lambda times: function(self.coefficients(times))
