@@ -43,7 +43,7 @@ class Page(HTMLParser):
     def all(self, wanted):
         return [attributes for tag, attributes in self.tags if tag == wanted]
 
-    def pictures(self):
+    def images(self):
         return [Image.open(BytesIO(b64decode(image["src"].partition(",")[2]))) for image in self.all("img")]
 
 
@@ -97,9 +97,9 @@ def test_the_report_shows_the_run_and_keeps_its_words_as_text(train):
     assert {prompt, name} <= {*page.texts}
     assert not {tag for tag, _ in page.tags} & {"script", "link", "a", "iframe"}
     assert all(image["src"].startswith("data:image/jpeg;") for image in page.all("img"))
-    *shown, sheet = page.pictures()
+    *shown, sheet = page.images()
     files = [run / f"samples/step-{step:06d}-{index}.png" for index in (1, 2) for step in (2, 4)]
-    assert all(distance(picture, Image.open(file)) < 4 for picture, file in zip(shown, files, strict=True))
+    assert all(distance(image, Image.open(file)) < 4 for image, file in zip(shown, files, strict=True))
     assert distance(sheet.crop((8, 30, 168, 190)).resize((64, 64)), photo(seed=0)) < 4
     x, y = np.array([point.split(",") for point in page.all("polyline")[0]["points"].split()], dtype=float).T
     assert np.corrcoef(y, losses(run))[0, 1] < -0.9999
@@ -130,7 +130,7 @@ def test_a_stopped_run_has_a_report_and_a_failed_report_costs_nothing(train, lis
     with pytest.raises(dreamtune.DreamtuneError, match="cannot be resumed"):
         train(seed=1, resume=True)
     assert Path("run/report.html").stat().st_mtime_ns == before
-    monkeypatch.setattr("dreamtune.report.chart", lambda *_: 1 / 0)
+    monkeypatch.setattr("dreamtune.report.writer.chart", lambda *_: 1 / 0)
     assert result(train(steps=9))
     assert "report.html was not written: division by zero" in listener.said
 
@@ -140,13 +140,13 @@ def test_a_long_run_has_a_small_report_that_needs_no_torch(train):
     (run / "metrics.jsonl").write_text(rows(range(1, 100_001), lr=1e-4, validation_loss=0.1))
     grain = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
     GeneratedImage(Image.fromarray(grain).resize((512, 512)), "a dog\nNegative prompt: ").save(
-        picture := run / "samples/a.png"
+        image := run / "samples/a.png"
     )
     for step in range(1000, 100_001, 1000):
         for index in range(1, 13):
-            os.link(picture, run / f"samples/step-{step:06d}-{index}.png")
+            os.link(image, run / f"samples/step-{step:06d}-{index}.png")
     (run / "samples/step-000001-1.png").write_text("damaged")
-    code = "import sys, pathlib, dreamtune, dreamtune.report as r, dreamtune.run.folder as f\n"
+    code = "import sys, pathlib, dreamtune, dreamtune.report.writer as r, dreamtune.run.folder as f\n"
     code += (
         "assert r.write_report(f.RunFolder(pathlib.Path('run')), dreamtune.Reporter()) and 'torch' not in sys.modules"
     )

@@ -9,7 +9,7 @@ from dreamtune.files.records import write_record
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.branching import Branch, branches, can_branch, new_branch
 from dreamtune.run.folder import FORMAT, IDENTITY_FILE, RunFolder, shaping_values
-from dreamtune.run.images import describe_changes, record_images
+from dreamtune.run.image_list import describe_changes, record_images
 from dreamtune.run.ledger import Ledger, read_ledger
 from dreamtune.run.plan import Plan
 from dreamtune.run.retiring import finish_retiring, retire
@@ -102,7 +102,7 @@ def _changed_images(plan: Plan, changed: list[str]) -> str:
 
 
 def _go_back(run: RunFolder, branch: Branch, reporter: Reporter) -> RunFolder | None:
-    from dreamtune.training.checkpoints import read_state  # with torch, which `check_claim` can do without
+    from dreamtune.training.state_file import read_state  # with torch, which `check_claim` can do without
 
     read_state(run.checkpoint(branch.step), verify=True)  # before anything moves
     if retired := retire(run, after=branch.step):

@@ -3,7 +3,6 @@
 After a CUDA error a process cannot use the card again, and a fresh one has a peak of memory that is all its own.
 """
 
-import json
 import os
 import re
 import subprocess
@@ -12,11 +11,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dreamtune.files.records import read_record, write_record
+
 TRIAL_FILE = "trial.json"
 OUTCOME_FILE = "outcome.json"
 PATIENCE_MINUTES = 10
 # `train` is handed in, as this package lies below the commands.
-WORKER = "import sys, dreamtune; from dreamtune.selftest import worker; worker.main(dreamtune.train, sys.argv[1])"
+PROGRAM = "import sys, dreamtune, dreamtune.selftest.trial_process as trial; trial.main(dreamtune.train, sys.argv[1])"
 
 PLAN_LINE = re.compile(r"Memory: about ([\d.]+) of ([\d.]+) GiB; (.*)")
 NO_GRAPH = "Training without a CUDA graph"
@@ -37,13 +38,13 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Plan:
+class AnnouncedPlan:
     peak_gib: float
     budget_gib: float
     measures: str
 
     @classmethod
-    def read(cls, line: str) -> "Plan | None":
+    def read(cls, line: str) -> "AnnouncedPlan | None":
         """The plan that one of the reporter's lines announces, if it does."""
         match = PLAN_LINE.match(line)
         return cls(float(match[1]), float(match[2]), match[3]) if match else None
@@ -64,9 +65,9 @@ class Outcome:
     outside_gib: float = 0  # the most that left the card's free memory without passing through that allocator
     error: str = ""
 
-    def plans(self) -> list[Plan]:
+    def plans(self) -> list[AnnouncedPlan]:
         """In order. There are several if memory ran out."""
-        plans = list(filter(None, map(Plan.read, self.said)))
+        plans = list(filter(None, map(AnnouncedPlan.read, self.said)))
         if not plans:
             raise TrialError("The run announced no memory plan.")
         return plans
@@ -76,13 +77,13 @@ class Outcome:
         return next((line for line in self.said if line.startswith(NO_GRAPH)), "")
 
 
-def run_apart(trial: Trial, folder: Path) -> Outcome:
+def run_in_subprocess(trial: Trial, folder: Path) -> Outcome:
     """What came of the trial, also if its process died or hung. It writes only into `folder`."""
-    (folder / TRIAL_FILE).write_text(json.dumps(asdict(trial)))
+    write_record(folder / TRIAL_FILE, asdict(trial))
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "DREAMTUNE_CACHE": str(folder / "cache")}
     try:
         process = subprocess.run(
-            [sys.executable, "-P", "-X", "utf8", "-c", WORKER, str(folder)],
+            [sys.executable, "-P", "-X", "utf8", "-c", PROGRAM, str(folder)],
             env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -91,6 +92,6 @@ def run_apart(trial: Trial, folder: Path) -> Outcome:
     except subprocess.TimeoutExpired:
         return Outcome(error=f"The run was stopped after {PATIENCE_MINUTES} minutes.")
     if (folder / OUTCOME_FILE).exists():
-        return Outcome(**json.loads((folder / OUTCOME_FILE).read_text()))
+        return Outcome(**read_record(folder / OUTCOME_FILE))
     last_words = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     return Outcome(error=f"The run's process ended with status {process.returncode}. {last_words}".strip())

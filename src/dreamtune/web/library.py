@@ -4,20 +4,19 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import date
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
-from dreamtune.files.paths import first_free
+from dreamtune.files.paths import first_free, numbered, plain_or_numbered
 from dreamtune.files.records import write_record
 from dreamtune.run.destination import check_inputs_are_safe
 from dreamtune.run.finding import PAGE_FOLDER, plain_path, possible_runs
 from dreamtune.run.folder import MARK, RunFolder
 from dreamtune.settings import Settings
 from dreamtune.settings.recipes import folder_name
-from dreamtune.web.run import Run
+from dreamtune.web.live_run import LiveRun
 
 UPLOADS = "dropped-photos"
 
@@ -26,11 +25,11 @@ class Library:
     def __init__(self, root: Path) -> None:
         self.root = plain_path(root)
         self.uploads = self.root / UPLOADS
-        self._listed: dict[str, Run] = {}  # kept, so that each reads its metrics only once
+        self._listed: dict[str, LiveRun] = {}  # kept, so that each reads its metrics only once
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[LiveRun]:
         """Newest first."""
-        found: dict[str, Run] = {}
+        found: dict[str, LiveRun] = {}
         seen: set[Path] = set()
         for folder in self._folders():
             key = _key(folder)
@@ -38,14 +37,14 @@ class Library:
                 key = f"{key}:{digest(folder.path)[:8]}"
             run = self._listed.get(key)
             if not run or run.folder != folder:
-                run = Run(key, folder)
+                run = LiveRun(key, folder)
             if run.present and (real := folder.path.resolve()) not in seen:
                 found[key] = run
                 seen.add(real)
         self._listed = found
         return sorted(found.values(), key=lambda run: -run.changed)
 
-    def find(self, key: str) -> Run | None:
+    def find(self, key: str) -> LiveRun | None:
         """Looked up in the listing, so that no key leads anywhere else."""
         if (run := self._listed.get(key)) and run.present:
             return run
@@ -53,11 +52,10 @@ class Library:
 
     def free_name(self, wanted: str) -> str:
         stem = folder_name(wanted)[:50].removesuffix(MARK)
-        names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
-        return next(name for name in names if self._is_free(self.root / name))
+        return first_free(plain_or_numbered(self.root / stem), self._is_free).name
 
     def new_upload_folder(self) -> Path:
-        return first_free(self.uploads / f"{date.today()}-{number}" for number in count(1))
+        return first_free(numbered(self.uploads / str(date.today())))
 
     def settings(self, options: Mapping[str, Any]) -> Settings:
         """Those of a new run, if nothing speaks against them yet."""
@@ -70,17 +68,17 @@ class Library:
         check_inputs_are_safe(settings, None)
         return settings
 
-    def start(self, form: Mapping[str, Any]) -> Run:
+    def start(self, form: Mapping[str, Any]) -> LiveRun:
         """The whole form is kept with the run, to fill in the next one from."""
         folder = RunFolder(self.root / folder_name(form["options"]["name"]))
-        run = Run(_key(folder), folder)
+        run = LiveRun(_key(folder), folder)
         self.settings(form["options"])
         self.check_idle()
         write_record(run.form_file, form)
         run.training.start([form["options"] | {"output": str(folder.path)}])
         return run
 
-    def withdraw(self, run: Run) -> None:
+    def withdraw(self, run: LiveRun) -> None:
         """Frees the name of a run that was refused before it wrote anything."""
         shutil.rmtree(run.folder.path / PAGE_FOLDER, ignore_errors=True)
         with suppress(OSError):
