@@ -23,7 +23,7 @@ from dreamtune.memory.planner import Planner
 from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.registry import open_model
 from dreamtune.models.source import Source
-from dreamtune.models.sources.published import SCHEDULER
+from dreamtune.models.sd.published import SCHEDULER
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import GIB
 from dreamtune.settings import Resolved, Settings
@@ -145,9 +145,9 @@ def faking() -> Iterator[None]:
         return with_fake_weights(network, dtype)
 
     with (
-        patch("dreamtune.models.sd.sd.load_network", load),
+        patch("dreamtune.models.model.load_network", load),
         patch("dreamtune.adapters.methods.load_network", load),
-        patch("dreamtune.models.sd.sd.choose_kernels"),
+        patch("dreamtune.models.model.choose_kernels"),
         patch.object(Source, "attends_in_chunks", return_value=False),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):

@@ -16,7 +16,7 @@ from benchmarks.counts import PLENTY, planned
 from dreamtune.distributed.gradient_sync import BUCKET_BYTES, GradientSync
 from dreamtune.distributed.launch import joined, started
 from dreamtune.distributed.world import World
-from dreamtune.models.sd.footprint import Footprint
+from dreamtune.models.footprint import Footprint
 
 # The model, the method, and an assumed time of one card's step in seconds.
 WORK = {"SD 1.5 LoRA, batch 1": ("sd15", "lora", 0.025), "SDXL LoRA, batch 1": ("sdxl", "lora", 0.13)}

@@ -22,7 +22,7 @@ from torch.nn.functional import l1_loss, mse_loss
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
 from dreamtune.miniature.drawing import COLOURS, SHAPES, SIZE, TRIMS, Canvas, Creature
-from dreamtune.models.sources.published import TOKENIZER
+from dreamtune.models.sd.published import TOKENIZER
 
 TEXT_WIDTH = 24  # the 49,408 token embeddings are the largest part of the folder
 rng = random.Random(0)

@@ -28,7 +28,7 @@ from dreamtune.models.sd.sd import StableDiffusion
 from dreamtune.models.source import Source
 from dreamtune.models.sources import loading
 from dreamtune.models.sources.parts import NETWORKS, FolderPart
-from dreamtune.models.sources.published import TOKENIZER
+from dreamtune.models.sd.published import TOKENIZER
 from dreamtune.run.written import Stamp
 from dreamtune.runtime.graphs import shapes
 from dreamtune.tensors import named as tensor_files
@@ -92,7 +92,7 @@ def weightless(card: Card, traces: dict[Hashable, Trace]) -> Iterator[None]:
             *_everywhere(pretrained.load_weights, _load_judge),
             patch.object(Tensor, "isfinite", _isfinite),
             *_everywhere(loading.stored_weights, _stored_weights),
-            patch("dreamtune.models.sources.probe.probe", return_value=None),  # it runs on the CPU
+            patch("dreamtune.models.sd.probe.probe", return_value=None),  # it runs on the CPU
             *_everywhere(files.file_digest, str),
             patch.object(Stamp, "of", _unread_stamp),
             patch("dreamtune.api.train.check_disk_space"),

@@ -22,7 +22,7 @@ from dreamtune.api import evaluate as recipe
 from dreamtune.cli import main
 from dreamtune.evaluation.rule import recommend
 from dreamtune.models.sources.locate import SHORT_NAMES
-from dreamtune.models.sources.published import TOKENIZER
+from dreamtune.models.sd.published import TOKENIZER
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.scores import read_scores
 from dreamtune.settings.evaluate import EvaluateSettings

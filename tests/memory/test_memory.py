@@ -217,7 +217,7 @@ def test_a_plan_fits_and_changes_the_numerics_only_as_a_last_resort(dreambooth, 
 )
 def test_the_estimate_covers_what_a_real_step_allocates(trainer, tiny, monkeypatch, options):
     monkeypatch.setattr(estimate, "WORKSPACE", 0)
-    monkeypatch.setattr("dreamtune.models.sd.footprint.Footprint.encoding", lambda _: 0)
+    monkeypatch.setattr("dreamtune.models.footprint.Footprint.encoding", lambda _: 0)
     ours = trainer(model=tiny(), resolution=256, crop="center", **options)
     held = [*ours.model.network("unet").parameters(), *ours.step.state().values()]
     held += [weight.grad for weight in ours.step.weights.values()]

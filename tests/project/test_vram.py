@@ -9,7 +9,7 @@ from benchmarks.vram.allocator import MIB, Allocator
 from benchmarks.vram.card import Card
 from benchmarks.vram.life import Case
 from benchmarks.vram.table import outcomes
-from dreamtune.models.sd.footprint import Footprint
+from dreamtune.models.footprint import Footprint
 
 
 @pytest.mark.parametrize(

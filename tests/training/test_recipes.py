@@ -18,7 +18,7 @@ from transformers.optimization import Adafactor
 import dreamtune
 from dreamtune import DreamtuneError, Settings
 from dreamtune.data.wording import completed, varied
-from dreamtune.models.sources.published import SCHEDULER
+from dreamtune.models.sd.published import SCHEDULER
 from dreamtune.sampling.sampler import Prompt
 from dreamtune.settings import Concept
 from dreamtune.training.objective import Objective

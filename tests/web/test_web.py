@@ -30,7 +30,7 @@ from dreamtune.web.job_process import work
 from dreamtune.web.jobs import PROCESS, Job
 from dreamtune.web.library import Library
 from dreamtune.web.offers import RESULT, Offer, offer
-from dreamtune.web.presets import SUBJECTS
+from dreamtune.web.presets import PRESET_CARDS
 from dreamtune.web.tried import tries
 from tests.helpers import PROMPT, distance, fingerprint, photo
 
@@ -119,7 +119,7 @@ def test_without_nicegui_it_says_what_to_install(monkeypatch):
 
 @pytest.mark.parametrize("subject", PRESETS["sd1"])
 def test_every_preset_is_a_valid_run_that_uses_the_trigger_word(subject):
-    settings = dreamtune.Settings(data="photos", **SUBJECTS[subject].options("zwx", "{elf}"))
+    settings = dreamtune.Settings(data="photos", **PRESET_CARDS[subject].options("zwx", "{elf}"))
     assert "zwx {elf}" in settings.prompt
     assert settings.preset == subject
     assert settings.shaping().keys() <= {"class_prompt"}

@@ -12,7 +12,7 @@ from dreamtune.formats.original_names import original_weights
 from dreamtune.formats.pipeline import index_without_extras, shareable, shareable_text
 from dreamtune.models.source import Source
 from dreamtune.models.sources.parts import VOCABULARY
-from dreamtune.models.sources.published import TOKENIZER
+from dreamtune.models.sd.published import TOKENIZER
 from dreamtune.models.sources.single_file import EMA, EMBEDDED, FORMAT, PREFIXES, UNET, ema_name
 from dreamtune.tensors.named import Tensors, prefixed, save_pickle, save_tensors
 from dreamtune.tensors.weight_files import METADATA, WeightFile

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dreamtune.data.images import Size
 from dreamtune.models.memory_plan import MemoryPlan
-from dreamtune.models.sd.footprint import SLACK, WORKSPACE, Footprint
+from dreamtune.models.footprint import SLACK, WORKSPACE, Footprint
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime
 

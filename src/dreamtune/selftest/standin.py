@@ -11,7 +11,7 @@ import transformers
 
 from dreamtune.hub.silence import import_quietly, quiet
 from dreamtune.models.sources.parts import NETWORKS
-from dreamtune.models.sources.published import SCHEDULER, TOKENIZER, Config, pipeline_index
+from dreamtune.models.sd.published import SCHEDULER, TOKENIZER, Config, pipeline_index
 
 import_quietly("bitsandbytes")  # before diffusers does, and it asks the Hub for kernels
 

@@ -11,7 +11,7 @@ import torch
 from dreamtune.errors import first_line
 from dreamtune.files.records import read_record, write_record
 from dreamtune.miniature.drawing import CHARACTER, COLOURS, Canvas
-from dreamtune.models.sources.published import CONFIGS
+from dreamtune.models.sd.published import CONFIGS
 from dreamtune.run.folder import METRICS_FILE
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import GIB

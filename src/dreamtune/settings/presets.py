@@ -44,4 +44,3 @@ SDXL = {
     "character": Preset(16, "transformer", 5e-4, False, 4, (2000, 4000)),
     "style": Preset(16, "transformer", 3e-4, False, 4, (2000, 6000)),
 }
-PRESETS = {"sd1": SD, "sd2": SD, "sdxl": SDXL}

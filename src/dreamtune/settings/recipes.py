@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,16 +18,18 @@ from dreamtune.settings.train import Resolved, Settings
 
 TOKEN_LR = 5e-4
 LOKR_LR = 1e-3
-LION_SHARE = 0.2
+LION_SHARE = 0.2  # of the learning rate that AdamW would get
 CLASS_IMAGES = 200
-FEWEST_TO_SPARE, MOST_HELD_OUT = 50, 32
-FEWEST_TO_CHOOSE_FROM = 5
+FEWEST_TO_SPARE = 50  # images, before any is held out unasked
+MOST_HELD_OUT = 32
+FEWEST_TO_CHOOSE_FROM = 5  # checkpoints, for --keep best
 FEWEST_STEPS_TO_VALIDATE = 50  # one validation costs about four steps
 # A preview has 25 passes forward, which on a card are launched one by one while a step replays from a graph.
 # So each is taken to cost 30 steps.
 FEWEST_STEPS_TO_PREVIEW = 300
 MOST_OWN_PROMPTS = 4
-CAPTIONED_EPOCHS, CAPTIONED_MOST_STEPS = 100, 15_000
+CAPTIONED_EPOCHS = 100
+CAPTIONED_MOST_STEPS = 15_000
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,21 @@ class Recipe:
     lr: float
     total_batch: int = 1
     rank: int = 4
-    alpha_share: float = 1
+    alpha_share: float = 1  # of the rank
     layers: Layers = "attention"
     lora_init: str = "normal"
     train_text_encoder: bool = False
-    text_share: float = 1
+    text_share: float = 1  # of the learning rate, for the text encoder
     schedule: Schedule = "constant"
+
+
+@dataclass(frozen=True)
+class FamilyRecipes:
+    """The defaults that differ from one family of models to another. Each family's row holds one."""
+
+    presets: Mapping[str, presets.Preset]
+    plain_batch: int = 1  # the total batch of an adapter under the plain recipe
+    plain_full: Recipe | None = None  # of a full fine-tune. Default: as in diffusers' DreamBooth examples
 
 
 def preset_name(settings: Settings) -> str:
@@ -51,12 +62,12 @@ def preset_name(settings: Settings) -> str:
 
 
 def _accumulation(settings: Settings, total_batch: int) -> int:
-    """A recipe gives a total batch, which a larger --batch-size or more processes already supply."""
+    """Returns how many batches make up a recipe's total batch, of which a larger --batch-size supplies more."""
     return settings.accumulate or max(1, total_batch // (settings.batch_size * settings.processes))
 
 
-def _preset_recipe(settings: Settings, family: str, images: int) -> Recipe:
-    preset = presets.PRESETS[family][preset_name(settings)]
+def _preset_recipe(settings: Settings, recipes: FamilyRecipes, images: int) -> Recipe:
+    preset = recipes.presets[preset_name(settings)]
     total_batch = settings.batch_size * settings.processes * _accumulation(settings, preset.total_batch)
     lokr = settings.method == "lokr"
     return Recipe(
@@ -73,19 +84,21 @@ def _preset_recipe(settings: Settings, family: str, images: int) -> Recipe:
     )
 
 
-def _plain_recipe(settings: Settings, family: str) -> Recipe:
+def _plain_recipe(settings: Settings, recipes: FamilyRecipes) -> Recipe:
     if settings.method == "embedding":
-        return Recipe(3000, TOKEN_LR)
+        return Recipe(steps=3000, lr=TOKEN_LR)
     if settings.has_adapter:
-        return Recipe(500, LOKR_LR if settings.method == "lokr" else 1e-4, total_batch=4 if family == "sdxl" else 1)
-    if family == "sdxl":
-        return Recipe(800, 1e-6, total_batch=4)
+        return Recipe(steps=500, lr=LOKR_LR if settings.method == "lokr" else 1e-4, total_batch=recipes.plain_batch)
+    if recipes.plain_full:
+        return recipes.plain_full
     if settings.train_text_encoder:
-        return Recipe(800, 2e-6)
-    return Recipe(800 if any(concept.class_prompt for concept in settings.each_concept()) else 400, 5e-6)
+        return Recipe(steps=800, lr=2e-6)
+    has_class_images = any(concept.class_prompt for concept in settings.each_concept())
+    return Recipe(steps=800 if has_class_images else 400, lr=5e-6)
 
 
 def held_out(concept: Concept, images: int) -> int:
+    """Returns how many of a concept's images are kept for validation."""
     if concept.hold_out is None:
         return min(images // 20, MOST_HELD_OUT) if images >= FEWEST_TO_SPARE else 0
     if concept.hold_out >= images:
@@ -94,39 +107,43 @@ def held_out(concept: Concept, images: int) -> int:
 
 
 def resolve(
-    settings: Settings, *, family: str, resolution: int, images: int, captioned: bool, prompts: Sequence[str] = ()
+    settings: Settings,
+    *,
+    recipes: FamilyRecipes,
+    resolution: int,
+    images: int,
+    captioned: bool,
+    prompts: Sequence[str] = (),
 ) -> Resolved:
-    """Fills in whatever the user left open. `resolution` is final: the model decides which sizes it can take.
+    """Returns the settings with all that the user left open filled in.
 
-    `prompts` are what the sets of images are trained on, for previews. Default: each concept's prompt.
+    `resolution` is final, as the model decides which sizes it can take. `prompts` are what the sets of images are
+    trained on, for previews. Default: each concept's prompt.
     """
     plain = preset_name(settings) == presets.PLAIN
-    chosen = _plain_recipe(settings, family) if plain else _preset_recipe(settings, family, images)
-    accumulate = _accumulation(settings, chosen.total_batch)
-    epoch = math.ceil(images / (settings.batch_size * settings.processes * accumulate))
-    usual = chosen.steps
-    if plain and captioned:
-        usual = max(usual, min(CAPTIONED_EPOCHS * epoch, CAPTIONED_MOST_STEPS))
-    steps = settings.epochs * epoch if settings.epochs else settings.steps or usual
-    trains_text = chosen.train_text_encoder if settings.train_text_encoder is None else settings.train_text_encoder
+    recipe = _plain_recipe(settings, recipes) if plain else _preset_recipe(settings, recipes, images)
+    accumulate = _accumulation(settings, recipe.total_batch)
+    epoch_steps = math.ceil(images / (settings.batch_size * settings.processes * accumulate))
+    steps = _steps(settings, recipe, epoch_steps, by_epochs=plain and captioned)
+    trains_text = recipe.train_text_encoder if settings.train_text_encoder is None else settings.train_text_encoder
     defaults = {
         "preset": preset_name(settings),
         "steps": steps,
         "accumulate": accumulate,
         "name": run_name(settings),
-        "layers": chosen.layers,
-        "lora_init": chosen.lora_init,
+        "layers": recipe.layers,
+        "lora_init": recipe.lora_init,
         "train_text_encoder": trains_text,
-        "schedule": chosen.schedule,
+        "schedule": recipe.schedule,
+        **_learning_rates(settings, recipe, trains_text),
+        **_intervals(settings, steps),
     }
-    defaults |= _rates(settings, chosen, trains_text) | _pauses(settings, steps)
     if settings.has_adapter:
-        defaults |= {"rank": chosen.rank, "alpha": chosen.alpha_share * (settings.rank or chosen.rank)}
-    tables = [
-        table | {"class_images": CLASS_IMAGES} if concept.class_prompt and not concept.class_images else table
-        for table, concept in zip(settings.concepts or [{}], settings.each_concept(), strict=True)
-    ]
-    defaults |= {} if settings.concepts else tables[0]
+        defaults["rank"] = recipe.rank
+        defaults["alpha"] = recipe.alpha_share * (settings.rank or recipe.rank)
+    tables = _concept_tables(settings)
+    if not settings.concepts:  # the one concept's options are the run's own
+        defaults |= tables[0]
     final = {
         "epochs": None,
         "resolution": resolution,
@@ -137,48 +154,85 @@ def resolve(
     return Resolved.from_mapping(defaults | settings.to_mapping() | final)
 
 
-def _rates(settings: Settings, recipe: Recipe, trains_text: bool) -> dict[str, Any]:
-    """Lion's steps are all of full size, and Prodigy's rate only multiplies the one that it finds."""
-    prodigy = settings.optimizer == "prodigy"
-    share = LION_SHARE if settings.optimizer == "lion" else 1
-    # A text encoder that learns alone learns at --lr itself.
-    usual = recipe.lr * recipe.text_share if settings.freeze_unet else recipe.lr
-    text_share = 1 if prodigy or settings.freeze_unet else recipe.text_share
-    lr = settings.lr or (1.0 if prodigy else share * usual)
+def _steps(settings: Settings, recipe: Recipe, epoch_steps: int, *, by_epochs: bool) -> int:
+    """Returns the run's length. `by_epochs` lets a large set of images make the recipe's longer."""
+    if settings.epochs:
+        return settings.epochs * epoch_steps
+    if settings.steps:
+        return settings.steps
+    if by_epochs:
+        return max(recipe.steps, min(CAPTIONED_EPOCHS * epoch_steps, CAPTIONED_MOST_STEPS))
+    return recipe.steps
+
+
+def _concept_tables(settings: Settings) -> list[dict[str, Any]]:
+    """Returns each concept's own options, with the number of class images filled in."""
+    tables = [dict(table) for table in settings.concepts or [{}]]
+    for table, concept in zip(tables, settings.each_concept(), strict=True):
+        if concept.class_prompt and not concept.class_images:
+            table["class_images"] = CLASS_IMAGES
+    return tables
+
+
+def _learning_rates(settings: Settings, recipe: Recipe, trains_text: bool) -> dict[str, float]:
+    """Returns the learning rate of each kind of weight that learns, by its option's name."""
+    prodigy = settings.optimizer == "prodigy"  # its rate only multiplies the one that it finds
+    optimizer_share = LION_SHARE if settings.optimizer == "lion" else 1  # Lion's steps are all of full size
+    if settings.lr:
+        lr = settings.lr
+    elif prodigy:
+        lr = 1.0
+    elif settings.freeze_unet:  # a text encoder that learns alone learns at --lr itself
+        lr = optimizer_share * (recipe.lr * recipe.text_share)
+    else:
+        lr = optimizer_share * recipe.lr
+
     rates = {"lr": lr}
     if trains_text:
+        text_share = 1 if prodigy or settings.freeze_unet else recipe.text_share
         rates["text_encoder_lr"] = settings.text_encoder_lr or share_of(lr, text_share)
     if settings.token and settings.has_adapter:
-        rates["token_lr"] = settings.token_lr or (lr if prodigy else share * TOKEN_LR)
+        rates["token_lr"] = settings.token_lr or (lr if prodigy else optimizer_share * TOKEN_LR)
     if prodigy and {*rates.values(), lr * settings.lora_plus} != {lr}:
         raise DreamtuneError("Prodigy finds one rate for all weights. Give it equal rates, and no --lora-plus.")
     return rates
 
 
 def share_of(value: float, share: float) -> float:
-    """The product, without the stray last digits that would show in settings.toml."""
+    """Returns the product, without the stray last digits that would show in settings.toml."""
     return value if share == 1 else float(f"{value * share:.12g}")
 
 
 def _own_prompts(settings: Settings, prompts: Sequence[str], steps: int) -> list[str]:
-    """What is previewed when no prompt is given for that. Nothing, if the run is too short to afford it."""
+    """Returns what is previewed when no prompt is given for that: nothing, if the run is too short to afford it."""
     if settings.no_previews or settings.sample_prompt or settings.previews:
         return []
     texts = prompts or [concept.prompt or "" for concept in settings.each_concept()]
-    own = list(dict.fromkeys(text for text in texts if text))[:MOST_OWN_PROMPTS]
+    distinct = list(dict.fromkeys(text for text in texts if text))[:MOST_OWN_PROMPTS]
     if settings.asks_for_previews:
-        return own or [""]
-    return own[: steps // FEWEST_STEPS_TO_PREVIEW]
+        return distinct or [""]
+    return distinct[: steps // FEWEST_STEPS_TO_PREVIEW]
 
 
-def _pauses(settings: Settings, steps: int) -> dict[str, Any]:
-    full, best = settings.method == "full", settings.keep == "best"
-    usual = min(max(steps // 500 * 100, 500 if full else 100), 1000)
-    every = settings.checkpoint_every or (min(usual, max(1, steps // FEWEST_TO_CHOOSE_FROM)) if best else usual)
-    validate = every if best else math.ceil(FEWEST_STEPS_TO_VALIDATE / every) * every
-    worthwhile = validate < steps or any(concept.hold_out for concept in settings.each_concept())
-    kept = {"keep_checkpoints": 2} if full and not best else {}
-    return {"checkpoint_every": every, "validate_every": validate if worthwhile else 0} | kept
+def _intervals(settings: Settings, steps: int) -> dict[str, int]:
+    """Returns how often to save and to validate, and for large checkpoints how many to keep, by the options' names."""
+    full = settings.method == "full"
+    keeps_best = settings.keep == "best"
+    a_fifth = steps // 500 * 100  # in whole hundreds
+    save_every = min(max(a_fifth, 500 if full else 100), 1000)
+    if settings.checkpoint_every:
+        save_every = settings.checkpoint_every
+    elif keeps_best:
+        save_every = min(save_every, max(1, steps // FEWEST_TO_CHOOSE_FROM))
+
+    validate_every = save_every if keeps_best else math.ceil(FEWEST_STEPS_TO_VALIDATE / save_every) * save_every
+    if validate_every >= steps and not any(concept.hold_out for concept in settings.each_concept()):
+        validate_every = 0
+
+    intervals = {"checkpoint_every": save_every, "validate_every": validate_every}
+    if full and not keeps_best:
+        intervals["keep_checkpoints"] = 2
+    return intervals
 
 
 def run_name(settings: Settings) -> str:
@@ -190,6 +244,6 @@ def output_folder(settings: Settings) -> Path:
 
 
 def folder_name(name: str) -> str:
-    """The name without what Windows forbids, or what would lead out of the folder."""
+    """Returns the name without what Windows forbids, or what would lead out of the folder."""
     safe = re.sub(r'[\x00-\x1f<>:"/\\|?*]', "_", name)[:60].strip(". ") or "run"
     return f"_{safe}" if re.fullmatch(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?", safe) else safe

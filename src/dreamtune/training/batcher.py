@@ -150,17 +150,15 @@ class Batcher:
         """The tensors of one of `count` samples: plain noise at evenly spread timesteps, and no dropout."""
         rng = generator(self.order.seed, Stream.VALIDATION, sample.position)
         inputs = self._clean_inputs(sample, rng)
-        timesteps = self._objective.timesteps
         quantile = (sample.position + 0.5) / count
-        inputs["timesteps"] = torch.tensor(timesteps[int(quantile * len(timesteps))])
-        inputs["noise"] = normal(rng, inputs["latents"].shape)
+        inputs.update(self._objective.validation_noise(rng, inputs["latents"].shape, quantile))
         return inputs
 
     def _clean_inputs(self, sample: Sample, rng: np.random.Generator) -> dict[str, torch.Tensor]:
         """One sample's tensors that do not depend on the noise: latents, loss weight, mask and conditioning."""
         view = sample.view
         posterior = self._encodings.posterior(view)
-        latents = posterior["mean"] + posterior["deviation"] * normal(rng, posterior["mean"].shape)
+        latents = posterior["mean"] + posterior["std"] * normal(rng, posterior["mean"].shape)
         inputs = {"latents": latents, "weight": torch.tensor(sample.weight), **self._encodings.text(sample.caption)}
         if self._masked:
             inside = self._encodings.mask(view) if sample.unmasked < 1 else torch.ones_like(latents[:1])

@@ -1,4 +1,4 @@
-"""What a row is made of: its image, caption and mask, each encoded once and kept in the cache."""
+"""What a sample is made of: its image, caption and mask, each encoded once and kept in the cache."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
@@ -24,56 +24,71 @@ from dreamtune.tensors.named import Tensors, as_pixels, unstack
 
 T = TypeVar("T")
 
-MOST_TOKENIZED = 2**14
+TOKENIZED_IN_MEMORY = 2**14  # captions
+CAPTIONS_AT_ONCE = 32
 
 
 class Encodings:
     def __init__(self, model: Model, cache: Cache, settings: Resolved) -> None:
-        self._model, self._cache = model, cache
-        self._live, self._most_tokens = settings.encodes_text_live, settings.max_tokens
-        source, device = model.source, model.runtime.device.type
-        self._image_encoder = digest(source.digest("vae"), model.dtype("vae"), device)
-        text = source.digest(*source.tokenizers, *source.text_encoders), source.clip_skip, self._most_tokens
-        self._text_encoder = digest(*text, model.runtime.dtype, device)
-        self.tokens = lru_cache(MOST_TOKENIZED)(partial(model.tokenize, most=self._most_tokens))
+        self._model = model
+        self._cache = cache
+        self._encodes_text_live = settings.encodes_text_live
+        self._max_tokens = settings.max_tokens
+        self._image_key = model.image_key()
+        self._text_key = digest(model.text_key(), settings.max_tokens)
+        self.tokens = lru_cache(TOKENIZED_IN_MEMORY)(partial(model.tokenize, max_tokens=settings.max_tokens))
 
-    def fill(self, rows: Iterable[Sample], reporter: Reporter) -> None:
-        """Then releases the encoders that the step has no use for."""
-        model, views, masked, captions = self._model, dict[View, None](), dict[View, None](), dict[str, None]()
-        for row in rows:
-            views[row.view] = None
-            masked |= {row.view: None} if row.unmasked < 1 else {}
-            captions |= {} if self._live else {row.caption: None}
-        self._tell_of_cuts({text: None for view in views for text in view.example.entry.captions}, reporter)
-        if not self._live:
+    def fill(self, samples: Iterable[Sample], reporter: Reporter) -> None:
+        """Encodes what the cache lacks of these samples, and releases the encoders that the step has no use for."""
+        # Sets that keep their order, so that all processes share out the same lists.
+        views: dict[View, None] = {}
+        masked_views: dict[View, None] = {}
+        captions: dict[str, None] = {}
+        for sample in samples:
+            views[sample.view] = None
+            if sample.unmasked < 1:
+                masked_views[sample.view] = None
+            if not self._encodes_text_live:
+                captions[sample.caption] = None
+
+        self._report_cut_captions(views, reporter)
+        if not self._encodes_text_live:
             self._encode_missing("Encoding captions", captions, self._caption_key, self._encode_captions, reporter)
-            model.release(*model.source.text_encoders)
+            self._model.release(*self._model.source.text_encoders)
         self._encode_missing("Encoding images", views, self._view_key, self._encode_views, reporter)
-        self._encode_missing("Reading masks", masked, self._mask_key, self._encode_masks, reporter)
-        model.release("vae")
+        self._encode_missing("Reading masks", masked_views, self._mask_key, self._encode_masks, reporter)
+        self._model.release("vae")
 
     def posterior(self, view: View) -> Tensors:
+        """Returns the "mean" and "std" of the view's latents (channels, height, width)."""
         return self._cache.get(self._view_key(view))
 
     def text(self, caption: str) -> Tensors:
-        return {"tokens": self.tokens(caption)} if self._live else self._cache.get(self._caption_key(caption))
+        """Returns the caption's conditioning, or its "tokens" if the step itself encodes text."""
+        if self._encodes_text_live:
+            return {"tokens": self.tokens(caption)}
+        return self._cache.get(self._caption_key(caption))
 
     def mask(self, view: View) -> Tensor:
+        """Returns the share (1, height, width) of each latent that lies within the view's mask."""
         return self._cache.get(self._mask_key(view))["mask"]
 
     def _view_key(self, view: View) -> str:
-        return digest(self._image_encoder, view.recipe())
+        return digest(self._image_key, view.recipe())
 
     def _mask_key(self, view: View) -> str:
         return digest("mask", view.example.mask_digest, view.latent_scale, view.recipe())
 
     def _caption_key(self, caption: str) -> str:
-        return digest(self._text_encoder, caption)
+        return digest(self._text_key, caption)
 
-    def _tell_of_cuts(self, captions: Iterable[str], reporter: Reporter) -> None:
-        most, tokenizer = self._most_tokens, self._model.tokenizers[0]
-        if most and (cut := [f"{text[:70]}..." for text in captions if len(tokenizer.ids(text)) > most]):
-            reporter.say(f"Only the first {most} tokens are read of {counted(len(cut), 'caption')}:{listed(cut, 5)}")
+    def _report_cut_captions(self, views: Iterable[View], reporter: Reporter) -> None:
+        limit = self._max_tokens
+        if not limit:
+            return
+        captions = dict.fromkeys(text for view in views for text in view.example.entry.captions)
+        if cut := [f"{text[:70]}..." for text in captions if self._model.count_tokens(text) > limit]:
+            reporter.say(f"Only the first {limit} tokens are read of {counted(len(cut), 'caption')}:{listed(cut, 5)}")
 
     def _encode_missing(
         self,
@@ -83,26 +98,27 @@ class Encodings:
         encode: Callable[[list[T]], Iterator[Tensors]],
         reporter: Reporter,
     ) -> None:
+        """Puts in the cache the items that it lacks. The processes share the work, and each keeps every result."""
         by_key = {key(item): item for item in items}
-        absent = self._cache.claim(by_key)
+        missing = self._cache.claim(by_key)
 
-        def make(names: list[str]) -> Iterator[bytes]:
+        def serialized(names: list[str]) -> Iterator[bytes]:
             for tensors in encode([by_key[name] for name in names]):
                 if not all(tensor.isfinite().all() for tensor in tensors.values()):
                     advice = "Try --precision fp32, or another model."
                     raise DreamtuneError(f"{task} gave values that are not numbers. {advice}")
                 yield save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
 
-        made = self._model.runtime.world.share_out([name for name in by_key if name in absent], make)
-        for name, content in reporter.track(task, made, len(absent)):
+        encoded = self._model.runtime.world.share_out([name for name in by_key if name in missing], serialized)
+        for name, content in reporter.track(task, encoded, len(missing)):
             self._cache.put(name, load(content))
 
     def _encode_captions(self, captions: list[str]) -> Iterator[Tensors]:
         # Alone on the CPU, where a result must not depend on its neighbours down to the last bit.
-        size = 1 if self._model.runtime.device.type == "cpu" else 32
+        batch_size = 1 if self._model.runtime.device.type == "cpu" else CAPTIONS_AT_ONCE
         for _, alike in groupby(captions, lambda caption: self.tokens(caption).shape):
-            for batch in chunks(list(alike), size):
-                yield from unstack(self._model.encode_prompts(batch, self._most_tokens))
+            for batch in chunks(list(alike), batch_size):
+                yield from unstack(self._model.encode_prompts(batch, self._max_tokens))
 
     def _encode_views(self, views: list[View]) -> Iterator[Tensors]:
         for pixels in in_threads(lambda view: as_pixels(view.render()), views):

@@ -1,97 +1,89 @@
-"""The denoising objective (Ho et al. 2020): what is drawn, what is predicted, and how errors are weighted."""
-
-from collections.abc import Mapping
-from typing import Any
+"""The denoising objective: which noise is added, and how the errors of the prediction are weighted."""
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from dreamtune.errors import DreamtuneError
 from dreamtune.models.model import Model
+from dreamtune.models.noise.process import Coefficients, NoiseProcess, Shape
 from dreamtune.settings import Settings
 from dreamtune.tensors.named import Tensors
 
-MOST_SNR = 1000
 
-
-def normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Tensor:
+def normal(rng: np.random.Generator, shape: Shape) -> Tensor:
     return torch.from_numpy(rng.standard_normal(shape, dtype=np.float32))
 
 
 class Objective:
-    """Everything that depends on the timestep is a table on the device, so the loss needs no scheduler."""
+    def __init__(self, process: NoiseProcess, device: torch.device, settings: Settings) -> None:
+        self._process = process.between(settings.min_timestep, settings.max_timestep)
+        self._settings = settings
+        self._factors_at = self._process.for_step(self._factors, device)
 
-    def __init__(self, schedule: Mapping[str, Any], device: torch.device, settings: Settings) -> None:
-        from diffusers import DDPMScheduler
-
-        kept = DDPMScheduler(**schedule).alphas_cumprod
-        signal, noise, snr = kept.sqrt(), (1 - kept).sqrt(), kept / (1 - kept)
-        velocity = schedule["prediction_type"] == "v_prediction"
-        target = (-noise, signal) if velocity else (torch.zeros_like(kept), torch.ones_like(kept))
-        columns = [signal, noise, *target, _weights(snr, settings, velocity=velocity), _knees(snr, settings)]
-        self._table, self._settings = torch.stack(columns, dim=1).to(device), settings
-        self.timesteps = range(len(kept))[settings.min_timestep : settings.max_timestep]
-        if not self.timesteps:
-            raise DreamtuneError(f"--min-timestep must be below {len(kept)}, this model's number of timesteps.")
-
-    def sample_noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> dict[str, Tensor]:
-        """The random inputs for one image."""
-        settings, timestep = self._settings, torch.tensor(self.timesteps[rng.integers(len(self.timesteps))])
+    def sample_noise(self, rng: np.random.Generator, shape: Shape) -> dict[str, Tensor]:
+        """Returns the random inputs for one image's latents (channels, height, width), on the host."""
+        settings = self._settings
+        time = self._process.sample_time(rng, shape)
         noise = normal(rng, shape) + settings.noise_offset * normal(rng, (shape[0], 1, 1))
         if settings.multires_noise:
             noise = _with_coarser_noise(noise, rng, settings.multires_noise, settings.multires_discount)
-        drawn = {"timesteps": timestep, "noise": noise}
+        inputs = {"timesteps": time, "noise": noise}
         if settings.input_perturbation:
-            drawn["input_noise"] = noise + settings.input_perturbation * normal(rng, shape)
-        return drawn
+            inputs["input_noise"] = noise + settings.input_perturbation * normal(rng, shape)
+        return inputs
+
+    def validation_noise(self, rng: np.random.Generator, shape: Shape, quantile: float) -> dict[str, Tensor]:
+        """Returns inputs like `sample_noise`'s, but with plain noise, and the time at this quantile."""
+        return {"timesteps": self._process.time_at(quantile, shape), "noise": normal(rng, shape)}
 
     def loss(self, model: Model, batch: Tensors) -> Tensor:
-        """The sum of each row's mean error times its `weight`. Rows bring either encoded text or tokens."""
-        latents, noise, timesteps = batch["latents"], batch["noise"], batch["timesteps"]
-        columns = self._table.index_select(0, timesteps)[:, :, None, None, None].unbind(dim=1)
-        signal_level, noise_level, signal_in_target, noise_in_target, weight, knee = columns
+        """Returns the sum of each sample's mean error times its `weight`. The batch has encoded text or tokens."""
+        latents = batch["latents"]
+        noise = batch["noise"]
+        factors = self._factors_at(batch["timesteps"])[:, :, None, None, None]
+        signal_level, noise_level, signal_in_target, noise_in_target, time_weight, knee = factors.unbind(dim=1)
         conditioning = {**batch, **model.encode_text(batch)} if "tokens" in batch else batch
         noisy = signal_level * latents + noise_level * batch.get("input_noise", noise)
-        prediction = model.predict(noisy, timesteps, conditioning)
+        prediction = model.predict(noisy, batch["timesteps"], conditioning)
         errors = self._errors(prediction - (signal_in_target * latents + noise_in_target * noise), knee)
-        errors = errors * batch["mask"] if "mask" in batch else errors
-        return (errors.mean(dim=(1, 2, 3)) * weight.flatten() * batch["weight"]).sum()
+        if "mask" in batch:
+            errors = errors * batch["mask"]
+        return (errors.mean(dim=(1, 2, 3)) * time_weight.flatten() * batch["weight"]).sum()
 
-    def _errors(self, misses: Tensor, knee: Tensor) -> Tensor:
-        """The pseudo-Huber losses are those of Khrapov et al. 2024, scaled as kohya scales them."""
-        if (kind := self._settings.loss) in ("l2", "l1"):
-            return misses.square() if kind == "l2" else misses.abs()
-        smooth = 2 * ((misses.square() + knee.square()).sqrt() - knee)
-        return knee * smooth if kind == "huber" else smooth
+    def _factors(self, at: Coefficients) -> Tensor:
+        """Returns all in the loss that depends on the time, as (times, 6)."""
+        time_weight = self._process.loss_weights(at.snr, self._settings.min_snr, self._settings.debiased)
+        columns = [at.signal, at.noise, at.signal_in_target, at.noise_in_target, time_weight, self._knee(at)]
+        return torch.stack(columns, dim=1)
 
+    def _knee(self, at: Coefficients) -> Tensor:
+        """Returns the error (times,) at which a Huber loss turns from square to linear."""
+        huber_c = torch.full_like(at.snr, self._settings.huber_c)
+        if self._settings.huber_schedule == "exponential":
+            return huber_c**at.progress
+        if self._settings.huber_schedule == "snr":
+            return huber_c + (1 - huber_c) / (1 + at.snr.rsqrt()).square()
+        return huber_c
 
-def _weights(snr: Tensor, settings: Settings, *, velocity: bool) -> Tensor:
-    weights = torch.ones_like(snr)
-    if cap := settings.min_snr:  # min(SNR, cap) / SNR, also where SNR is 0
-        weights = snr.clamp(max=cap) / (snr + 1) if velocity else (cap / snr).clamp(max=1)
-    if settings.debiased:
-        bounded = snr.clamp(1 / MOST_SNR, MOST_SNR)
-        weights = weights / (bounded + 1 if velocity else bounded.sqrt())
-    return weights
-
-
-def _knees(snr: Tensor, settings: Settings) -> Tensor:
-    """Where a Huber loss turns from square to linear."""
-    least = torch.full_like(snr, settings.huber_c)
-    if settings.huber_schedule == "exponential":
-        return least ** (torch.arange(len(snr)) / len(snr))
-    return least + (1 - least) / (1 + snr.rsqrt()).square() if settings.huber_schedule == "snr" else least
+    def _errors(self, difference: Tensor, knee: Tensor) -> Tensor:
+        """Returns each value's loss. The pseudo-Huber ones are of Khrapov et al. 2024, scaled as kohya scales them."""
+        if self._settings.loss == "l2":
+            return difference.square()
+        if self._settings.loss == "l1":
+            return difference.abs()
+        smooth_l1 = 2 * ((difference.square() + knee.square()).sqrt() - knee)
+        return knee * smooth_l1 if self._settings.loss == "huber" else smooth_l1
 
 
 def _with_coarser_noise(noise: Tensor, rng: np.random.Generator, levels: int, discount: float) -> Tensor:
-    """Multi-resolution noise: level n is coarser by the nth power of a factor from 2 to 4."""
+    """Returns multi-resolution noise, in which level n is coarser by the nth power of a factor from 2 to 4."""
     channels, *sides = noise.shape
     for level in range(levels):
         factor = rng.uniform(2, 4) ** level
-        coarse = [max(1, int(side / factor)) for side in sides]
-        noise = noise + discount**level * interpolate(normal(rng, (1, channels, *coarse)), sides, mode="bilinear")[0]
-        if 1 in coarse:
+        coarse_sides = [max(1, int(side / factor)) for side in sides]
+        coarse = normal(rng, (1, channels, *coarse_sides))
+        noise = noise + discount**level * interpolate(coarse, sides, mode="bilinear")[0]
+        if 1 in coarse_sides:
             break
     return noise / noise.std()

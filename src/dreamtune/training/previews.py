@@ -12,12 +12,12 @@ from dreamtune.sampling.sampler import GeneratedImage, Prompt, Sampler
 from dreamtune.settings import Resolved
 from dreamtune.training.bookkeeping import Records
 
-MOST_SHARE = 0.1  # of a run's time, for previews that nobody asked for
+MAX_SHARE = 0.1  # of a run's time, for previews that nobody asked for
 
 
 def affordable(cost: float, earlier: int, step: int, steps: int) -> bool:
-    """Whether a preview that takes as long as `cost` steps fits now, after `earlier` such previews."""
-    allowance = MOST_SHARE / (1 - MOST_SHARE)  # for each step of training
+    """Returns whether a preview that takes as long as `cost` steps fits now, after `earlier` such previews."""
+    allowance = MAX_SHARE / (1 - MAX_SHARE)  # for each step of training
     if step == steps:
         return (earlier + 1) * cost <= allowance * steps
     # They are spread over the run, and leave room for the one of the result.
@@ -29,22 +29,30 @@ class Previews:
         self._model = model
         self._settings = settings
         self._reporter = reporter
-        self._wanted = settings.each_preview() if model.plan.previews else []
-        self._frozen = None if settings.learns_text else self._encode()
-        self._seconds: list[float] = []  # of each time so far
+        self._previews = settings.each_preview() if model.plan.previews else []
+        self._encoded_once = None if settings.learns_text else self._encode()
+        self._seconds: list[float] = []  # that each round of previews has taken
 
     def due(self, step: int) -> bool:
-        """Whether `draw` is to be called. It reads no clock, so that all processes agree."""
+        """Returns whether to call `generate` at this step. It reads no clock, so that all processes agree."""
         settings = self._settings
-        regular = step % (settings.sample_every or settings.checkpoint_every) == 0 or step == settings.steps
-        return bool(self._wanted) and (regular if step else settings.sample_first)
+        if not self._previews:
+            return False
+        if step == 0:
+            return settings.sample_first
+        return step % (settings.sample_every or settings.checkpoint_every) == 0 or step == settings.steps
 
     def generate(self, step: int, records: Records) -> None:
-        """A preview that fails is not worth a run, unless other processes wait for this one's slices."""
+        """Generates and records this step's previews, if there is time for them.
+
+        A failure is only reported, unless other processes wait for this one's slices of the weights.
+        """
         world = self._model.runtime.world
         sharded = self._model.plan.sharded
-        wanted = world.is_main and self._fits(step, records)
-        if not (world.any(wanted)[0] if sharded else wanted):
+        takes_part = world.is_main and self._has_time(step, records)
+        if sharded:  # every pass needs every process
+            takes_part = world.any(takes_part)[0]
+        if not takes_part:
             return
         began = perf_counter()
         try:
@@ -58,7 +66,7 @@ class Previews:
         self._seconds.append(perf_counter() - began)
 
     def _generate_within_memory(self) -> list[GeneratedImage]:
-        """If memory runs out, this preview and the later ones take the leanest way. Training keeps its plan."""
+        """Returns the images. Once memory has run out, previews take the leanest way, and training keeps its plan."""
         model = self._model
         try:
             return self._generate()
@@ -70,13 +78,13 @@ class Previews:
         return self._generate()
 
     def _generate(self) -> list[GeneratedImage]:
-        pictures: list[GeneratedImage] = []
-        for preview, prompt in zip(self._wanted, self._frozen or self._encode(), strict=True):
-            pictures += Sampler(self._model, preview).generate(prompt)
-        return pictures
+        images: list[GeneratedImage] = []
+        for preview, prompt in zip(self._previews, self._encoded_once or self._encode(), strict=True):
+            images += Sampler(self._model, preview).generate(prompt)
+        return images
 
-    def _fits(self, step: int, records: Records) -> bool:
-        """Goes by the clock, as on a card a step replays from a graph and a preview does not."""
+    def _has_time(self, step: int, records: Records) -> bool:
+        """Returns whether previews are worth their time. That is measured, as steps replay graphs and they do not."""
         if self._settings.asks_for_previews:
             return True
         previewed = records.previewed()
@@ -88,4 +96,4 @@ class Previews:
         return affordable(cost, max(len(previewed), len(self._seconds)), step, self._settings.steps)
 
     def _encode(self) -> list[Prompt]:
-        return [Prompt.encode(self._model, wanted.prompt, wanted.negative_prompt) for wanted in self._wanted]
+        return [Prompt.encode(self._model, preview.prompt, preview.negative_prompt) for preview in self._previews]

@@ -64,7 +64,7 @@ class Trainer:
 
         # All that needs a frozen encoder comes first, as those are released before the denoiser is loaded.
         self._previews = Previews(model, settings, watch)
-        objective = Objective(model.source.noise_schedule, model.runtime.device, settings)
+        objective = Objective(model.noise_process, model.runtime.device, settings)
         encodings = Encodings(model, cache, settings)
         encodings.fill(self._samples_to_encode(order), watch)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dreamtune.formats.lora.layers import KronLayer, Layer, Lora, Place, pair_up
 from dreamtune.formats.original_names import unet_name
-from dreamtune.models.sources.published import CONFIGS
+from dreamtune.models.sd.published import CONFIGS
 from dreamtune.tensors.named import Tensors, prefixed
 
 KEY = r"lora_(?P<name>(unet|te[12]?)_\w+)\.(lora_|lokr_|dora_)?(?P<role>down|up|alpha|scale|w1|w2(_[ab])?)(\.weight)?"

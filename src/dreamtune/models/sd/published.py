@@ -102,7 +102,7 @@ def pipeline_index(family_name: str) -> Config:
         index[part] = network_class.split(":")
     for part in family.tokenizers:
         index[part] = ["transformers", "CLIPTokenizer"]
-    if family is SDXL:
+    if family == SDXL:
         return index | {"_class_name": family.pipeline_class, "force_zeros_for_empty_prompt": True}
     unchecked = {"safety_checker": [None, None], "feature_extractor": [None, None], "requires_safety_checker": False}
     return index | unchecked | {"_class_name": family.pipeline_class}

@@ -126,7 +126,7 @@ class StableDiffusionSource(Source):
         return probe(self)
 
     def check_unclear_prediction(self) -> None:
-        if self.family is SD2:  # the one family of which both kinds are common
+        if self.family == SD2:  # the one family of which both kinds are common
             raise UnclearPredictionError(
                 f"{self.name} is an SD 2 model that does not show what it predicts. "
                 "Add --prediction-type v_prediction (the 768 px models) or --prediction-type epsilon (the 512 px ones)."
@@ -135,7 +135,7 @@ class StableDiffusionSource(Source):
     def predicting(self, prediction_type: str) -> Source:
         """For SD 2 the prediction type also tells the 768 px model from the 512 px one."""
         unet = self.parts["unet"]
-        if isinstance(unet, FilePart) and self.family is SD2 and prediction_type == "v_prediction":
+        if isinstance(unet, FilePart) and self.family == SD2 and prediction_type == "v_prediction":
             unet = replace(unet, config=unet.config | V_PREDICTION_UNET)
         scheduler = self.scheduler | {"prediction_type": prediction_type}
         return replace(self, scheduler=scheduler, parts=self.parts | {"unet": unet})

@@ -32,13 +32,13 @@ from dreamtune.web.pages.widgets import (
     command_box,
     heading,
 )
-from dreamtune.web.presets import BASES, OTHER, SUBJECTS, TRIGGER, short_name
+from dreamtune.web.presets import BASES, OTHER, PRESET_CARDS, TRIGGER, short_name
 
 
 def form_like(run: LiveRun) -> dict[str, Any]:
     form = read_record(run.form_file) or {"options": run.options()}
     options = form["options"]
-    subject = options["preset"] if options.get("preset") in SUBJECTS else DEFAULT
+    subject = options["preset"] if options.get("preset") in PRESET_CARDS else DEFAULT
     own = {"name": None, "restart_at": None, "model": short_name(options.get("model", Settings.model))}
     return {"subject": subject} | form | {"options": options | own}
 
@@ -70,7 +70,7 @@ class NewRun:
 
     def _draw_subject(self) -> None:
         add, draft = self._form.add, self._draft
-        self._subject = choice_cards(SUBJECTS, draft.get("subject", DEFAULT))
+        self._subject = choice_cards(PRESET_CARDS, draft.get("subject", DEFAULT))
         with box("fields"):
             about = "A rare word that will call it up in your prompts. Captions that lack it are given it."
             self._word = add("trigger", "Trigger word", about).widget
@@ -111,7 +111,7 @@ class NewRun:
             self._waiting = Region(busy)
 
     def _suggested(self) -> dict[str, Any]:
-        subject = SUBJECTS[self._subject.value]
+        subject = PRESET_CARDS[self._subject.value]
         self._noun.props["placeholder"] = subject.noun
         return subject.options(self._word.value or "", self._noun.value or "")
 
