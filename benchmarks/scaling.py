@@ -16,7 +16,7 @@ from benchmarks.counts import PLENTY, planned
 from dreamtune.distributed.gradient_sync import BUCKET_BYTES, GradientSync
 from dreamtune.distributed.launch import joined, started
 from dreamtune.distributed.world import World
-from dreamtune.models.footprint import Footprint
+from dreamtune.models.registry import footprint_of
 
 # The model, the method, and an assumed time of one card's step in seconds.
 WORK = {"SD 1.5 LoRA, batch 1": ("sd15", "lora", 0.025), "SDXL LoRA, batch 1": ("sdxl", "lora", 0.13)}
@@ -28,7 +28,7 @@ BACKWARD_SHARE = 2 / 3  # of a full fine-tune's step, behind which the exchange 
 
 def gradient_bytes(kind: str, method: str) -> int:
     source, settings, *_ = planned(kind, {"method": method, "preset": "plain"}, PLENTY)
-    lora = (settings.rank or 0) * Footprint(source, source.size(None), False).lora_width(text=False)
+    lora = (settings.rank or 0) * footprint_of(source, source.size(None), False).lora_width(text=False)
     return 4 * (lora or source.parameter_count("unet"))
 
 

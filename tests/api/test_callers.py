@@ -71,7 +71,7 @@ def test_training_leaves_the_layers_of_other_threads_alone(train):
 
 def test_so_does_a_text_encoder_stored_in_half_precision():
     with bystander():
-        skeleton("text_encoder_2", NARROW | {"torch_dtype": "float16"})
+        skeleton("transformers:CLIPTextModelWithProjection", NARROW | {"torch_dtype": "float16"})
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,8 +16,7 @@ from safetensors.torch import load_file, save_file
 import dreamtune
 from dreamtune import DreamtuneError
 from dreamtune.models.family import SD2
-from dreamtune.models.source import Source
-from dreamtune.models.sources import probe, single_file
+from dreamtune.models.sd import probe, single_file
 from dreamtune.models.sources.loading import load_network
 from dreamtune.models.sources.locate import SHORT_NAMES, locate
 from dreamtune.models.sources.prediction import with_prediction
@@ -150,10 +150,8 @@ def test_every_command_takes_an_unmarked_v_file_for_what_it_is(unmarked, train, 
     assert sum(name.endswith(unmarked) for name in probes) == 1
 
 
-def test_an_unmarked_sd2_file_that_predicts_v_is_the_768_px_model(unmarked, monkeypatch):
-
-    monkeypatch.setattr(Source, "family", SD2)
-    source = with_prediction(locate(unmarked))
+def test_an_unmarked_sd2_file_that_predicts_v_is_the_768_px_model(unmarked):
+    source = with_prediction(replace(locate(unmarked), family=SD2))
     assert (source.v_prediction, source.native_resolution) == (True, 768)
 
 

@@ -14,6 +14,7 @@ from dreamtune import DreamtuneError, Settings, cli
 from dreamtune.settings.command_line import native_command
 from dreamtune.settings.file import write_settings
 from dreamtune.settings.overrides import gather_settings
+from dreamtune.models.family import FAMILIES
 from dreamtune.settings.recipes import resolve
 from tests.helpers import identical, metrics, result
 
@@ -24,7 +25,7 @@ MANUAL = Path(__file__).parents[2] / "docs/training.md"
 
 def resolved(settings=None, family="sd1", images=5, **options):
     settings = settings or Settings(data="x", **options)
-    return resolve(settings, family=family, resolution=512, images=images, captioned=False)
+    return resolve(settings, recipes=FAMILIES[family].recipes, resolution=512, images=images, captioned=False)
 
 
 def values(settings, expected):

@@ -21,6 +21,7 @@ from dreamtune.data.wording import completed, varied
 from dreamtune.models.sd.published import SCHEDULER
 from dreamtune.sampling.sampler import Prompt
 from dreamtune.settings import Concept
+from dreamtune.models.noise.discrete import DiscreteProcess
 from dreamtune.training.objective import Objective
 from tests.helpers import (
     PROMPT,
@@ -47,7 +48,7 @@ class Echo:
 
 def objective(**options):
     schedule = {key: value for key, value in SCHEDULER.items() if "beta" in key} | {"prediction_type": "epsilon"}
-    return Objective(schedule, "cpu", Settings(data="-", **options))
+    return Objective(DiscreteProcess(schedule), "cpu", Settings(data="-", **options))
 
 
 @pytest.mark.windows

@@ -22,7 +22,7 @@ from dreamtune.run.folder import RunFolder
 from dreamtune.run.ledger import LEDGER_FILE
 from dreamtune.run.state import KILLED, STATE_RECORD, holding, read_status, scoring
 from dreamtune.settings import Concept
-from dreamtune.settings.presets import PRESETS
+from dreamtune.models.family import SD1
 from dreamtune.tensors.unmapped import read_metadata
 from dreamtune.web import uploads
 from dreamtune.web.album import Album, thumbnail
@@ -71,7 +71,7 @@ def exported(run, version=RESULT):
 
 
 def labels(run):
-    return [[drawn.label for drawn in sets] for sets in tries(run.folder, 10)]
+    return [[tried.label for tried in sets] for sets in tries(run.folder, 10)]
 
 
 def album_and_entries(folder):
@@ -117,7 +117,7 @@ def test_without_nicegui_it_says_what_to_install(monkeypatch):
         dreamtune.ui()
 
 
-@pytest.mark.parametrize("subject", PRESETS["sd1"])
+@pytest.mark.parametrize("subject", SD1.recipes.presets)
 def test_every_preset_is_a_valid_run_that_uses_the_trigger_word(subject):
     settings = dreamtune.Settings(data="photos", **PRESET_CARDS[subject].options("zwx", "{elf}"))
     assert "zwx {elf}" in settings.prompt
