@@ -64,6 +64,10 @@ class Family:
         """Returns the name of a network's class, as model_index.json has it."""
         return self.networks[part].partition(":")[2]
 
+    def in_layer_set(self, layer_set: Layers, path: str) -> bool:
+        """Returns whether the layer at this path of a network is in the set."""
+        return bool(re.search(f"({self.layer_sets[layer_set]})$", path))
+
 
 _ATTENTION = r"attn\d\.(to_[qkv]|to_out\.0)"
 _CLIP_ATTENTION = r"self_attn\.([qkv]|out)_proj"

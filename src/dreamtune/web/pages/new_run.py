@@ -39,15 +39,9 @@ def form_like(run: LiveRun) -> dict[str, Any]:
     """The form as it was filled in for the run, less what belongs to that run alone."""
     form = read_record(run.form_file) or {"options": run.options()}
     options = form["options"]
-<<<<<<< HEAD
     subject = options["preset"] if options.get("preset") in PRESET_CARDS else DEFAULT
-    own = {"name": None, "restart_at": None, "model": short_name(options.get("model", Settings.model))}
-    return {"subject": subject} | form | {"options": options | own}
-=======
-    subject = options["preset"] if options.get("preset") in SUBJECTS else DEFAULT
     overrides = {"name": None, "restart_at": None, "model": short_name(options.get("model", Settings.model))}
     return {"subject": subject} | form | {"options": options | overrides}
->>>>>>> main
 
 
 class NewRun:
@@ -79,15 +73,9 @@ class NewRun:
             choice.on_value_change(self._apply_preset)
         ui.timer(0.25, self._refresh_if_changed)  # one look at the form serves a burst of changes
 
-<<<<<<< HEAD
-    def _draw_subject(self) -> None:
-        add, draft = self._form.add, self._draft
-        self._subject = choice_cards(PRESET_CARDS, draft.get("subject", DEFAULT))
-=======
     def _build_subject(self) -> None:
         add = self._form.add
-        self._subject = choice_cards(SUBJECTS, self._draft.get("subject", DEFAULT))
->>>>>>> main
+        self._subject = choice_cards(PRESET_CARDS, self._draft.get("subject", DEFAULT))
         with box("fields"):
             about = "A rare word that will call it up in your prompts. Captions that lack it are given it."
             self._word = add("trigger", "Trigger word", about).widget
