@@ -24,12 +24,12 @@ from benchmarks import standins
 from benchmarks.vram.card import Card, Trace
 from dreamtune import files
 from dreamtune.hub import pretrained
+from dreamtune.models.family import SDXL
+from dreamtune.models.sd.published import TOKENIZER
 from dreamtune.models.sd.sd import StableDiffusion
 from dreamtune.models.source import Source
 from dreamtune.models.sources import loading
 from dreamtune.models.sources.parts import FolderPart
-from dreamtune.models.family import SDXL
-from dreamtune.models.sd.published import TOKENIZER
 from dreamtune.run.written import Stamp
 from dreamtune.runtime.graphs import shapes
 from dreamtune.tensors import named as tensor_files

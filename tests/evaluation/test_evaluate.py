@@ -22,8 +22,8 @@ from dreamtune.cli import main
 from dreamtune.evaluation import choosing, scoring
 from dreamtune.evaluation.references import prompts_to_score
 from dreamtune.evaluation.rule import recommend
-from dreamtune.models.sources.locate import SHORT_NAMES
 from dreamtune.models.sd.published import TOKENIZER
+from dreamtune.models.sources.locate import SHORT_NAMES
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.scores import read_scores
 from dreamtune.settings.evaluate import EvaluateSettings

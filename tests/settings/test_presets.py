@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import dreamtune
 from dreamtune import DreamtuneError, Settings, cli
+from dreamtune.models.family import FAMILIES
 from dreamtune.settings.command_line import native_command
 from dreamtune.settings.file import write_settings
 from dreamtune.settings.overrides import gather_settings
-from dreamtune.models.family import FAMILIES
 from dreamtune.settings.recipes import resolve
 from tests.helpers import identical, metrics, result
 

@@ -15,8 +15,8 @@ from benchmarks import standins
 from dreamtune import Settings
 from dreamtune.adapters.lora import apply_lora
 from dreamtune.formats.lora import LoraLayer
-from dreamtune.runtime import attention, cpu_layers
 from dreamtune.models.noise.discrete import DiscreteProcess
+from dreamtune.runtime import attention, cpu_layers
 from dreamtune.training.objective import Objective
 from tests.helpers import (
     KINDS,

@@ -18,10 +18,10 @@ from transformers.optimization import Adafactor
 import dreamtune
 from dreamtune import DreamtuneError, Settings
 from dreamtune.data.wording import completed, varied
+from dreamtune.models.noise.discrete import DiscreteProcess
 from dreamtune.models.sd.published import SCHEDULER
 from dreamtune.sampling.sampler import Prompt
 from dreamtune.settings import Concept
-from dreamtune.models.noise.discrete import DiscreteProcess
 from dreamtune.training.objective import Objective
 from tests.helpers import (
     PROMPT,

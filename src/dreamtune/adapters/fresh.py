@@ -65,7 +65,11 @@ def bare_parts(source: Source, settings: Resolved) -> set[str]:
 
 def _places(source: Source, parts: Sequence[str], layers: Layers) -> list[Place]:
     """Found without loading a weight."""
-    return [place for part in parts for place, _ in _candidates(part, skeleton(part, source.config(part)), layers)]
+    return [
+        place
+        for part in parts
+        for place, _ in _candidates(part, skeleton(source.family.networks[part], source.config(part)), layers)
+    ]
 
 
 def _candidates(part: str, network: Any, layers: Layers) -> Iterator[tuple[Place, Any]]:

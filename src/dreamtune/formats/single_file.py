@@ -10,11 +10,11 @@ import torch
 from dreamtune.files import read_text
 from dreamtune.formats.original_names import original_weights
 from dreamtune.formats.pipeline import index_without_extras, shareable, shareable_text
-from dreamtune.models.source import Source
-from dreamtune.models.sources.parts import VOCABULARY
+from dreamtune.models.sd.original import EMA, PREFIXES, UNET, ema_name
 from dreamtune.models.sd.published import TOKENIZER
 from dreamtune.models.sd.single_file import EMBEDDED, FORMAT
-from dreamtune.models.sd.original import EMA, PREFIXES, UNET, ema_name
+from dreamtune.models.source import Source
+from dreamtune.models.sources.parts import VOCABULARY
 from dreamtune.tensors.named import Tensors, prefixed, save_pickle, save_tensors
 from dreamtune.tensors.weight_files import METADATA, WeightFile
 

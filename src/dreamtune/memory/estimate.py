@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from dreamtune.data.images import Size
 from dreamtune.memory.generation import Generation
-from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.footprint import SLACK, WORKSPACE
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.registry import footprint_of
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime

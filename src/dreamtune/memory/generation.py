@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dreamtune.data.images import Size
-from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.footprint import SLACK, WORKSPACE
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.registry import footprint_of
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime

@@ -13,8 +13,8 @@ from dreamtune.dropin.kohya.network import network, optimizer
 from dreamtune.dropin.translation import PRECISIONS, Job, Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import read_toml, user_path
-from dreamtune.models.sources.prediction import UnclearPredictionError, with_prediction
 from dreamtune.models.sources.locate import identify
+from dreamtune.models.sources.prediction import UnclearPredictionError, with_prediction
 from dreamtune.run.finding import named_folder, plain_path
 from dreamtune.run.folder import MARK, RunFolder
 from dreamtune.run.layout import Layout, Series
