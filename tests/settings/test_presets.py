@@ -19,7 +19,7 @@ from dreamtune.settings.recipes import resolve
 from tests.helpers import identical, metrics, result
 
 NAMES = ["object", "person", "character", "style"]
-FAMILIES = {"SD 1, SD 2": ["sd1", "sd2"], "SDXL": ["sdxl"]}
+BY_TITLE = {"SD 1, SD 2": ["sd1", "sd2"], "SDXL": ["sdxl"]}
 MANUAL = Path(__file__).parents[2] / "docs/training.md"
 
 
@@ -39,9 +39,9 @@ def networks(run):
 def test_the_manual_shows_the_presets_as_they_are():
     lines = [line.strip("| ").split(" | ") for line in MANUAL.read_text(encoding="utf-8").splitlines()]
     rows = [cells for cells in lines if cells[0].strip("`") in NAMES]
-    assert len(rows) == len(NAMES) * len(FAMILIES)
+    assert len(rows) == len(NAMES) * len(BY_TITLE)
     for name, models, *shown in rows:
-        for family in FAMILIES[models]:
+        for family in BY_TITLE[models]:
             runs = [resolved(family=family, images=images, preset=name.strip("`")) for images in (5, 35, 200)]
             first = runs[0]
             text = "Yes" if first.train_text_encoder else "No"

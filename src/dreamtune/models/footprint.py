@@ -88,7 +88,7 @@ class Footprint(ABC):
         return sum(block.conv_width for block in self.blocks)
 
     def lora_width(self, *, text: bool) -> int:
-        """Returns a LoRA's weights in the transformer blocks, and with `text` in the encoders, for each unit of rank."""
+        """Returns a LoRA's weights in the transformer blocks, and with `text` the encoders, for each unit of rank."""
         width = sum(block.lora_width for block in self.blocks)
         if text:
             per_channel = 18 if self.all_layers else 8  # attention has 8 of them, and the feed-forward layers 10
