@@ -1,8 +1,6 @@
 """What old flags turn into, without training."""
 
 import json
-import shlex
-import shutil
 from pathlib import Path
 
 import pytest
@@ -11,55 +9,20 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dreamtune import DreamtuneError
-from dreamtune.dropin.flags import truth
-from dreamtune.dropin.run import TOOLS, translate
 from dreamtune.settings import Resolved
 from dreamtune.training.rates import rate_factor
-
-YAML = (Path(__file__).parents[1] / "finetune.yaml").as_posix()
-MODEL = "--pretrained_model_name_or_path=miniature"
-SUBJECT = f"{MODEL} --instance_data_dir=photos --instance_prompt=sks"
-DB, TL = f"train_dreambooth.py {SUBJECT}", f"train_text_to_image_lora.py {MODEL} --train_data_dir=photos"
-KOHYA = f"train_network.py {MODEL} --train_data_dir=img --output_dir=out"
-PINKNEY = f"main.py -t --finetune_from miniature data.params.train.params.name=photos -b '{YAML}'"
+from tests.dropin.commands import DB, KOHYA, MODEL, PINKNEY, SUBJECT, TL, old, write_datasets
 
 
 @pytest.fixture(autouse=True)
 def data(photos, own_folders, monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 2)
-    for number in range(5):
-        (photos / f"{number}.txt").write_text("a caption")
-    shutil.copytree(photos, "img/3_sks dog")
-
-
-def old(command):
-    return translate(shlex.split(command))
+    write_datasets(photos)
 
 
 def values(command, *names):
     found = old(command).settings
     return tuple(getattr(found, name) for name in names)
-
-
-@pytest.mark.parametrize("tool", TOOLS, ids=lambda tool: f"{tool.name}-{tool.script}")
-def test_no_flag_is_ignored_in_silence(tool):
-    base = {"kohya": KOHYA, "pinkney": PINKNEY}.get(tool.name, DB if "instance_prompt" in tool.flags else TL)
-    base = f"--tool {tool.name} {tool.script} {base.partition(' ')[2]}"
-
-    def outcome(command):
-        found = old(command)
-        stamp = found.layout.root.name[:19] if tool.name == "pinkney" else "-" * 19
-        layout = vars(found.layout) | {"texts": None, "beside": None}  # these only echo the flags
-        return str((found.settings, layout)).replace(stamp, ""), found.notes
-
-    plain, _ = outcome(base)
-    for name, flag in tool.flags.items():
-        word = {None: "", int: "=72", float: "=0.37", truth: "=false"}.get(flag.kind, "=other")
-        try:
-            changed, notes = outcome(f"{base} --{name}{word}")
-        except (DreamtuneError, FileNotFoundError):
-            continue
-        assert changed != plain or f"--{name}" in " ".join(notes), name
 
 
 @pytest.mark.parametrize(
@@ -177,6 +140,7 @@ def test_warm_up_and_accumulation_do_not_stretch_the_schedule():
         (f"{PINKNEY} --max_stepz=2", "--max_stepz"),
         (f"{PINKNEY} data.params.train.target=os.system", "os.system"),
         (f"{PINKNEY} model.params.linear_end=0.02", "linear_end"),
+        (f"{PINKNEY} data.target.a.b=1", "data.target.a.b=1 cannot be applied"),
         (PINKNEY.replace(" -t", ""), "-t"),
     ],
 )
@@ -220,6 +184,10 @@ def test_pinkneys_folder_data_and_rate():
     command = "main.py -t -b own.yaml --finetune_from miniature --accumulate_grad_batches 3 --max_epochs 7 --gpus "
     assert values(command + "1", "lr", "steps", "seed", "max_grad_norm", "ema", "accumulate") == (6, 7, 23, 0, True, 3)
     assert values(command + "0,1 --num_nodes 2", "lr", "processes", "accumulate") == (12, 2, 6)
+
+
+def test_a_flag_of_pinkneys_fills_a_section_that_is_null():
+    assert values(f"{PINKNEY} lightning=null --max_steps 7", "steps") == (7,)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)

@@ -1,11 +1,14 @@
 """What becomes of each of a tool's flags. It takes effect, is needless and said to be, or is refused by name."""
 
 import argparse
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.settings.options import flag as native_flag
 
 Kind = Callable[[str], Any]
 
@@ -100,6 +103,18 @@ class Given:
         """None for a flag that this tool does not have."""
         self._read.add(name)
         return self.typed.get(name, self.flags[name].default if name in self.flags else None)
+
+    def mark_used(self, name: str) -> None:
+        self._read.add(name)
+
+    @contextmanager
+    def errors_in_tools_words(self) -> Iterator[None]:
+        """Rewords an error about dreamtune's options, so that it names the tool's flags."""
+        try:
+            yield
+        except DreamtuneError as error:
+            names = {native_flag(flag.to): f"--{name}" for name, flag in self.flags.items() if flag.to}
+            raise DreamtuneError(re.sub(r"--[a-z-]+", lambda word: names.get(word[0], word[0]), str(error))) from error
 
     def check(self) -> None:
         if asked := [f"--{name}" for name, value in self.typed.items() if asks_too_much(self.flags[name], value)]:

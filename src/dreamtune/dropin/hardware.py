@@ -11,16 +11,22 @@ from dreamtune.settings.engines import ENGINES
 
 
 def asked_processes(launch: Given, given: Given) -> int:
-    several = launch["multi_gpu"] or given["distributed"]
     if (launched := Rank.launched().size) > 1:
+        launch.mark_used("multi_gpu")
+        given.mark_used("distributed")
         return launched
     if launch["num_machines"] > 1:
-        raise DreamtuneError("For several machines, keep the launcher, and put -m dreamtune before the script's name.")
+        raise DreamtuneError(
+            "With --num_machines or --nnodes above 1, keep the launcher, and put -m dreamtune before the script's name."
+        )
+    if launch["num_processes"] == 1:
+        return 1
+    several = launch["multi_gpu"] or given["distributed"]
     if launch["num_processes"] or not several:
         return int(launch["num_processes"] or 1)
     from dreamtune.runtime.device import devices
 
-    if (count := len(devices(_device(launch, launch["gpu_ids"] or "all")))) == 1:
+    if (count := len(devices(_device(launch, None)))) == 1:
         given.notes.append(
             f"Not needed: --{'multi_gpu' if launch['multi_gpu'] else 'distributed'} (there is one device)."
         )
@@ -31,7 +37,7 @@ def fit_to_devices(job: Job, launch: Given) -> None:
     from dreamtune.runtime.device import Runtime, devices
 
     options, notes, launched = job.options, job.given.notes, Rank.launched().size
-    allowed = devices(_device(launch, job.cards or launch["gpu_ids"] or "all"))
+    allowed = devices(_device(launch, job.cards))
     # On a CPU processes gain little, and on Windows they would risk a network library for it.
     room = (os.cpu_count() or 1) if allowed[0].type == "cpu" and os.name != "nt" else len(allowed)
     engine = ENGINES.get(options.get("engine", "torch"), ENGINES["torch"])  # Settings refuses an unknown name
@@ -44,8 +50,8 @@ def fit_to_devices(job: Job, launch: Given) -> None:
         options["accumulate"] *= job.processes // processes
         notes.append(f"The work of {job.processes} processes is done by {processes}, with the same total batch.")
     options["processes"] = processes
-    if launch["use_fsdp"] and processes > 1:
-        options["shard"] = True
+    if processes == 1:
+        options.pop("shard", None)
     if launch["cpu"]:
         options["device"] = "cpu"
     elif [device.index for device in allowed] not in ([None], list(range(len(allowed)))):
@@ -56,9 +62,10 @@ def fit_to_devices(job: Job, launch: Given) -> None:
         options["precision"] = "auto"
 
 
-def _device(launch: Given, cards: str) -> str:
+def _device(launch: Given, cards: str | None) -> str:
     """A list that counts up from 0 names no card in particular, so it also suits a machine with fewer."""
-    numbers = [card.strip() for card in cards.split(",") if card.strip()]
     if launch["cpu"] or launch["device"]:
         return str(launch["device"] or "cpu")
+    cards = cards or launch["gpu_ids"] or "all"
+    numbers = [card.strip() for card in cards.split(",") if card.strip()]
     return "auto" if numbers in (["all"], [str(n) for n in range(len(numbers))]) else f"cuda:{','.join(numbers)}"

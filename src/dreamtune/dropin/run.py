@@ -22,7 +22,6 @@ from dreamtune.run.finding import beside, moved_out
 from dreamtune.run.layout import Layout
 from dreamtune.settings import Settings
 from dreamtune.settings.command_line import native_command
-from dreamtune.settings.options import flag
 from dreamtune.settings.presets import PLAIN
 from dreamtune.settings.train import PREVIEW_OPTIONS
 
@@ -44,7 +43,7 @@ LAUNCH = {
     **needless(LAUNCHER, str, "num_cpu_threads_per_process", "main_process_port", "master_port", "config_file"),
     **needless(LAUNCHER, str, "dynamo_backend", "dynamo_mode", "machine_rank"),
     "num_machines": Flag(int, 1, aliases=("--nnodes",)),
-    "use_fsdp": Flag(),
+    "use_fsdp": Flag(to="shard"),
     **refused(None, "use_deepspeed"),
 }
 # These tools have defaults of their own. Unless asked, they train on every image and measure nothing.
@@ -95,9 +94,7 @@ def translate(words: Sequence[str]) -> Translation:
     launch.typed |= {name.replace("-", "_"): value for name, value in vars(own).items()}
     tool, choice = _choose(re.split(r"[/\\]", words[at])[-1].casefold(), launch["tool"], rest)
     given = _parse(tool, rest)
-    precision = launch["mixed_precision"] or os.environ.get("ACCELERATE_MIXED_PRECISION")
-    if precision and "mixed_precision" in tool.flags:
-        given.typed.setdefault("mixed_precision", precision)
+    _pass_on_precision(launch, given)
     given.check()
     job = Job(
         given, THEIRS | tool.fixed | given.direct_options() | launch.direct_options(), asked_processes(launch, given)
@@ -110,12 +107,19 @@ def translate(words: Sequence[str]) -> Translation:
         options["no_previews"] = True
     # What a concept's table switches on counts as switched on.
     idle = list(Settings.idle(next(iter(options.get("concepts", [])), {}) | options))
-    try:
+    with given.errors_in_tools_words():
         settings = Settings.from_mapping({name: value for name, value in options.items() if name not in idle})
-    except DreamtuneError as error:
-        theirs = {flag(known.to): f"--{name}" for name, known in tool.flags.items() if known.to}
-        raise DreamtuneError(re.sub(r"--[a-z-]+", lambda word: theirs.get(word[0], word[0]), str(error))) from error
-    return Translation(tool, settings, layout, [choice, *launch.unused([]), *given.unused(idle), *given.notes])
+    launcher_notes = launch.unused([] if settings.shard else ["shard"])
+    return Translation(tool, settings, layout, [choice, *launcher_notes, *given.unused(idle), *given.notes])
+
+
+def _pass_on_precision(launch: Given, given: Given) -> None:
+    """Gives the launcher's precision to a script that has such a flag, unless the command sets that otherwise."""
+    if "mixed_precision" not in given.flags:
+        return
+    precision = launch.typed.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if precision and given.typed.setdefault("mixed_precision", precision) == precision:
+        launch.mark_used("mixed_precision")
 
 
 def _launcher(words: Sequence[str]) -> Given:

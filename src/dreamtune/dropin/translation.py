@@ -48,11 +48,13 @@ class Job:
 
     def count(self, table: Mapping[str, Any]) -> int:
         """How many images an epoch takes from one concept."""
-        concept = self._concept(table)
+        with self.given.errors_in_tools_words():
+            concept = self._concept(table)
         return epoch_length(self.images(table) - (concept.hold_out or 0), concept)
 
     def images(self, table: Mapping[str, Any]) -> int:
-        return len(find(self._concept(table), 0).entries)
+        with self.given.errors_in_tools_words():
+            return len(find(self._concept(table), 0).entries)
 
     def _concept(self, table: Mapping[str, Any]) -> Concept:
         names = {declared.name for declared, _ in Concept.declarations()}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dreamtune.dropin.flags import refuse, truth
+from dreamtune.dropin.flags import Given, refuse, truth
 from dreamtune.dropin.translation import Job
 from dreamtune.errors import DreamtuneError
 from dreamtune.settings.optimization import named_value
@@ -36,16 +36,27 @@ def network(job: Job) -> None:
         options["rank"] = given["network_dim"] or 4
         options["alpha"] = given["network_alpha"] or options["rank"]
     _arguments(job)
-    unet = given["learning_rate"] if given["unet_lr"] is None else given["unet_lr"]
-    texts = set(given["text_encoder_lr"] or [given["learning_rate"]])
-    if len(texts) > 1:
-        refuse("a different --text_encoder_lr for each encoder")
-    unet *= not given["network_train_text_encoder_only"]
-    text = texts.pop() * (not given["network_train_unet_only"])
+    unet = _unet_lr(given)
+    text = _text_encoder_lr(given)
     if not (unet or text):
         raise DreamtuneError("These learning rates and --network_train flags leave nothing to train.")
     options |= {"lr": unet or text, "freeze_unet": not unet, "train_text_encoder": bool(text)}
     options["text_encoder_lr"] = text or None
+
+
+def _unet_lr(given: Given) -> float:
+    if given["network_train_text_encoder_only"]:
+        return 0.0
+    return float(given["learning_rate"] if given["unet_lr"] is None else given["unet_lr"])
+
+
+def _text_encoder_lr(given: Given) -> float:
+    if given["network_train_unet_only"]:
+        return 0.0
+    rates = set(given["text_encoder_lr"] or [given["learning_rate"]])
+    if len(rates) > 1:
+        refuse("a different --text_encoder_lr for each encoder")
+    return float(rates.pop())
 
 
 def _arguments(job: Job) -> None:
@@ -88,7 +99,12 @@ def _lycoris(job: Job, left: dict[str, str]) -> None:
 
 def optimizer(job: Job) -> None:
     given, options = job.given, job.options
-    usual = "adamw8bit" if given["use_8bit_adam"] else "lion" if given["use_lion_optimizer"] else "adamw"
+    usual = "adamw"
+    if not given["optimizer_type"]:
+        if given["use_8bit_adam"]:
+            usual = "adamw8bit"
+        elif given["use_lion_optimizer"]:
+            usual = "lion"
     names = {name: name for name in ("adamw", "adamw8bit", *LIBRARY_DEFAULTS)}
     options["optimizer"] = name = job.one_of("optimizer_type", {"": usual} | names | PAGED)
     arguments = dict(named_value(word, "--optimizer_args") for word in given["optimizer_args"])

@@ -31,7 +31,9 @@ class Config:
         node: Any = self.tree
         *parents, last = key.split(".")
         for name in parents:
-            node = node[int(name)] if isinstance(node, list) else node.setdefault(name, {})
+            if isinstance(node, dict) and node.get(name) is None:
+                node[name] = {}
+            node = node[int(name) if isinstance(node, list) else name]
         node[int(last) if isinstance(node, list) else last] = value
 
     def peek(self, key: str) -> Any:

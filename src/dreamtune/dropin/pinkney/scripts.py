@@ -97,7 +97,7 @@ NEEDLESS = (
 def _translate(job: Job) -> Layout:
     given, options = job.given, job.options
     if not given["train"]:
-        raise DreamtuneError("main.py trains only with -t.")
+        raise DreamtuneError("main.py trains only with -t (--train).")
     # --base takes every word up to the next flag.
     overrides = [word for word in given["base"] if "=" in word and not Path(word).exists()]
     files = [user_path(word) for word in given["base"] if word not in overrides]
