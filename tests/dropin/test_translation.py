@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dreamtune import DreamtuneError
 from dreamtune.settings import Resolved
-from dreamtune.training.rates import rate_factor
+from dreamtune.training.lr_schedule import lr_factor
 from tests.dropin.commands import DB, KOHYA, MODEL, PINKNEY, SUBJECT, TL, old, write_datasets
 
 
@@ -208,5 +208,5 @@ def test_pinkneys_schedule(cycles):
             expected = (
                 start + (most - start) * n / warmup if n < warmup else least + (most - least) * (length - n) / length
             )
-            assert rate_factor(resolved, step) == pytest.approx(expected)
+            assert lr_factor(resolved, step) == pytest.approx(expected)
             step += 1
