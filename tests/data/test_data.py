@@ -15,7 +15,7 @@ from PIL import Image, ImageCms, ImageOps
 from dreamtune import DreamtuneError, Settings
 from dreamtune.data.dataset import read_dataset
 from dreamtune.data.views import Framing
-from dreamtune.run.preflight import _review
+from dreamtune.run.preflight import _review_data
 from dreamtune.settings import Concept
 from tests.helpers import Listener, distance, fingerprint, identical, photo, result
 
@@ -24,7 +24,7 @@ CAPTIONS = {"a.png": 'a "small" dog, café', "sub/b.png": "猫; on a mat"}
 
 def read(data, listener=None, **options):
     dataset = read_dataset(Concept(data=str(data), **options), 0, Listener())
-    _review([dataset], Settings(data="-"), listener or Listener())
+    _review_data([dataset], Settings(data="-"), listener or Listener())
     return dataset.examples
 
 
