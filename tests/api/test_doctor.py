@@ -9,7 +9,6 @@ import torch
 
 import dreamtune
 from dreamtune import DreamtuneError
-from dreamtune.models.sd import sd
 from dreamtune.progress.console import reporting
 from dreamtune.runtime import device
 from dreamtune.runtime import installation as health
@@ -59,7 +58,7 @@ def test_a_cpu_only_torch_beside_an_nvidia_card(card, listener, train, monkeypat
 
 def test_a_broken_8_bit_optimizer_is_found_before_any_weights_load(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes.optim", None)
-    monkeypatch.setattr(sd, "load_network", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("dreamtune.models.model.load_network", lambda *_: pytest.fail("weights were loaded"))
     with pytest.raises(DreamtuneError, match=r"pip install --upgrade bitsandbytes\. The cause: .*bitsandbytes\.optim"):
         train(optimizer="adamw8bit")
 

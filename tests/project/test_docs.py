@@ -50,7 +50,7 @@ def reader(photos, train, monkeypatch):
     brief = {"steps": 3, "epochs": None, "checkpoint_every": 1}
     monkeypatch.setattr(preflight, "resolve", lambda settings, **facts: resolve(replace(settings, **brief), **facts))
     monkeypatch.setattr(
-        Sampler, "_denoise", lambda self, *rest: denoise(replace(self, wanted=replace(self.wanted, steps=2)), *rest)
+        Sampler, "_denoise", lambda self, *rest: denoise(replace(self, options=replace(self.options, steps=2)), *rest)
     )
     run = train(output="runs/dog", token="<rex>", prompt=f"{PROMPT} <rex>")
     shutil.copy(run / "lora.safetensors", "downloaded.safetensors")

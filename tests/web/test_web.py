@@ -18,11 +18,11 @@ import dreamtune
 from dreamtune import DreamtuneError
 from dreamtune.data.views import Framing
 from dreamtune.files.records import read_record, write_record
+from dreamtune.models.family import SD1
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.ledger import LEDGER_FILE
 from dreamtune.run.state import KILLED, STATE_RECORD, holding, read_status, scoring
 from dreamtune.settings import Concept
-from dreamtune.settings.presets import PRESETS
 from dreamtune.tensors.unmapped import read_metadata
 from dreamtune.web import uploads
 from dreamtune.web.album import Album, thumbnail
@@ -30,7 +30,7 @@ from dreamtune.web.job_process import work
 from dreamtune.web.jobs import PROCESS, Job
 from dreamtune.web.library import Library
 from dreamtune.web.offers import RESULT, Offer, offer
-from dreamtune.web.presets import SUBJECTS
+from dreamtune.web.presets import PRESET_CARDS
 from dreamtune.web.tried import tries
 from tests.helpers import PROMPT, distance, fingerprint, photo
 
@@ -117,9 +117,9 @@ def test_without_nicegui_it_says_what_to_install(monkeypatch):
         dreamtune.ui()
 
 
-@pytest.mark.parametrize("subject", PRESETS["sd1"])
+@pytest.mark.parametrize("subject", SD1.recipes.presets)
 def test_every_preset_is_a_valid_run_that_uses_the_trigger_word(subject):
-    settings = dreamtune.Settings(data="photos", **SUBJECTS[subject].options("zwx", "{elf}"))
+    settings = dreamtune.Settings(data="photos", **PRESET_CARDS[subject].options("zwx", "{elf}"))
     assert "zwx {elf}" in settings.prompt
     assert settings.preset == subject
     assert settings.shaping().keys() <= {"class_prompt"}

@@ -13,7 +13,6 @@ from dreamtune.formats.single_file import write_single_file
 from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import stored_weights, updated
 from dreamtune.models.sources.locate import locate
-from dreamtune.models.sources.single_file import with_average
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.selection import Selected, select
@@ -125,7 +124,7 @@ def _convert_lora(
 
 def _convert_model(selected: Selected, target: Path, settings: ConvertSettings, reporter: Reporter) -> list[Path]:
     settings.refuse(["layout", "model"] + ["merge"] * (not selected.lora), "on a whole model")
-    source = with_average(selected.source) if settings.ema else selected.source
+    source = selected.source.with_average() if settings.ema else selected.source
     for note in source.notes:
         reporter.say(note)
     lora = lora_files.read_lora(selected.lora, source, reporter) if selected.lora else {}

@@ -12,7 +12,6 @@ from dreamtune.models.source import INDEX, Source
 from dreamtune.models.sources.locate import locate
 from dreamtune.models.sources.matching import matching
 from dreamtune.models.sources.prediction import with_prediction
-from dreamtune.models.sources.single_file import predicting, with_average
 from dreamtune.run.finding import find_run, plain_path, runs_at, writer_of
 from dreamtune.run.folder import CHECKPOINTS, RunFolder
 from dreamtune.run.ledger import read_ledger
@@ -133,7 +132,7 @@ def _from_run(run: RunFolder, weights: Weights, wanted: Selection) -> Selected:
     choice = replace(wanted, clip_skip=wanted.clip_skip or trained.clip_skip)  # no model's file holds it
     source = locate(str(weights.paths[0]), choice)
     if trained.ema and weights.paths[0].is_file():  # a single file holds the moving average apart
-        source = with_average(source)
+        source = source.with_average()
     return Selected(source, run=run, weights=weights)
 
 
@@ -149,5 +148,5 @@ def base_of(run: RunFolder, wanted: ModelChoice) -> Source:
     if base.prediction_from == "nothing":
         with suppress(DreamtuneError):  # the change may stand in for a file that is gone
             if begun := matching(locate(trained.model, trained.part(ModelChoice)), identity):
-                return replace(predicting(base, begun.prediction_type), prediction_from="run")
+                return replace(base.predicting(begun.prediction_type), prediction_from="run")
     return base

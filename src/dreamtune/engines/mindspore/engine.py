@@ -104,7 +104,7 @@ class MindSporeEngine:
         if key not in self._compiled:
             source = self._model.source
             images, _, height, width = batch["latents"].shape
-            size = f"{width * source.stride}x{height * source.stride}"
+            size = f"{width * source.latent_scale}x{height * source.latent_scale}"
             self._reporter.say(f"Compiling the step for {counted(images, 'image')} at {size}.")
             with _stock_layers(self._model.network(source.denoiser)):
                 self._compiled[key] = self._translator.translate(batch)
