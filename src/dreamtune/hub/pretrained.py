@@ -9,7 +9,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from dreamtune.errors import DreamtuneError, first_line
-from dreamtune.files import may_be_hub_id, user_path
 from dreamtune.hub.repository import Repository, find
 from dreamtune.hub.silence import import_quietly, quiet
 
@@ -21,8 +20,6 @@ FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 
 def load_pretrained(name: str, load: Callable[[Path], T]) -> T:
     """Calls `load` with the model's folder. As with a base model, a whole copy in the cache needs no network."""
-    if not user_path(name).is_dir() and not may_be_hub_id(name):
-        raise DreamtuneError(f"There is no model {name}. Give a folder or a Hub id.")
     import_quietly("bitsandbytes")
 
     def read(repository: Repository) -> T:
