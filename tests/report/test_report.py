@@ -10,7 +10,9 @@ from base64 import b64decode
 from html.parser import HTMLParser
 from io import BytesIO
 from pathlib import Path
+from textwrap import dedent
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -19,13 +21,16 @@ from safetensors.torch import load_file
 
 import dreamtune
 from dreamtune.cli import main
+from dreamtune.models.family import SD1
+from dreamtune.models.sources.locate import SHORT_NAMES
 from dreamtune.report.charts import chart
 from dreamtune.report.usage import usage
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.history import History
+from dreamtune.run.model_card import ModelCard
 from dreamtune.run.state import read_status
 from dreamtune.sampling.sampler import GeneratedImage
-from tests.helpers import distance, losses, photo, result
+from tests.helpers import distance, identical, losses, photo, result
 
 
 class Page(HTMLParser):
@@ -188,3 +193,28 @@ def test_the_reports_instructions_load_a_token(train, tiny, kind, method):
     for key, suffix in zip(sorted(vectors, reverse=True), ("", "_2"), strict=False):
         ids = getattr(pipeline, f"tokenizer{suffix}").convert_tokens_to_ids(["<rex>", "<rex>_1"])
         assert torch.equal(getattr(pipeline, f"text_encoder{suffix}").get_input_embeddings().weight[ids], vectors[key])
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_the_model_cards_program_loads_the_result(train, method):
+    """The run's folder stands in for the repository."""
+    run = train(method=method, lr=1e-2)
+    settings = RunFolder(run).settings()
+    (file,) = read_status(RunFolder(run)).result.paths
+    repo = file if method == "full" else run
+    card = ModelCard(str(repo), file, settings, SD1, SHORT_NAMES["miniature"], []).text()
+    exec(dedent(card.partition("applies.\n\n")[2]), names := {})
+    pipeline = names["pipeline"]
+    base = type(pipeline.unet).from_pretrained(SHORT_NAMES["miniature"], subfolder="unet")
+    assert not identical(pipeline.unet.state_dict(), base.state_dict())
+
+
+def test_the_model_card_opens_a_fine_tune_in_one_file_as_such(train, monkeypatch):
+    settings = RunFolder(train(method="full", steps=1)).settings()
+    card = ModelCard("me/dog", Path("dog.safetensors"), settings, SD1, None, []).text()
+    monkeypatch.setattr(diffusers.StableDiffusionPipeline, "from_single_file", lambda url: url)
+    exec(dedent(card.partition("applies.\n\n")[2]), names := {})
+    assert diffusers.loaders.single_file_utils._extract_repo_id_and_weights_name(names["pipeline"]) == (
+        "me/dog",
+        "dog.safetensors",
+    )

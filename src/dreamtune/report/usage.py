@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from dreamtune.formats import diffusers_code
 from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE
 from dreamtune.models.sources.locate import SHORT_NAMES
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.written import Result
 from dreamtune.settings import Resolved
 from dreamtune.settings.recipes import folder_name
-from dreamtune.tensors.weight_files import WeightFile
-
-UNREAD_BY_DIFFUSERS = {"dora": "diffusers would drop DoRA's magnitudes", "lokr": "diffusers cannot read this LoKr"}
 
 
 @dataclass(frozen=True)
@@ -21,8 +19,8 @@ class Instruction:
 
 
 def usage(run: RunFolder, settings: Resolved, result: Result) -> dict[str, list[Instruction]]:
-    """By program."""
-    name = folder_name(settings.name).replace(" ", "_")
+    """The steps that load the result, by the name of the program."""
+    name = _file_stem(settings.name)
     folder = run.path.absolute()
     files = {path.name: path for path in (*result.paths, *result.copies)}
     # kohya's own file loads everywhere. The other old commands' do not, so the run folder's copy is the one to use.
@@ -37,73 +35,66 @@ def usage(run: RunFolder, settings: Resolved, result: Result) -> dict[str, list[
         a1111 += [convert, Instruction("Put it in models/Stable-diffusion, and choose it as the checkpoint.")]
     if settings.has_adapter:
         comfy += [
-            Instruction(f"Copy {_shown(lora, folder)} to", f"models/loras/{name}.safetensors"),
+            _copy(lora, folder, f"models/loras/{name}.safetensors"),
             Instruction("Choose it in a Load LoRA node after Load Checkpoint, with both MODEL and CLIP through it."),
         ]
         a1111 += [
-            Instruction(f"Copy {_shown(lora, folder)} to", f"models/Lora/{name}.safetensors"),
+            _copy(lora, folder, f"models/Lora/{name}.safetensors"),
             Instruction("Add to the prompt:", f"<lora:{name}:1>"),
         ]
-    if token := settings.token:
-        word = embedding_name(token)
+    if settings.token:
+        word = embedding_name(settings.token)
         comfy += [
-            Instruction(f"Copy {_shown(embedding, folder)} to", f"models/embeddings/{word}.safetensors"),
-            Instruction(f"Where the prompt has {token}, write", f"embedding:{word}"),
+            _copy(embedding, folder, f"models/embeddings/{word}.safetensors"),
+            Instruction(f"Where the prompt has {settings.token}, write", f"embedding:{word}"),
         ]
         a1111 += [
-            Instruction(f"Copy {_shown(embedding, folder)} to", f"embeddings/{word}.safetensors"),
+            _copy(embedding, folder, f"embeddings/{word}.safetensors"),
             Instruction("Its name in a prompt calls it up:", word),
         ]
-    diffusers = _diffusers(folder, settings, f"{name}-merged", pipeline or lora, embedding)
-    return {"ComfyUI": comfy, "A1111": a1111, "diffusers": diffusers}
-
-
-def _shown(file: Path, folder: Path) -> str:
-    return file.name if file.parent == folder else str(file)
+    return {"ComfyUI": comfy, "A1111": a1111, "diffusers": _diffusers(folder, settings, pipeline, lora, embedding)}
 
 
 def embedding_name(token: str) -> str:
-    """ComfyUI and A1111 call an embedding up by its file's name."""
-    return folder_name(token.strip("<>")).replace(" ", "_")
+    """The stem to give a token's file. ComfyUI and A1111 call an embedding up by its file's name."""
+    return _file_stem(token.strip("<>"))
 
 
-def _diffusers(folder: Path, settings: Resolved, merged: str, weights: Path, embedding: Path) -> list[Instruction]:
-    model, before, loads = SHORT_NAMES.get(settings.model, settings.model), [], []
-    if settings.method == "full" and weights.is_dir():
-        model = str(weights)
+def _file_stem(name: str) -> str:
+    return folder_name(name).replace(" ", "_")
+
+
+def _copy(file: Path, run_folder: Path, target: str) -> Instruction:
+    shown = file.name if file.parent == run_folder else file
+    return Instruction(f"Copy {shown} to", target)
+
+
+def _diffusers(
+    folder: Path, settings: Resolved, pipeline: Path | None, lora: Path, embedding: Path
+) -> list[Instruction]:
+    """The steps for diffusers: a conversion, where one is needed, and then a program."""
+    model = SHORT_NAMES.get(settings.model, settings.model)
+    merged = f"{_file_stem(settings.name)}-merged"
+    convert = f'dreamtune convert "{folder}" {merged}'
+    steps = []
+    loads = []
+    if settings.method == "full" and pipeline:
+        model = str(pipeline)
     elif settings.method == "full":  # an old script's command put the result elsewhere, in a format of its own
-        model, before = merged, [Instruction("Make a pipeline folder:", f'dreamtune convert "{folder}" {merged}')]
-    elif reason := UNREAD_BY_DIFFUSERS.get(settings.method):
-        model, command = merged, f'dreamtune convert "{folder}" {merged} --merge'
-        before = [Instruction(f"{reason}, so merge it into the base model first:", command)]
+        model = merged
+        steps.append(Instruction("Make a pipeline folder:", convert))
+    elif reason := diffusers_code.UNREAD_BY_DIFFUSERS.get(settings.method):
+        model = merged
+        steps.append(Instruction(f"{reason}, so merge it into the base model first:", f"{convert} --merge"))
     elif settings.has_adapter:
-        loads.append(f"pipeline.load_lora_weights({str(weights.parent)!r}, weight_name={weights.name!r})")
+        loads.append(diffusers_code.load_lora(str(lora.parent), lora.name))
     if settings.token and embedding.is_file():
-        loads += _embedding_code(embedding, settings.token)
-    if Path(model).is_file():
-        opening = f"StableDiffusionPipeline.from_single_file({model!r})  # SDXL: StableDiffusionXLPipeline"
-    else:
-        opening = f"DiffusionPipeline.from_pretrained({model!r})"
-    prompts = [*(preview.prompt for preview in settings.each_preview()), *(x.prompt for x in settings.each_concept())]
-    prompt = next(filter(None, prompts), settings.token or "your prompt")
-    code = [
-        "import diffusers",
-        "",
-        f"pipeline = diffusers.{opening}",
-        *loads,
-        f"image = pipeline({prompt!r}).images[0]",
-    ]
-    return [*before, Instruction("In Python:", "\n".join(code))]
+        loads += diffusers_code.load_embedding(embedding, settings.token)
+    opening = diffusers_code.open_single_file(model) if Path(model).is_file() else diffusers_code.open_pipeline(model)
+    return [*steps, Instruction("In Python:", diffusers_code.script(opening, loads, [_example_prompt(settings)]))]
 
 
-def _embedding_code(file: Path, token: str) -> list[str]:
-    load = "pipeline.load_textual_inversion"
-    if "clip_g" not in WeightFile(file).shapes:
-        return [f"{load}({str(file)!r}, {token!r})"]
-    return [
-        "from safetensors.torch import load_file",
-        f"vectors = load_file({str(file)!r})",
-        f"{load}(vectors['clip_l'], {token!r}, pipeline.tokenizer, pipeline.text_encoder)",
-        f"{load}(vectors['clip_g'], {token!r}, pipeline.tokenizer_2, pipeline.text_encoder_2)",
-        "pipeline.text_encoder_2.text_model.eos_token_id = 49407  # or it would pool at the new token",
-    ]
+def _example_prompt(settings: Resolved) -> str:
+    prompts: list[str | None] = [preview.prompt for preview in settings.each_preview()]
+    prompts += [concept.prompt for concept in settings.each_concept()]
+    return next(filter(None, prompts), settings.token or "your prompt")

@@ -25,7 +25,7 @@ from dreamtune.settings import MemorySettings, SampleSettings
 from dreamtune.tensors.named import overwrite
 from dreamtune.training.state_file import trained_weights
 
-ADAPTER_BYTES = 7  # for each of its values, at most: fp32 for a DoRA, and the copy that a pass casts
+ADAPTER_BYTES = 7  # for each parameter, at most: fp32 for a DoRA, and the copy that a pass casts
 
 
 @contextmanager
@@ -36,12 +36,12 @@ def generating_with(
     source = selected.source
     runtime = Runtime.choose(hardware)
     lora = read_lora(selected.lora, source, reporter) if selected.lora else {}
-    word = read_embedding(selected.embedding, source) if selected.embedding else None
+    embedding = read_embedding(selected.embedding, source) if selected.embedding else None
     trained = trained_weights(selected.checkpoint)
     source.download()
     budget = budget_bytes(runtime, hardware.memory_gb)
-    values = sum(tensor.numel() for layer in lora.values() for tensor in tensors_of(layer).values())
-    plan = Generation(source, runtime, size).choose(budget, adapter_bytes=ADAPTER_BYTES * values)
+    adapter_parameters = sum(tensor.numel() for layer in lora.values() for tensor in tensors_of(layer).values())
+    plan = Generation(source, runtime, size).choose(budget, adapter_bytes=ADAPTER_BYTES * adapter_parameters)
     model = open_model(source, runtime, plan)
 
     def adapt(model: Model, part: str) -> None:
@@ -55,8 +55,8 @@ def generating_with(
         try:
             for foreign in {part for part, _ in lora} - set(source.networks):
                 adapt(model, foreign)  # it would never load, and this says that the LoRA does not fit
-            if word:
-                model.add_word(*word)
+            if embedding:
+                model.add_word(*embedding)
             yield model
         finally:
             model.release(*source.networks)

@@ -1,0 +1,70 @@
+"""The README.md that goes to the Hub with a result."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from textwrap import indent
+
+import yaml
+
+from dreamtune.formats import diffusers_code
+from dreamtune.formats.names import EMBEDDING_FILE
+from dreamtune.models.family import Family
+from dreamtune.run.summary import METHODS
+from dreamtune.settings import Resolved
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    repo: str
+    result: Path  # a file or a pipeline folder
+    settings: Resolved
+    family: Family
+    base: str | None  # the base model's Hub id, if it has one
+    prompts: list[str]
+
+    def text(self) -> str:
+        settings = self.settings
+        if settings.method == "full":
+            kind = "fine-tune of"
+        else:
+            kind = f"{METHODS.get(settings.method, 'learnt token')} for"
+        return (
+            f"---\n{self._header()}---\n\n# {self.repo}\n\n"
+            f"A {kind} {self.base or 'a local model'}, trained with dreamtune for {settings.steps:,} steps at "
+            f"{settings.resolution} px. The base model's licence applies.\n\n{indent(self._usage(), '    ')}\n"
+        )
+
+    def _header(self) -> str:
+        tags = ["text-to-image", "diffusers", "dreamtune"]
+        if self.settings.has_adapter:
+            tags.append("lora")
+        if self.settings.token:
+            tags.append("textual_inversion")
+        header = {"library_name": "diffusers", "pipeline_tag": "text-to-image", "tags": tags}
+        if self.base:
+            header["base_model"] = self.base
+        if self.prompts:
+            header["instance_prompt"] = self.prompts[0]
+        return yaml.safe_dump(header)
+
+    def _usage(self) -> str:
+        """Python for diffusers, or a dreamtune command where diffusers would read only a part or need several steps."""
+        settings = self.settings
+        if settings.method == "full":
+            return diffusers_code.script(self._open_fine_tune(), [], self.prompts)
+        base = self.base or "the base model"
+        if settings.method not in diffusers_code.UNREAD_BY_DIFFUSERS and not settings.token:
+            load = diffusers_code.load_lora(self.repo, self.result.name)
+            return diffusers_code.script(diffusers_code.open_pipeline(base), [load], self.prompts)
+        words = [f'dreamtune sample "{base}"']
+        if settings.has_adapter:
+            words.append(f"--lora {self.result.name}")
+        if settings.token:
+            words.append(f"--embedding {EMBEDDING_FILE}")
+        return " ".join([*words, '--prompt "..."'])
+
+    def _open_fine_tune(self) -> str:
+        if self.result.is_dir():
+            return diffusers_code.open_pipeline(self.repo)
+        url = f"https://huggingface.co/{self.repo}/blob/main/{self.result.name}"
+        return diffusers_code.open_single_file(url, self.family)
