@@ -24,10 +24,8 @@ class ModelCard:
 
     def text(self) -> str:
         settings = self.settings
-        if settings.method == "full":
-            kind = "fine-tune of"
-        else:
-            kind = f"{METHODS.get(settings.method, 'learnt token')} for"
+        adapter = METHODS.get(settings.method, "learnt token")
+        kind = "fine-tune of" if settings.method == "full" else f"{adapter} for"
         return (
             f"---\n{self._header()}---\n\n# {self.repo}\n\n"
             f"A {kind} {self.base or 'a local model'}, trained with dreamtune for {settings.steps:,} steps at "
