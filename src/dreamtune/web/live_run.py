@@ -98,7 +98,7 @@ class LiveRun:
         return modified(self.form_file, *records)
 
     def options(self) -> dict[str, Any]:
-        """Its resolved settings or, until there are any, what was asked for."""
+        """The run's resolved settings or, until there are any, what was asked for."""
         with suppress(DreamtuneError, OSError):
             return read_settings(self.folder.path / SETTINGS_FILE)
         return dict(read_record(self.form_file).get("options", {}))
