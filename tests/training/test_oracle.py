@@ -15,6 +15,7 @@ from benchmarks import standins
 from dreamtune import Settings
 from dreamtune.adapters.lora import apply_lora
 from dreamtune.formats.lora import LoraLayer
+from dreamtune.models.noise.discrete import DiscreteProcess
 from dreamtune.runtime import attention, cpu_layers
 from dreamtune.training.objective import Objective
 from tests.helpers import (
@@ -110,7 +111,7 @@ def test_latents_are_fresh_samples_of_the_stock_posterior(trainer, tiny, tmp_pat
     assert abs(scores.std(dim=0).mean() - 1) < 0.02
     (stored,) = [entry for path in tmp_path.glob("cache/encoded*/??/*") if "mean" in (entry := load_file(path))]
     assert relative_error(stored["mean"], posterior.mean * 0.18215) < 1e-5
-    assert relative_error(stored["deviation"], posterior.std * 0.18215) < 1e-5
+    assert relative_error(stored["std"], posterior.std * 0.18215) < 1e-5
 
 
 def test_sdxl_is_told_the_crop_that_was_really_taken(trainer, tiny, tmp_path):
@@ -131,7 +132,7 @@ def test_sdxl_is_told_the_crop_that_was_really_taken(trainer, tiny, tmp_path):
 
 def test_noise_offset_is_one_draw_for_each_channel():
     objective, rng = (
-        Objective({"prediction_type": "epsilon"}, "cpu", Settings(data="-", noise_offset=0.5)),
+        Objective(DiscreteProcess({"prediction_type": "epsilon"}), "cpu", Settings(data="-", noise_offset=0.5)),
         np.random.default_rng(0),
     )
     draws = [objective.sample_noise(rng, (4, 32, 32)) for _ in range(2000)]

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dreamtune.data.images import Size
+from dreamtune.models.footprint import SLACK, WORKSPACE
 from dreamtune.models.memory_plan import MemoryPlan
-from dreamtune.models.sd.footprint import SLACK, WORKSPACE, Footprint
+from dreamtune.models.registry import footprint_of
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime
 
@@ -16,7 +17,7 @@ class Generation:
     """The memory that generating images of one size takes, under any plan."""
 
     def __init__(self, source: Source, runtime: Runtime, size: Size) -> None:
-        self._footprint = Footprint(source, size, all_layers=False)
+        self._footprint = footprint_of(source, size, all_layers=False)
         self._value_bytes = runtime.dtype.itemsize  # of one weight or activation in the denoiser
         self._vae_value_bytes = runtime.wide_dtype.itemsize
         self._denoiser_bytes = self._value_bytes * source.parameter_count(source.denoiser)
