@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from dreamtune.models.sd.published import CONFIGS, V_PREDICTION_UNET, Config
-from dreamtune.selftest.standin import network, write_standin
+from dreamtune.models.sd.standin import network, write_standin
 
 __all__ = ["KINDS", "build", "configs", "network"]
 

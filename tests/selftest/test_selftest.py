@@ -9,6 +9,7 @@ import torch
 
 import dreamtune
 from benchmarks import standins
+from dreamtune.models.sd import standin
 from dreamtune.runtime import device
 from dreamtune.selftest import checks, trial_process, trials
 from dreamtune.selftest.bug_report import bug_report
@@ -55,7 +56,7 @@ def machine(monkeypatch):
         checks, "run_in_subprocess", lambda trial, folder: trial_process.run_trial(machine.train, trial, folder)
     )
     monkeypatch.setattr(trial_process, "Runtime", SimpleNamespace(choose=lambda _: machine))
-    monkeypatch.setattr(trial_process, "CONFIGS", {"sd1": standins.configs("sd15", tiny=True)})
+    monkeypatch.setattr(standin, "CONFIGS", {"sd1": standins.configs("sd15", tiny=True)})
     monkeypatch.setitem(trial_process.FULL_SIZE, "resolution", 64)
     return machine
 
@@ -175,7 +176,7 @@ def test_the_figures_and_the_cap(machine, tmp_path):
 @pytest.mark.parametrize(("dtype", "parameters"), [(torch.float16, 860e6), (torch.float32, 860e6 / 4)])
 def test_a_4_gb_card_gets_a_model_that_it_can_hold(monkeypatch, tmp_path, dtype, parameters):
     written = {}
-    monkeypatch.setattr(trial_process, "write_standin", lambda *given, **_: written.update(given[-1]))
+    monkeypatch.setattr(standin, "write_standin", lambda *given, **_: written.update(given[-1]))
     card = SimpleNamespace(mem_get_info=lambda _: (2.9 * GIB, 4 * GIB))
     said = trial_process._write_model(tmp_path, SimpleNamespace(module=card, device=None, dtype=dtype))
     with torch.device("meta"):

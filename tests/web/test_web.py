@@ -147,7 +147,7 @@ def test_dropping_overwrites_nothing_and_keeps_pairs_together(tmp_path):
     assert uploads.store(folder, "b", [(".png", png(4)), (".png", png(5))]) == []
     assert uploads.store(folder, "b", [(".txt", b"late")]) == []
     before = fingerprint(folder)
-    refused = uploads.store(folder, "a", [(".txt", b"third"), (".exe", b"MZ"), (".png", b"no picture")])
+    refused = uploads.store(folder, "a", [(".txt", b"third"), (".exe", b"MZ"), (".png", b"no image")])
     assert [line.partition(":")[0] for line in sorted(refused)] == ["a.exe", "a.png", "a.txt"]
     assert fingerprint(folder) == before
     assert captions(folder) == {"a.png": "first", "a-2.png": "second", "a-3.jpg": "", "b.png": "late", "b-2.png": ""}

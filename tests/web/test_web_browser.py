@@ -79,13 +79,13 @@ def download(page):
 @pytest.mark.slow
 def test_from_photos_to_a_file_that_diffusers_loads(page, photos, tmp_path):
     run = tmp_path / "runs" / "dog"
-    (photos / "broken.jpg").write_text("no picture")
+    (photos / "broken.jpg").write_text("no image")
     with serving(tmp_path) as link:
         page.goto(link)
         page.get_by_text("Train your first model").click()
         expect(page.get_by_label("Name", exact=True)).to_have_attribute("placeholder", "my-model")
         page.locator("input[type=file]").set_input_files(sorted(photos.iterdir()))
-        expect(page.get_by_text("broken.jpg: not a picture")).to_be_visible()
+        expect(page.get_by_text("broken.jpg: not an image")).to_be_visible()
         expect_images(page, ".tile img", 5)
         page.get_by_label("Caption of 0.png").fill(MARKUP)
         expect(page.get_by_text("Saved", exact=True)).to_be_visible()
@@ -139,7 +139,7 @@ def test_the_form_shows_each_mistake_at_its_cause(page, photos, tmp_path):
     for number in range(5, 25):
         photo(seed=number).save(photos / f"more-{number:02d}.png")
     (photos / "metadata.csv").write_text("file_name,text\n0.png,from the table\n")
-    (photos / "more-99.png").write_text("no picture")
+    (photos / "more-99.png").write_text("no image")
     with serving(tmp_path) as link:
         page.goto(link + "new")
         expect(page.get_by_label("Name", exact=True)).to_have_attribute("placeholder", "my-model")
@@ -157,7 +157,7 @@ def test_the_form_shows_each_mistake_at_its_cause(page, photos, tmp_path):
         expect(page.get_by_label("Caption of 0.png")).not_to_be_editable()
         press(page, "2")
         page.get_by_label("Caption of more-99.png").scroll_into_view_if_needed()
-        expect(page.locator(".tile", has_text="more-99.png")).to_contain_text("not a picture")
+        expect(page.locator(".tile", has_text="more-99.png")).to_contain_text("not an image")
 
         page.get_by_label("Steps", exact=True).fill("many")
         expect(page.locator(".field", has_text="“Steps” must be a whole number")).to_be_visible()

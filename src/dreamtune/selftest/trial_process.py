@@ -6,17 +6,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from dreamtune.errors import first_line
 from dreamtune.files.records import read_record, write_record
 from dreamtune.miniature.drawing import CHARACTER, COLOURS, Canvas
-from dreamtune.models.sd.published import CONFIGS
+from dreamtune.models.sd.standin import SELFTEST_OPTIONS, write_selftest_standin
 from dreamtune.run.folder import METRICS_FILE
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import GIB
 from dreamtune.selftest.probes import Listener, VramProbe
-from dreamtune.selftest.standin import write_standin
 from dreamtune.selftest.trials import OUTCOME_FILE, TRIAL_FILE, Outcome, Trial
 from dreamtune.settings import HardwareSettings
 
@@ -46,8 +43,7 @@ MINIATURE: dict[str, Any] = {
     "schedule": "linear",
 }
 FULL_SIZE: dict[str, Any] = {
-    "prediction_type": "epsilon",
-    "resolution": 512,
+    **SELFTEST_OPTIONS,
     "rank": 16,
     "alpha": 16,
     "layers": "attention",
@@ -56,9 +52,7 @@ FULL_SIZE: dict[str, Any] = {
     "schedule": "constant",
     "sample_prompt": PROMPT,  # a plan's peak counts the previews
 }
-UNET_PARAMETERS = 860e6
-WORKING_ROOM = 1.25 * GIB  # beside the UNet's weights, for a step and for the driver
-HALF_WIDTH = {"block_out_channels": [160, 320, 640, 640], "attention_head_dim": 4}
+WORKING_ROOM = 1.25 * GIB  # beside the denoiser's weights, for a step and for the driver
 
 
 def main(train: Train, path: str) -> None:
@@ -68,7 +62,7 @@ def main(train: Train, path: str) -> None:
 
 
 def run_trial(train: Train, trial: Trial, folder: Path) -> Outcome:
-    """What came of the trial, with the error if it raised one."""
+    """Trains, and returns what came of it, with the error if it raised one."""
     outcome = Outcome()
     options = COMMON | {"device": trial.device, "precision": trial.precision, "eager": trial.eager}
     try:
@@ -86,14 +80,10 @@ def run_trial(train: Train, trial: Trial, folder: Path) -> Outcome:
 
 
 def _write_model(folder: Path, runtime: Runtime) -> str:
-    """Returns its description. A 4 GB card that must train in fp32 cannot hold SD 1.5, and gets a narrower UNet."""
-    configs = dict(CONFIGS["sd1"])
-    free, _ = runtime.module.mem_get_info(runtime.device)
-    fits = UNET_PARAMETERS * runtime.dtype.itemsize + WORKING_ROOM <= free
-    if not fits:
-        configs["unet"] = configs["unet"] | HALF_WIDTH
-    write_standin(folder, "sd1", "epsilon", configs, dtype=torch.float16)
-    return "random SD 1.5 at 512 px" if fits else "random SD 1.5 at 512 px, at half width for lack of VRAM"
+    """Writes a full-size stand-in that the card can hold, and returns its description."""
+    free_bytes, _ = runtime.module.mem_get_info(runtime.device)
+    max_parameters = (free_bytes - WORKING_ROOM) / runtime.dtype.itemsize
+    return write_selftest_standin(folder, max_parameters)
 
 
 def _write_images(folder: Path) -> Path:

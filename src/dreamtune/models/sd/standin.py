@@ -10,10 +10,15 @@ import torch
 import transformers
 
 from dreamtune.hub.silence import import_quietly, quiet
-from dreamtune.models.family import SDXL
-from dreamtune.models.sd.published import SCHEDULER, TOKENIZER, Config, pipeline_index
+from dreamtune.models.family import SD1, SDXL
+from dreamtune.models.sd.published import CONFIGS, SCHEDULER, TOKENIZER, Config, pipeline_index
 
 import_quietly("bitsandbytes")  # before diffusers does, and it asks the Hub for kernels
+
+# The self-test's stand-in, and the options of `train` that go with it.
+SELFTEST_OPTIONS = {"prediction_type": "epsilon", "resolution": 512}
+UNET_PARAMETERS = 860e6
+HALF_WIDTH = {"block_out_channels": [160, 320, 640, 640], "attention_head_dim": 4}
 
 
 def network(part: str, config: Config) -> Any:
@@ -46,3 +51,17 @@ def write_standin(
             (folder / part / "tokenizer_config.json").write_text(json.dumps(config))
     diffusers.DDIMScheduler(**SCHEDULER, prediction_type=prediction_type).save_pretrained(folder / "scheduler")
     (folder / "model_index.json").write_text(json.dumps(pipeline_index(family)))
+
+
+def write_selftest_standin(folder: Path, max_parameters: float) -> str:
+    """Writes a stand-in for SD 1.5, and returns its description.
+
+    The UNet is half as wide if it would have more than `max_parameters`, as for a 4 GB card that must train in fp32.
+    """
+    configs = dict(CONFIGS[SD1.name])
+    description = "random SD 1.5 at 512 px"
+    if max_parameters < UNET_PARAMETERS:
+        configs["unet"] = configs["unet"] | HALF_WIDTH
+        description += ", at half width for lack of VRAM"
+    write_standin(folder, SD1.name, "epsilon", configs, dtype=torch.float16)
+    return description
