@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 import dreamtune
 from dreamtune.distributed import gradient_sync
 from dreamtune.distributed.world import World
-from dreamtune.dropin.run import translate
+from dreamtune.dropin.translation import translate
 from tests.helpers import PROMPT, Listener, distance, losses, metrics, photo, relative_error, result
 
 # With a large epsilon an update is proportional to its gradient, so a wrongly scaled sum would show.

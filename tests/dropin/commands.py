@@ -4,7 +4,7 @@ import shlex
 import shutil
 from pathlib import Path
 
-from dreamtune.dropin.run import translate
+from dreamtune.dropin.translation import translate
 
 YAML = (Path(__file__).parents[1] / "finetune.yaml").as_posix()
 MODEL = "--pretrained_model_name_or_path=miniature"

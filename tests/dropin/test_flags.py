@@ -11,13 +11,14 @@ import torch
 import yaml
 
 from dreamtune import DreamtuneError
-from dreamtune.dropin.flags import truth
-from dreamtune.dropin.run import LAUNCH, TOOLS
+from dreamtune.dropin.flags import boolean
+from dreamtune.dropin.launcher import LAUNCHER_FLAGS
+from dreamtune.dropin.registry import TOOLS
 from dreamtune.run.folder import RunFolder
 from dreamtune.runtime.device import Runtime
 from tests.dropin.commands import DB, KOHYA, PINKNEY, TL, YAML, old, write_datasets
 
-USUAL_VALUES = {int: "72", float: "0.37", truth: "false", str: "other"}
+USUAL_VALUES = {int: "72", float: "0.37", boolean: "false", str: "other"}
 # For the flags to which the usual value of their type is not valid, or is the default.
 VALUES = {
     "base": f"'{YAML}' more.yaml",
@@ -204,7 +205,7 @@ def test_no_flag_is_ignored_in_silence(tool, fate):
 
 @pytest.mark.parametrize("command", [DB, KOHYA, PINKNEY], ids=["diffusers", "kohya", "pinkney"])
 def test_no_flag_of_the_launcher_is_ignored_in_silence(command, fate):
-    for name, flag in LAUNCH.items():
+    for name, flag in LAUNCHER_FLAGS.items():
         if name == "tool":  # test_translation.py has the choice of tool
             continue
         expected = declared_fate(name, flag)

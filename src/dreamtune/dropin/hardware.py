@@ -1,71 +1,107 @@
 """Fits an old command's processes, devices and precision to this machine. The total batch stays as it was."""
 
 import os
+from typing import TYPE_CHECKING
 
 from dreamtune.distributed.rank import Rank
-from dreamtune.dropin.flags import Given
-from dreamtune.dropin.translation import Job
+from dreamtune.dropin.arguments import Arguments
+from dreamtune.dropin.draft import Draft
 from dreamtune.errors import DreamtuneError
 from dreamtune.settings import HardwareSettings
 from dreamtune.settings.engines import ENGINES
 
+if TYPE_CHECKING:
+    import torch
 
-def asked_processes(launch: Given, given: Given) -> int:
-    if (launched := Rank.launched().size) > 1:
-        launch.mark_used("multi_gpu")
-        given.mark_used("distributed")
-        return launched
-    if launch["num_machines"] > 1:
+
+def set_processes(draft: Draft, launcher: Arguments) -> None:
+    """Notes in the draft how many processes the launcher has started, or would start."""
+    launched = Rank.launched().size
+    if launched > 1:
+        draft.processes = launched
+        launcher.mark_used("multi_gpu")
+        draft.args.mark_used("distributed")
+        return
+    if launcher["num_machines"] > 1:
         raise DreamtuneError(
             "With --num_machines or --nnodes above 1, keep the launcher, and put -m dreamtune before the script's name."
         )
-    if launch["num_processes"] == 1:
-        return 1
-    several = launch["multi_gpu"] or given["distributed"]
-    if launch["num_processes"] or not several:
-        return int(launch["num_processes"] or 1)
+    if launcher["num_processes"] == 1:
+        return
+    on_every_device = launcher["multi_gpu"] or draft.args["distributed"]
+    if launcher["num_processes"]:
+        draft.processes = launcher["num_processes"]
+    elif on_every_device:
+        draft.processes = len(_allowed_devices(draft, launcher))
+        if draft.processes == 1:
+            flag = "--multi_gpu" if launcher["multi_gpu"] else "--distributed"
+            draft.notes.append(f"Not needed: {flag} (there is one device).")
+
+
+def fit_to_devices(draft: Draft, launcher: Arguments) -> None:
+    """Sets the processes, devices and precision that this machine can give the draft."""
+    allowed = _allowed_devices(draft, launcher)
+    engine = ENGINES.get(draft.options.get("engine", "torch"), ENGINES["torch"])  # Settings refuses an unknown name
+    limit = _process_limit(allowed)
+    if not engine.allows("processes", limit):
+        limit = 1
+    processes = _fit_processes(draft, limit)
+
+    indices = [device.index for device in allowed]
+    is_default_choice = indices in ([None], list(range(len(indices))))
+    if launcher["cpu"]:
+        draft.options["device"] = "cpu"
+    elif not is_default_choice:
+        draft.options["device"] = f"{allowed[0].type}:{','.join(map(str, indices[:processes]))}"
+
+    if engine.uses_torch_device:
+        _fit_precision(draft, allowed[Rank.launched().local_rank % len(allowed)])
+
+
+def _allowed_devices(draft: Draft, launcher: Arguments) -> list["torch.device"]:
     from dreamtune.runtime.device import devices
 
-    if (count := len(devices(_device(launch, None)))) == 1:
-        given.notes.append(
-            f"Not needed: --{'multi_gpu' if launch['multi_gpu'] else 'distributed'} (there is one device)."
-        )
-    return count
+    if launcher["cpu"] or launcher["device"]:
+        return devices(launcher["device"] or "cpu")
+    gpu_ids = draft.gpu_ids or launcher["gpu_ids"] or "all"
+    numbers = [number.strip() for number in gpu_ids.split(",") if number.strip()]
+    # A list that counts up from 0 names no card in particular, so it also suits a machine with fewer.
+    counts_from_zero = numbers == [str(number) for number in range(len(numbers))]
+    if numbers == ["all"] or counts_from_zero:
+        return devices("auto")
+    return devices(f"cuda:{','.join(numbers)}")
 
 
-def fit_to_devices(job: Job, launch: Given) -> None:
-    from dreamtune.runtime.device import Runtime, devices
-
-    options, notes, launched = job.options, job.given.notes, Rank.launched().size
-    allowed = devices(_device(launch, job.cards))
+def _process_limit(allowed: list["torch.device"]) -> int:
     # On a CPU processes gain little, and on Windows they would risk a network library for it.
-    room = (os.cpu_count() or 1) if allowed[0].type == "cpu" and os.name != "nt" else len(allowed)
-    engine = ENGINES.get(options.get("engine", "torch"), ENGINES["torch"])  # Settings refuses an unknown name
-    if not engine.allows("processes", room):
-        room = 1
-    processes = launched if launched > 1 else max(n for n in range(1, room + 1) if job.processes % n == 0)
-    if job.processes % processes:
-        raise DreamtuneError(f"The launcher started {processes} processes, and the command asks for {job.processes}.")
-    if processes < job.processes:
-        options["accumulate"] *= job.processes // processes
-        notes.append(f"The work of {job.processes} processes is done by {processes}, with the same total batch.")
-    options["processes"] = processes
+    if allowed[0].type == "cpu" and os.name != "nt":
+        return os.cpu_count() or 1
+    return len(allowed)
+
+
+def _fit_processes(draft: Draft, limit: int) -> int:
+    """Sets and returns the number of processes to run. Accumulation makes up for those that do not fit."""
+    processes = Rank.launched().size
     if processes == 1:
-        options.pop("shard", None)
-    if launch["cpu"]:
-        options["device"] = "cpu"
-    elif [device.index for device in allowed] not in ([None], list(range(len(allowed)))):
-        options["device"] = f"{allowed[0].type}:{','.join(str(device.index) for device in allowed[:processes])}"
-    runtime = Runtime.choose(HardwareSettings(device=str(allowed[Rank.launched().local_rank % len(allowed)])))
-    if engine.uses_torch_device and not runtime.runs_well_in(options["precision"]):
-        notes.append(f"{runtime.describe()} has no usable {options['precision']}. Training in {runtime.precision}.")
-        options["precision"] = "auto"
+        processes = max(count for count in range(1, limit + 1) if draft.processes % count == 0)
+    if draft.processes % processes:
+        raise DreamtuneError(f"The launcher started {processes} processes, and the command asks for {draft.processes}.")
+    if processes < draft.processes:
+        draft.options["accumulate"] *= draft.processes // processes
+        draft.notes.append(
+            f"The work of {draft.processes} processes is done by {processes}, with the same total batch."
+        )
+    draft.options["processes"] = processes
+    if processes == 1:
+        draft.options.pop("shard", None)
+    return processes
 
 
-def _device(launch: Given, cards: str | None) -> str:
-    """A list that counts up from 0 names no card in particular, so it also suits a machine with fewer."""
-    if launch["cpu"] or launch["device"]:
-        return str(launch["device"] or "cpu")
-    cards = cards or launch["gpu_ids"] or "all"
-    numbers = [card.strip() for card in cards.split(",") if card.strip()]
-    return "auto" if numbers in (["all"], [str(n) for n in range(len(numbers))]) else f"cuda:{','.join(numbers)}"
+def _fit_precision(draft: Draft, device: "torch.device") -> None:
+    from dreamtune.runtime.device import Runtime
+
+    runtime = Runtime.choose(HardwareSettings(device=str(device)))
+    precision = draft.options["precision"]
+    if not runtime.runs_well_in(precision):
+        draft.notes.append(f"{runtime.describe()} has no usable {precision}. Training in {runtime.precision}.")
+        draft.options["precision"] = "auto"

@@ -1,1 +1,1 @@
-"""diffusers' example scripts, and the tools that were forked from them."""
+"""diffusers' example scripts."""

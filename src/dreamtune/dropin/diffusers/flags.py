@@ -8,13 +8,14 @@ from dreamtune.dropin.flags import (
     SAMPLER,
     WORKERS,
     Flag,
+    boolean,
     needless,
     refused,
-    truth,
     with_defaults,
     without,
 )
 
+# Flags that several scripts share.
 EVERYWHERE = {
     "pretrained_model_name_or_path": Flag(str, to="model", required=True),
     "revision": Flag(str, to="revision"),
@@ -82,7 +83,7 @@ SUBJECT = {
     **TEXT_ENCODER,
 }
 TOKENIZER = {"tokenizer_name": Flag(str, to="tokenizer")}
-DREAMBOOTH = {
+ANY_DREAMBOOTH = {
     **EVERYWHERE,
     **SUBJECT,
     **VALIDATION,
@@ -91,7 +92,7 @@ DREAMBOOTH = {
     **needless(AUTOMATIC, str, "prior_generation_precision"),
 }
 SD_DREAMBOOTH = {
-    **DREAMBOOTH,
+    **ANY_DREAMBOOTH,
     **TOKENIZER,
     **needless("frozen text is always encoded beforehand", None, "pre_compute_text_embeddings"),
     "tokenizer_max_length": Flag(int),
@@ -99,7 +100,7 @@ SD_DREAMBOOTH = {
     **refused(str, "validation_images", nargs="+"),
     **refused(str, "class_labels_conditioning"),
 }
-DREAMBOOTH_LORA = {
+ANY_DREAMBOOTH_LORA = {
     **RANK,
     **INTERPOLATION,
     "validation_epochs": Flag(int, 50),
@@ -116,10 +117,13 @@ CAPTIONED = with_defaults(EVERYWHERE, train_batch_size=16, num_train_epochs=100)
     "noise_offset": Flag(float, to="noise_offset"),
     "validation_epochs": Flag(int, 1),
 }
-CAPTIONED_XL = with_defaults(CAPTIONED, resolution=1024) | VAE | needless(ATTENTION, None, "enable_npu_flash_attention")
+CAPTIONED_SDXL = (
+    with_defaults(CAPTIONED, resolution=1024) | VAE | needless(ATTENTION, None, "enable_npu_flash_attention")
+)
 EMA = {"use_ema": Flag(to="ema")}
 
-DB = with_defaults(SD_DREAMBOOTH, output_dir="dreambooth-model", learning_rate=5e-6) | {
+# Each script's flags, named after its file.
+DREAMBOOTH = with_defaults(SD_DREAMBOOTH, output_dir="dreambooth-model", learning_rate=5e-6) | {
     **MIN_SNR,
     "validation_steps": Flag(int, 100),
     "offset_noise": Flag(),
@@ -128,11 +132,13 @@ DB = with_defaults(SD_DREAMBOOTH, output_dir="dreambooth-model", learning_rate=5
     **needless("gradients keep their memory, so that the step can be captured", None, "set_grads_to_none"),
     **refused(None, "skip_save_text_encoder"),
 }
-DBL = with_defaults(SD_DREAMBOOTH, output_dir="lora-dreambooth-model", learning_rate=5e-4) | DREAMBOOTH_LORA
-DBLX = with_defaults(
-    DREAMBOOTH, output_dir="lora-dreambooth-model", resolution=1024, adam_weight_decay=1e-4, instance_data_dir=None
+DREAMBOOTH_LORA = (
+    with_defaults(SD_DREAMBOOTH, output_dir="lora-dreambooth-model", learning_rate=5e-4) | ANY_DREAMBOOTH_LORA
+)
+DREAMBOOTH_LORA_SDXL = with_defaults(
+    ANY_DREAMBOOTH, output_dir="lora-dreambooth-model", resolution=1024, adam_weight_decay=1e-4, instance_data_dir=None
 ) | {
-    **DREAMBOOTH_LORA,
+    **ANY_DREAMBOOTH_LORA,
     **DATASET,
     **MIN_SNR,
     **VAE,
@@ -142,11 +148,13 @@ DBLX = with_defaults(
     "output_kohya_format": Flag(),
     "optimizer": Flag(str, "adamw"),
     "prodigy_beta3": Flag(float),
-    **dict.fromkeys(("prodigy_decouple", "prodigy_use_bias_correction", "prodigy_safeguard_warmup"), Flag(truth, True)),
+    **dict.fromkeys(
+        ("prodigy_decouple", "prodigy_use_bias_correction", "prodigy_safeguard_warmup"), Flag(boolean, True)
+    ),
     "use_dora": Flag(),
     **refused(None, "do_edm_style_training"),
 }
-T = without(with_defaults(CAPTIONED, output_dir="sd-model-finetuned", validation_epochs=5), *VALIDATION) | {
+TEXT_TO_IMAGE = without(with_defaults(CAPTIONED, output_dir="sd-model-finetuned", validation_epochs=5), *VALIDATION) | {
     **EMA,
     "validation_prompts": Flag(str, to="sample_prompt", nargs="+"),
     "input_perturbation": Flag(float, to="input_perturbation"),
@@ -156,18 +164,35 @@ T = without(with_defaults(CAPTIONED, output_dir="sd-model-finetuned", validation
     **refused(None, "dream_training"),
     **needless("only DREAM reads it", float, "dream_detail_preservation"),
 }
-TL = with_defaults(CAPTIONED, output_dir="sd-model-finetuned-lora") | RANK
-TX = with_defaults(CAPTIONED_XL, output_dir="sdxl-model-finetuned") | {
+TEXT_TO_IMAGE_LORA = with_defaults(CAPTIONED, output_dir="sd-model-finetuned-lora") | RANK
+TEXT_TO_IMAGE_SDXL = with_defaults(CAPTIONED_SDXL, output_dir="sdxl-model-finetuned") | {
     **EMA,
     "proportion_empty_prompts": Flag(float, to="caption_dropout"),
     **refused(str, "timestep_bias_strategy", default="none"),
-    **needless(
-        "no timestep bias is used", float, *(f"timestep_bias_{x}" for x in ("multiplier", "portion", "begin", "end"))
-    ),
+    **needless("no timestep bias is used", float, "timestep_bias_multiplier", "timestep_bias_portion"),
+    **needless("no timestep bias is used", float, "timestep_bias_begin", "timestep_bias_end"),
 }
-TLX = (
-    with_defaults(CAPTIONED_XL, output_dir="sd-model-finetuned-lora")
-    | RANK
-    | TEXT_ENCODER
-    | refused(None, "debug_loss")
+TEXT_TO_IMAGE_LORA_SDXL = with_defaults(CAPTIONED_SDXL, output_dir="sd-model-finetuned-lora") | {
+    **RANK,
+    **TEXT_ENCODER,
+    **refused(None, "debug_loss"),
+}
+
+# train_dreambooth.py as it was when cloneofsimo and ShivamShrirao forked it.
+LATER_ADDITIONS = (
+    "variant",
+    "checkpointing_steps",
+    "checkpoints_total_limit",
+    "resume_from_checkpoint",
+    "allow_tf32",
+    "report_to",
+    "enable_xformers_memory_efficient_attention",
+    "dataloader_num_workers",
 )
+DECEMBER_2022 = {
+    **without(EVERYWHERE, *LATER_ADDITIONS),
+    **SUBJECT,
+    **TOKENIZER,
+    "output_dir": Flag(str, "text-inversion-model"),
+    "pretrained_vae_name_or_path": Flag(str, to="vae"),
+}

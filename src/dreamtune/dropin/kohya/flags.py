@@ -16,7 +16,7 @@ from dreamtune.dropin.flags import (
 METADATA = ("title", "author", "description", "license", "tags", "usage_hint", "trigger_phrase")
 
 # These may also stand in a dataset's TOML file.
-DATA = {
+DATA_FLAGS = {
     "resolution": Flag(str),
     "enable_bucket": Flag(),
     "min_bucket_reso": Flag(int, 256),
@@ -45,7 +45,7 @@ DATA = {
     **refused(int, "caption_dropout_every_n_epochs"),
     **refused(int, "token_warmup_min", default=1),
 }
-FLAGS = DATA | {
+FLAGS = DATA_FLAGS | {
     "config_file": Flag(str),
     "pretrained_model_name_or_path": Flag(str, to="model", required=True),
     "vae": Flag(str, to="vae"),

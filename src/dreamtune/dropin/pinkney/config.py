@@ -12,8 +12,8 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.files import read_yaml
 
 
-class Config:
-    """Values by dotted key. Like `Given`, it remembers what was read."""
+class YamlConfig:
+    """Values by dotted key. Like `Arguments`, it remembers what was read."""
 
     def __init__(self, files: Sequence[Path], overrides: Sequence[str]) -> None:
         self.tree: dict[str, Any] = {}
@@ -37,44 +37,53 @@ class Config:
         node[int(last) if isinstance(node, list) else last] = value
 
     def peek(self, key: str) -> Any:
+        """The key's value or None, without counting it as read."""
         node: Any = self.tree
         for name in key.split("."):
-            node = dict(_children(node)).get(name)
+            node = _children(node).get(name)
         return node
 
-    def get(self, key: str, default: Any = None, kind: Callable[[Any], Any] = lambda value: value) -> Any:
-        """`kind` also mends YAML's reading of 1e-4 as text."""
+    def get(self, key: str, default: Any = None, convert: Callable[[Any], Any] | None = None) -> Any:
+        """The key's value, or the default. `convert` also mends YAML's reading of 1e-4 as text."""
         self._read.add(key)
+        value = self.peek(key)
+        if value is None:
+            return default
         try:
-            return default if (value := self.peek(key)) is None else kind(value)
+            return convert(value) if convert else value
         except (TypeError, ValueError) as error:
-            raise DreamtuneError(f"{key} cannot be {self.peek(key)!r}.") from error
+            raise DreamtuneError(f"{key} cannot be {value!r}.") from error
 
     def expect(self, key: str, *allowed: Any) -> Any:
-        """The first is the default."""
-        if (value := self.get(key, allowed[0])) not in allowed:
+        """The key's value, which is refused unless it is allowed. The first allowed value is the default."""
+        value = self.get(key, allowed[0])
+        if value not in allowed:
             refuse(f"{key}: {value}")
         return value
 
-    def unread(self, needless: Collection[str]) -> list[str]:
+    def refuse_unread(self, needless: Collection[str]) -> list[str]:
         """Refuses the keys that nothing read, but for those matching a `needless` pattern. Returns those patterns."""
-        left = list(self._unread(self.tree, ""))
-        if unknown := [key for key in left if not any(fnmatchcase(key, pattern) for pattern in needless)]:
+        unread = list(self._unread(self.tree, ""))
+        if unknown := [key for key in unread if not any(fnmatchcase(key, pattern) for pattern in needless)]:
             refuse(", ".join(unknown))
-        return [pattern for pattern in needless if any(fnmatchcase(key, pattern) for key in left)]
+        return [pattern for pattern in needless if any(fnmatchcase(key, pattern) for key in unread)]
 
     def _unread(self, node: Any, key: str) -> Iterator[str]:
         if key in self._read or node is None:
             return
         if not isinstance(node, dict | list):
             yield key
-        for name, child in _children(node):
+        for name, child in _children(node).items():
             yield from self._unread(child, f"{key}.{name}".lstrip("."))
 
 
-def _children(node: Any) -> list[tuple[str, Any]]:
-    items = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-    return [(str(name), child) for name, child in items]
+def _children(node: Any) -> dict[str, Any]:
+    """A mapping's values by key, or a list's by index. Any other value has none."""
+    if isinstance(node, dict):
+        return {str(name): child for name, child in node.items()}
+    if isinstance(node, list):
+        return {str(index): child for index, child in enumerate(node)}
+    return {}
 
 
 def _merge(tree: dict[str, Any], other: dict[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""cloneofsimo's lora."""

@@ -1,0 +1,1 @@
+"""mindone, which ports diffusers to MindSpore."""

@@ -1,0 +1,44 @@
+"""Every script that dreamtune stands in for, and which of them a command means."""
+
+from collections.abc import Sequence
+
+from dreamtune.dropin.arguments import FlagParser
+from dreamtune.dropin.cloneofsimo import scripts as cloneofsimo
+from dreamtune.dropin.diffusers import scripts as diffusers
+from dreamtune.dropin.kohya import scripts as kohya
+from dreamtune.dropin.mindone import scripts as mindone
+from dreamtune.dropin.pinkney import scripts as pinkney
+from dreamtune.dropin.shivam import scripts as shivam
+from dreamtune.dropin.tool import Tool
+from dreamtune.errors import DreamtuneError
+
+# Of two tools with one script name, the earlier is meant unless a flag of the later appears.
+TOOLS = [*diffusers.TOOLS, *cloneofsimo.TOOLS, *shivam.TOOLS, *mindone.TOOLS, *kohya.TOOLS, *pinkney.TOOLS]
+
+
+def choose_tool(script: str, name: str | None, words: Sequence[str]) -> tuple[Tool, str]:
+    """The tool that is meant by a script's name, --tool and the script's flags, and a line that says why."""
+    candidates = {tool.name: tool for tool in TOOLS if tool.script == script}
+    if not candidates:
+        known = sorted({tool.script for tool in TOOLS})
+        raise DreamtuneError(f"{script} is not a script that dreamtune knows: {', '.join(known)}")
+    if name:
+        if name not in candidates:
+            raise DreamtuneError(f"--tool for {script} must be {' or '.join(candidates)}.")
+        return candidates[name], f"Running {script} of {name}."
+    default, *others = candidates.values()
+    for other in others:
+        if flag := _telling_flag(words, other, default):
+            return other, f"Running {script} of {other.name}, as it has {flag} (--tool {default.name} overrides)."
+    hints = "".join(f" (--tool {other.name} overrides)" for other in others)
+    return default, f"Running {script} of {default.name}{hints}."
+
+
+def _telling_flag(words: Sequence[str], tool: Tool, rival: Tool) -> str | None:
+    """The first flag among the words that the tool has and its rival lacks."""
+    parser = FlagParser(tool.script, tool.flags)
+    rival_parser = FlagParser(rival.script, rival.flags)
+    for word in words:
+        if word.startswith("--") and parser.knows(word) and not rival_parser.knows(word):
+            return word.partition("=")[0]
+    return None

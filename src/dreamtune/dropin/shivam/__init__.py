@@ -1,0 +1,1 @@
+"""ShivamShrirao's fork of diffusers."""

@@ -1,0 +1,37 @@
+"""Describes one script of a replaced tool."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dreamtune.dropin.arguments import Arguments, FlagParser
+from dreamtune.dropin.draft import Draft, OptionValues
+from dreamtune.dropin.flags import Flags
+from dreamtune.run.layout import Layout
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    script: str
+    flags: Flags
+    translate: Callable[[Draft], Layout]  # completes the draft, and says which files the run writes
+    fixed_options: OptionValues
+    takes_overrides: bool = False  # words of the form a.b=c
+    read_config_file: Callable[[Arguments], None] | None = None  # adds the flags that a file holds
+
+    def parse(self, words: Sequence[str]) -> Arguments:
+        parser = FlagParser(self.script, self.flags)
+        typed, other_words = parser.parse_known_args(words)
+        stray = [word for word in other_words if not self._is_override(word)]
+        if unknown_flags := [word.partition("=")[0] for word in stray if word.startswith("-")]:
+            parser.error(f"unknown: {' '.join(unknown_flags)}")
+        if stray:
+            hint = 'A value with spaces needs "double quotes", with no backslash before the last one'
+            parser.error(f"unknown: {' '.join(stray)}. {hint}")
+        args = Arguments(self.flags, vars(typed), other_words)
+        if self.read_config_file:
+            self.read_config_file(args)
+        return args
+
+    def _is_override(self, word: str) -> bool:
+        return self.takes_overrides and "=" in word and not word.startswith("-")
