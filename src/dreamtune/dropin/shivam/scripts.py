@@ -25,7 +25,7 @@ FLAGS = with_defaults(DECEMBER_2022, learning_rate=5e-6, instance_data_dir=None,
     "hflip": Flag(to="flip"),
     "read_prompts_from_txts": Flag(),
     **needless("every step is logged", int, "log_interval"),
-    **needless("prompts are always padded, as they are when drawing", None, "pad_tokens"),
+    **needless("prompts are always padded, as they are when generating", None, "pad_tokens"),
     **needless(CACHED, None, "not_cache_latents"),
 }
 # The keys of a concept in --concepts_list, and dreamtune's names for them.
