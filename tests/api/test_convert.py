@@ -21,7 +21,7 @@ import dreamtune
 from benchmarks import standins
 from dreamtune import DreamtuneError
 from dreamtune.formats.lora import kohya, read_lora
-from dreamtune.models.sources import single_file
+from dreamtune.models.sd import single_file
 from dreamtune.models.sources.loading import load_network
 from dreamtune.models.sources.locate import SHORT_NAMES, locate
 from dreamtune.settings import ModelChoice

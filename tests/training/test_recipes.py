@@ -18,7 +18,8 @@ from transformers.optimization import Adafactor
 import dreamtune
 from dreamtune import DreamtuneError, Settings
 from dreamtune.data.wording import completed, varied
-from dreamtune.models.sources.published import SCHEDULER
+from dreamtune.models.noise.discrete import DiscreteProcess
+from dreamtune.models.sd.published import SCHEDULER
 from dreamtune.sampling.sampler import Prompt
 from dreamtune.settings import Concept
 from dreamtune.training.objective import Objective
@@ -47,7 +48,7 @@ class Echo:
 
 def objective(**options):
     schedule = {key: value for key, value in SCHEDULER.items() if "beta" in key} | {"prediction_type": "epsilon"}
-    return Objective(schedule, "cpu", Settings(data="-", **options))
+    return Objective(DiscreteProcess(schedule), "cpu", Settings(data="-", **options))
 
 
 @pytest.mark.windows

@@ -11,8 +11,9 @@ from dataclasses import replace
 
 from dreamtune.data.images import Size
 from dreamtune.memory.generation import Generation
+from dreamtune.models.footprint import SLACK, WORKSPACE
 from dreamtune.models.memory_plan import MemoryPlan
-from dreamtune.models.sd.footprint import SLACK, WORKSPACE, Footprint
+from dreamtune.models.registry import footprint_of
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime
 from dreamtune.settings import Resolved
@@ -45,7 +46,7 @@ class Estimate:
         self._vae_value_bytes = runtime.wide_dtype.itemsize
 
         all_layers = self._full or not settings.layers.endswith("attention")
-        self.footprint = Footprint(source, max(sizes, key=math.prod), all_layers, chunks)
+        self.footprint = footprint_of(source, max(sizes, key=math.prod), all_layers, chunks)
         self._pass_values = self.footprint.training_peaks()  # for 0, 1, 2... recomputed blocks
 
         self._parameters = {part: source.parameter_count(part) for part in source.networks}

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from dreamtune.hub.silence import import_quietly, quiet
-from dreamtune.models.sources.parts import NETWORKS
-from dreamtune.models.sources.published import SCHEDULER, TOKENIZER, Config, pipeline_index
+from dreamtune.models.family import SDXL
+from dreamtune.models.sd.published import SCHEDULER, TOKENIZER, Config, pipeline_index
 
 import_quietly("bitsandbytes")  # before diffusers does, and it asks the Hub for kernels
 
@@ -19,8 +19,8 @@ import_quietly("bitsandbytes")  # before diffusers does, and it asks the Hub for
 def network(part: str, config: Config) -> Any:
     """A network with random weights, on torch's default device."""
     if part.startswith("text"):
-        return getattr(transformers, NETWORKS[part])(transformers.CLIPTextConfig(**config))
-    return getattr(diffusers, NETWORKS[part])(**config)
+        return getattr(transformers, SDXL.class_name(part))(transformers.CLIPTextConfig(**config))
+    return getattr(diffusers, SDXL.class_name(part))(**config)
 
 
 def write_standin(
@@ -35,7 +35,7 @@ def write_standin(
     """Writes a pipeline folder. Its networks are made one at a time on `device`, and stored as `dtype`."""
     torch.manual_seed(0)
     for part, config in configs.items():
-        if part in NETWORKS:
+        if part in SDXL.networks:
             with quiet(), torch.device(device):
                 network(part, config).to(dtype).save_pretrained(folder / part, max_shard_size="20GB")
         else:

@@ -15,8 +15,8 @@ from dreamtune.dropin.kohya.saves import epoch_saves, resume, step_saves
 from dreamtune.dropin.tool import Tool
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
-from dreamtune.models.sources.prediction import with_prediction
-from dreamtune.models.sources.single_file import UnclearPredictionError, identify
+from dreamtune.models.sources.locate import identify
+from dreamtune.models.sources.prediction import UnclearPredictionError, with_prediction
 from dreamtune.run.finding import named_folder, plain_path
 from dreamtune.run.folder import MARK
 from dreamtune.run.layout import Layout
