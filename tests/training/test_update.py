@@ -92,6 +92,18 @@ def test_accumulation_clipping_adamw_schedule_and_ema(kind, max_norm):
     assert relative_error(step.ema.averages.values(), ema.shadow_params) < tolerance
 
 
+def test_a_base_models_average_goes_on_with_latent_diffusions_decay():
+    step, run, *_ = make(ema=True)
+    expected = {name: torch.full_like(weight, 0.5) for name, weight in step.weights.items()}
+    step.continue_average(expected, updates=20)
+    for count in (21, 22):
+        run([batch(count)], 1.0)
+        decay = (1 + count) / (10 + count)
+        expected = {name: decay * expected[name] + (1 - decay) * weight for name, weight in step.weights.items()}
+    assert relative_error(step.ema.averages.values(), expected.values()) < 1e-6
+    assert step.ema.earlier_updates == 20
+
+
 def test_loss_scaling_follows_torchs_scaler(monkeypatch):
     monkeypatch.setattr(step_module, "CLEAN_STEPS_TO_DOUBLE", 3)
     step, run, twin, _ = make("fp16")
