@@ -11,7 +11,7 @@ import pytest
 
 from dreamtune import Settings
 from dreamtune.cli import main
-from dreamtune.models.sd import sd
+from dreamtune.models.family import FAMILIES
 from dreamtune.settings.recipes import folder_name, resolve
 from tests.helpers import fingerprint, metrics
 
@@ -92,7 +92,7 @@ def broken(tiny, tmp_path):
 def test_a_mistake_gets_one_plain_message_before_any_weights_load(
     photos, broken, capsys, monkeypatch, command, message
 ):
-    monkeypatch.setattr(sd, "load_network", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("dreamtune.models.model.load_network", lambda *_: pytest.fail("weights were loaded"))
     broken(command)
     before, _ = fingerprint(photos), capsys.readouterr()
     with pytest.raises(SystemExit) as stop:
@@ -153,7 +153,7 @@ def test_help_and_mistakes_do_not_import_torch():
 )
 def test_the_plain_recipes_are_as_documented(family, options, images, captioned, expected):
     given = Settings(data="x", preset="plain", **options)
-    settings = resolve(given, family=family, resolution=512, images=images, captioned=captioned)
+    settings = resolve(given, recipes=FAMILIES[family].recipes, resolution=512, images=images, captioned=captioned)
     assert (settings.steps, settings.lr, settings.total_batch, settings.rank) == expected
 
 

@@ -24,11 +24,12 @@ from benchmarks import standins
 from benchmarks.vram.card import Card, Trace
 from dreamtune import files
 from dreamtune.hub import pretrained
+from dreamtune.models.family import SDXL
+from dreamtune.models.sd.published import TOKENIZER
 from dreamtune.models.sd.sd import StableDiffusion
 from dreamtune.models.source import Source
 from dreamtune.models.sources import loading
-from dreamtune.models.sources.parts import NETWORKS, FolderPart
-from dreamtune.models.sources.published import TOKENIZER
+from dreamtune.models.sources.parts import FolderPart
 from dreamtune.run.written import Stamp
 from dreamtune.runtime.graphs import shapes
 from dreamtune.tensors import named as tensor_files
@@ -43,7 +44,7 @@ def write_model(kind: str, folder: Path) -> Path:
     """Returns a pipeline folder with the published configurations, beside the files of a tiny model's weights."""
     standins.build(kind, folder, tiny=True)
     for part, config in standins.configs(kind).items():
-        if part in NETWORKS:
+        if part in SDXL.networks:
             (folder / part / "config.json").write_text(json.dumps(config))
             _skeleton(part, json.dumps(config))  # imports its library, which cannot be done on the simulated card
     return folder
@@ -92,7 +93,7 @@ def weightless(card: Card, traces: dict[Hashable, Trace]) -> Iterator[None]:
             *_everywhere(pretrained.load_weights, _load_judge),
             patch.object(Tensor, "isfinite", _isfinite),
             *_everywhere(loading.stored_weights, _stored_weights),
-            patch("dreamtune.models.sources.probe.probe", return_value=None),  # it runs on the CPU
+            patch("dreamtune.models.sd.probe.probe", return_value=None),  # it runs on the CPU
             *_everywhere(files.file_digest, str),
             patch.object(Stamp, "of", _unread_stamp),
             patch("dreamtune.api.train.check_disk_space"),
@@ -115,12 +116,12 @@ def _everywhere(function: Callable[..., Any], substitute: Callable[..., Any]) ->
 def _skeleton(part: str, config: str) -> tuple[bytes, int]:
     """Returns the network, pickled as that is the quickest to copy, and its number of parameters."""
     with _disable_current_modes():
-        network = loading.skeleton(part, json.loads(config)).eval().requires_grad_(False)
+        network = loading.skeleton(SDXL.networks[part], json.loads(config)).eval().requires_grad_(False)
         return pickle.dumps(network), sum(weight.numel() for weight in network.parameters())
 
 
 def _parameter_count(part: FolderPart) -> int:
-    return _skeleton(part.name, json.dumps(part.config))[1] if part.name in NETWORKS else 0
+    return _skeleton(part.name, json.dumps(part.config))[1] if part.name in SDXL.networks else 0
 
 
 def _load_network(source: Source, name: str, dtype: torch.dtype) -> Any:

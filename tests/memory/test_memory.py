@@ -18,8 +18,8 @@ from dreamtune import DreamtuneError
 from dreamtune.memory import estimate, generation
 from dreamtune.memory.planner import Planner
 from dreamtune.models.memory_plan import MemoryPlan
-from dreamtune.models.sd import sd
 from dreamtune.models.sd.vae import decode_in_strips
+from dreamtune.models.sources.loading import load_network
 from dreamtune.runtime import memory
 from dreamtune.runtime.abilities import ABILITIES
 from dreamtune.runtime.memory import GIB
@@ -76,7 +76,7 @@ def test_strips_decode_as_diffusers_does(height, width, images, layers):
 @pytest.fixture
 def loads(monkeypatch):
     """Each network that loads, with those that are in memory then. Nothing may depend on the garbage collector."""
-    load, alive, noted = sd.load_network, weakref.WeakValueDictionary(), []
+    load, alive, noted = load_network, weakref.WeakValueDictionary(), []
 
     def noting(source, part, dtype):
         noted.append((part, {name for name, _ in alive}))
@@ -86,7 +86,7 @@ def loads(monkeypatch):
                 alive[part, (len(noted), number, inner)] = layer
         return network
 
-    monkeypatch.setattr(sd, "load_network", noting)
+    monkeypatch.setattr("dreamtune.models.model.load_network", noting)
     gc.disable()
     yield noted
     gc.enable()
@@ -217,7 +217,7 @@ def test_a_plan_fits_and_changes_the_numerics_only_as_a_last_resort(dreambooth, 
 )
 def test_the_estimate_covers_what_a_real_step_allocates(trainer, tiny, monkeypatch, options):
     monkeypatch.setattr(estimate, "WORKSPACE", 0)
-    monkeypatch.setattr("dreamtune.models.sd.footprint.Footprint.encoding", lambda _: 0)
+    monkeypatch.setattr("dreamtune.models.footprint.Footprint.encoding", lambda _: 0)
     ours = trainer(model=tiny(), resolution=256, crop="center", **options)
     held = [*ours.model.network("unet").parameters(), *ours.step.state().values()]
     held += [weight.grad for weight in ours.step.weights.values()]

@@ -7,7 +7,6 @@ from typing import Any
 
 from dreamtune.files import read_text
 from dreamtune.models.source import INDEX, Source
-from dreamtune.models.sources.parts import NETWORKS
 from dreamtune.tensors.named import Tensors, save_tensors
 
 PATH_KEYS = ("_name_or_path", "name_or_path", "special_tokens_map_file")
@@ -29,9 +28,9 @@ def write_network(folder: Path, source: Source, part: str, weights: Tensors) -> 
     if part.startswith("text"):
         dtype, file = str(next(iter(weights.values())).dtype).removeprefix("torch."), "model.safetensors"
         config.pop("torch_dtype", None)
-        config |= {"model_type": "clip_text_model", "architectures": [NETWORKS[part]], "dtype": dtype}
+        config |= {"model_type": "clip_text_model", "architectures": [source.family.class_name(part)], "dtype": dtype}
     else:
-        config["_class_name"] = NETWORKS[part]
+        config["_class_name"] = source.family.class_name(part)
     _write_config(folder / "config.json", config)
     save_tensors(weights, folder / file)
 

@@ -138,7 +138,7 @@ def _settle(
         filled_in = replace(given, hold_out=hold_outs[0])
     settings = resolve(
         replace(filled_in, precision=runtime.precision),
-        family=source.family.name,
+        recipes=source.family.recipes,
         resolution=source.size(given.resolution)[0],
         images=images_an_epoch,
         captioned=any(dataset.captioned for dataset in datasets),
@@ -154,7 +154,7 @@ def _settle(
 
 def _framing(source: Source, concept: Concept) -> Framing:
     size = source.size(concept.resolution, concept.height)
-    return Framing(size, concept, latent_scale=source.stride, size_multiple=source.stride)
+    return Framing(size, concept, latent_scale=source.latent_scale, size_multiple=source.size_multiple)
 
 
 def _own_prompt(dataset: Dataset) -> str:
