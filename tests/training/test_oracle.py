@@ -105,8 +105,8 @@ def test_latents_are_fresh_samples_of_the_stock_posterior(trainer, tiny, tmp_pat
     vae = stock_pipeline(tiny()).vae
     with torch.no_grad():
         posterior = vae.encode(torch.tensor(np.asarray(image)).permute(2, 0, 1)[None] / 127.5 - 1).latent_dist
-    drawn = torch.cat([ours.batcher.batches(step)[0]["latents"] for step in range(200)])
-    scores = (drawn / 0.18215 - posterior.mean) / posterior.std
+    latents = torch.cat([ours.batcher.batches(step)[0]["latents"] for step in range(200)])
+    scores = (latents / 0.18215 - posterior.mean) / posterior.std
     assert abs(scores.mean()) < 0.02
     assert abs(scores.std(dim=0).mean() - 1) < 0.02
     (stored,) = [entry for path in tmp_path.glob("cache/encoded*/??/*") if "mean" in (entry := load_file(path))]
@@ -119,24 +119,22 @@ def test_sdxl_is_told_the_crop_that_was_really_taken(trainer, tiny, tmp_path):
     ours = trainer(folder_of(tmp_path / "one", image), model=tiny("sdxl"), crop="random", flip=True, steps=12)
     seen = set()
     for step in range(12):
-        (row,) = ours.batcher.order.samples(step)
+        (sample,) = ours.batcher.order.samples(step)
         height, width, top, left, *size = ours.batcher.batches(step)[0]["time_ids"][0].int().tolist()
         assert (height, width, top, size) == (128, 256, 0, [64, 64])
         scaled = image.resize((128, 64), Image.Resampling.LANCZOS)
-        expected = (ImageOps.mirror(scaled) if row.view.flip else scaled).crop((left, 0, left + 64, 64))
-        assert row.view.render().tobytes() == expected.tobytes()
-        seen.add((left, row.view.flip))
+        expected = (ImageOps.mirror(scaled) if sample.view.flip else scaled).crop((left, 0, left + 64, 64))
+        assert sample.view.render().tobytes() == expected.tobytes()
+        seen.add((left, sample.view.flip))
     assert len({left for left, _ in seen}) > 3
     assert {flip for _, flip in seen} == {False, True}
 
 
-def test_noise_offset_is_one_draw_for_each_channel():
-    objective, rng = (
-        Objective(DiscreteProcess({"prediction_type": "epsilon"}), "cpu", Settings(data="-", noise_offset=0.5)),
-        np.random.default_rng(0),
-    )
-    draws = [objective.sample_noise(rng, (4, 32, 32)) for _ in range(2000)]
-    noise, timesteps = (torch.stack([draw[name] for draw in draws]) for name in ("noise", "timesteps"))
+def test_noise_offset_is_one_number_for_each_channel():
+    objective = Objective(DiscreteProcess({"prediction_type": "epsilon"}), "cpu", Settings(data="-", noise_offset=0.5))
+    rng = np.random.default_rng(0)
+    samples = [objective.sample_noise(rng, (4, 32, 32)) for _ in range(2000)]
+    noise, timesteps = (torch.stack([sample[name] for sample in samples]) for name in ("noise", "timesteps"))
     assert noise.mean(dim=(2, 3)).std() == pytest.approx(0.5, abs=0.02)
     assert noise.mean(dim=(1, 2, 3)).std() == pytest.approx(0.25, abs=0.02)
     assert noise.std(dim=(2, 3)).mean() == pytest.approx(1, abs=0.01)

@@ -20,12 +20,12 @@ def prompts(trainer):
 @given(st.integers(300, 10_000), st.integers(1, 1000), st.floats(0.01, 0.99))
 def test_they_take_a_tenth_of_the_time_at_most_and_show_the_result(steps, every, share):
     cost = share * steps / 18  # in steps: the run can afford two at least
-    made = []
+    previewed = []
     for step in [*range(every, steps, every), steps]:
-        if not made or affordable(cost, len(made), step, steps):
-            made.append(step)
-    assert len(made) * cost <= 0.1001 * (steps + len(made) * cost)
-    assert made[-1] == steps
+        if not previewed or affordable(cost, len(previewed), step, steps):
+            previewed.append(step)
+    assert len(previewed) * cost <= 0.1001 * (steps + len(previewed) * cost)
+    assert previewed[-1] == steps
 
 
 def test_they_show_the_runs_own_prompt_if_it_is_long_enough(trainer, photos, listener):

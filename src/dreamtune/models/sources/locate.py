@@ -13,6 +13,7 @@ from dreamtune.models.family import FAMILIES, MINIATURE, Family, family_of, fami
 from dreamtune.models.source import INDEX, Source
 from dreamtune.models.sources.parts import FilePart, FolderPart, Part
 from dreamtune.settings import ConvertSettings, HardwareSettings, ModelChoice, Settings
+from dreamtune.settings.presets import PLAIN
 from dreamtune.tensors.weight_files import WeightFile
 
 T = TypeVar("T")
@@ -30,9 +31,7 @@ def locate(model: str, choice: ModelChoice = AS_IT_IS) -> Source:
     else:
         source = _find(location, lambda repository: _pipeline(repository, choice), choice.revision)
     source.check_as_stored()
-    if not source.family.has_embeddings:
-        options = [name for name in ("token", "embedding") if hasattr(choice, name)]
-        choice.refuse(options, f"on {source.family.title}")
+    _refuse_unsupported(choice, source.family)
 
     parts = dict(source.parts)
     if choice.vae:
@@ -57,6 +56,21 @@ def identify(path: Path, prediction_type: str | None) -> Source:
         advice = "Name its base, and give it with --lora or --start-from."
         raise DreamtuneError(f"{file.path} is a LoRA, not a base model. {advice}")
     raise DreamtuneError(f"{file.path} is not an {family_titles('or')} model.")
+
+
+def _refuse_unsupported(choice: ModelChoice, family: Family) -> None:
+    """Refuses the command's options for which the family's row has nothing."""
+    if not family.has_embeddings:
+        choice.refuse([name for name in ("token", "embedding") if hasattr(choice, name)], f"on {family.title}")
+    if not isinstance(choice, Settings):
+        return
+    if choice.layers and choice.layers not in family.layer_sets:
+        raise DreamtuneError(
+            f"--layers {choice.layers} is not for {family.title}. It has {', '.join(family.layer_sets)}."
+        )
+    presets = [*family.recipes.presets, PLAIN]
+    if choice.preset and choice.preset not in presets:
+        raise DreamtuneError(f"--preset {choice.preset} is not for {family.title}. It has {', '.join(presets)}.")
 
 
 def _find(name: str, read: Callable[[Repository], T], revision: str | None = None) -> T:
