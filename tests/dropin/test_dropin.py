@@ -39,7 +39,7 @@ def old(photos, tiny, listener):
 
 @pytest.fixture
 def captioned(photos):
-    rows = [json.dumps({"file_name": f"{number}.png", "text": f"picture {number}"}) for number in range(4)]
+    rows = [json.dumps({"file_name": f"{number}.png", "text": f"image {number}"}) for number in range(4)]
     (photos / "metadata.jsonl").write_text("\n".join(rows))
 
 
@@ -52,10 +52,12 @@ def listing(folder):
 
 
 def changes(tuned, base):
-    tuned, base = stock_pipeline(tuned), stock_pipeline(base)
+    """Whether the UNet, the text encoder and the VAE each differ between two pipeline folders."""
+    after = stock_pipeline(tuned)
+    before = stock_pipeline(base)
     return [
-        relative_error(getattr(tuned, p).parameters(), getattr(base, p).parameters()) > 0
-        for p in ("unet", "text_encoder", "vae")
+        relative_error(getattr(after, part).parameters(), getattr(before, part).parameters()) > 0
+        for part in ("unet", "text_encoder", "vae")
     ]
 
 
@@ -115,11 +117,9 @@ def test_cloneofsimos_lora(old, tiny):
     stems = ["lora_weight", "lora_weight_e1_s4"]
     expected = [stem + suffix for stem in stems for suffix in (".pt", ".text_encoder.pt")]
     assert listing(out) == sorted([*expected, "lora_weight.safetensors", "logs"])
-    listed, named, native = (
-        torch.load(out / "lora_weight.pt"),
-        load_file(out / "lora_weight.safetensors"),
-        result(run_folder(out)),
-    )
+    listed = torch.load(out / "lora_weight.pt")
+    named = load_file(out / "lora_weight.safetensors")
+    native = result(run_folder(out))
     assert len(listed) == 2 * 144
     # That tool walks the modules in the order in which the UNet registers them.
     unet = stock_pipeline(tiny()).unet
@@ -226,10 +226,15 @@ def test_shivams_concepts_are_paired_with_their_own_class_images(old, listener, 
         for kind in ("star", "circle")
     ]
     Path("concepts.json").write_text(json.dumps(concepts), encoding="utf-16")
-    pairs, rows = set(), SampleOrder.samples
-    monkeypatch.setattr(
-        SampleOrder, "samples", lambda *args: (made := rows(*args), pairs.add(tuple(row.caption for row in made)))[0]
-    )
+    pairs = set()
+    original = SampleOrder.samples
+
+    def recording(*args):
+        samples = original(*args)
+        pairs.add(tuple(sample.caption for sample in samples))
+        return samples
+
+    monkeypatch.setattr(SampleOrder, "samples", recording)
     out = old(
         "train_dreambooth.py --pretrained_model_name_or_path=miniature --concepts_list=concepts.json --output_dir=out "
         "--with_prior_preservation --num_class_images=1 --resolution=64 --train_batch_size=1 --save_interval=6 "
@@ -255,9 +260,10 @@ def test_kohya_with_folders_and_a_config_file(old, photos, tiny, listener, kind)
         "multires_noise_discount = 0.3\n[more]\nnetwork_dim = 2\nunet_lr = 1e-3\ntext_encoder_lr = "
         '[1e-4]\nresolution = "64,64"'
     )
+    script = "sdxl_train_network.py" if kind == "sdxl" else "train_network.py"
     out = old(
         "--dynamo_backend no --num_processes 1 --num_machines 1 "
-        f"sd-scripts/{'sdxl_' * (kind == 'sdxl')}train_network.py "
+        f"sd-scripts/{script} "
         f"--config_file gui --pretrained_model_name_or_path={{{kind}}} --train_data_dir=img --reg_data_dir=reg "
         "--output_dir=out --output_name='my {{dog}}' --network_module=networks.lora --max_train_epochs=2 --full_bf16 "
         "--max_train_steps=1 --train_batch_size=10 --save_every_n_epochs=1 --save_precision=fp16 --cache_latents "
@@ -303,11 +309,9 @@ def test_pinkneys_yaml(old, listener, captioned):
     after = torch.load(
         old(f"{command} -n again --finetune_from tuned.ckpt --max_steps 1 {flat}") / "checkpoints/last.ckpt"
     )["state_dict"]
-    weight, average, decay = (
-        "model.diffusion_model.out.2.weight",
-        "model_ema.diffusion_modelout2weight",
-        (1 + 3) / (10 + 3),
-    )
+    weight = "model.diffusion_model.out.2.weight"
+    average = "model_ema.diffusion_modelout2weight"
+    decay = (1 + 3) / (10 + 3)
     assert (first["model_ema.num_updates"], after["model_ema.num_updates"]) == (2, 3)
     assert relative_error(after[average] - first[average], (1 - decay) * (after[weight] - first[average])) < 1e-3
 

@@ -202,7 +202,8 @@ def test_pinkneys_schedule(cycles):
     names = ("warm_up_steps", "cycle_lengths", "f_start", "f_max", "f_min")
     columns = zip(names, zip(*cycles, strict=True), strict=True)
     words = [f"'model.params.scheduler_config.params.{name}={list(column)}'" for name, column in columns]
-    resolved, step = Resolved.from_mapping(old(f"{PINKNEY} {' '.join(words)}").settings.to_mapping()), 0
+    resolved = Resolved.from_mapping(old(f"{PINKNEY} {' '.join(words)}").settings.to_mapping())
+    step = 0
     for number, (warmup, length, start, most, least) in enumerate(cycles):
         for n in range(number > 0, length + 1):
             expected = (

@@ -11,7 +11,7 @@ from dreamtune.files import user_path
 from dreamtune.run.finding import beside, unlinked
 from dreamtune.run.layout import Layout
 
-INTERPOLATIONS = {
+INTERPOLATIONS: dict[str | None, str] = {
     **{name: name for name in ("lanczos", "bicubic", "bilinear", "hamming", "box", "nearest")},
     "nearest_exact": "nearest",
     None: "bilinear",  # in the scripts that have no such flag

@@ -63,8 +63,11 @@ def _set_steps(draft: Draft, steps_per_epoch: int) -> None:
     else:
         draft.options["steps"] = args["max_train_steps"]
     if any(table.get("hold_out") for table in draft.options["concepts"]):
-        every = args["validate_every_n_steps"] or (args["validate_every_n_epochs"] or 1) * steps_per_epoch
-        draft.options["validate_every"] = every
+        if args["validate_every_n_steps"]:
+            draft.options["validate_every"] = args["validate_every_n_steps"]
+        else:
+            epochs = args["validate_every_n_epochs"] or 1
+            draft.options["validate_every"] = epochs * steps_per_epoch
 
 
 def _drop_values_that_mean_off(draft: Draft) -> None:
