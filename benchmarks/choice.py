@@ -3,17 +3,24 @@
 python -m benchmarks.choice --seeds 6
 """
 
-import argparse
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import dreamtune
+from benchmarks.command_line import argument_parser
 from dreamtune.api.demo import write_demo_images
 
 # With this, the miniature learns the demo's character in about 100 steps.
-RECIPE: dict[str, Any] = {"model": "miniature", "rank": 8, "layers": "transformer", "lr": 1e-3, "batch_size": 5}
-RECIPE |= {"preset": "plain", "no_previews": True}
+RECIPE: dict[str, Any] = {
+    "model": "miniature",
+    "rank": 8,
+    "layers": "transformer",
+    "lr": 1e-3,
+    "batch_size": 5,
+    "preset": "plain",
+    "no_previews": True,
+}
 RUNS: dict[str, dict[str, Any]] = {
     "undertrained": {"steps": 50, "checkpoint_every": 10},
     "overtrained": {"steps": 400, "checkpoint_every": 80, "lr": 3e-3},
@@ -21,15 +28,15 @@ RUNS: dict[str, dict[str, Any]] = {
 
 
 def scores(kind: str, seed: int, folder: Path, **options: Any) -> dict[str, Any]:
-    """The seed decides both the training and the images."""
-    common: dict[str, Any] = {"seed": seed, "device": "cpu", "precision": "fp32", "reporter": dreamtune.Reporter()}
-    data, recipe = write_demo_images(folder / "pictures")[0].parent, RECIPE | RUNS[kind]
-    run = dreamtune.train(data, output=folder / f"{kind}-{seed}", **recipe | common)
+    """Trains one of RUNS, and returns what `evaluate` makes of it. The seed decides the training and the images."""
+    common: dict[str, Any] = {"device": "cpu", "precision": "fp32", "reporter": dreamtune.Reporter()}
+    data = write_demo_images(folder / "images")[0].parent
+    run = dreamtune.train(data, output=folder / f"{kind}-{seed}", seed=seed, **RECIPE | RUNS[kind] | common)
     return dreamtune.evaluate(run, **common | {"seed": 100 * seed, "clip_model": "none"} | options)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("--seeds", type=int, default=6)
     seeds = range(parser.parse_args().seeds)
     with TemporaryDirectory() as folder:

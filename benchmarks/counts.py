@@ -192,7 +192,7 @@ def count_stock(source: Source, settings: Resolved, batch_size: int) -> Counter:
     import diffusers
 
     scheduler = diffusers.DDPMScheduler(**source.noise_schedule)
-    job = contenders.Job(Path(), settings.method, settings.resolution, batch_size)
+    job = contenders.Workload(Path(), settings.method, settings.resolution, batch_size)
     unet = source.parts["unet"].build().bfloat16()
     contenders.make_stock_trainable(unet, job)
     with FakeTensorMode(allow_non_fake_inputs=True):

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 import dreamtune
+from benchmarks.command_line import print_header, print_row
 from benchmarks.processes import in_fresh_process, peak_memory
 
 SIZES = ((1024, 768), (768, 1024), (900, 900))
@@ -29,18 +30,22 @@ def write_photos(folder: Path, count: int, *, captions: bool = False) -> None:
 
 
 def check(folder: Path) -> tuple[float, float]:
+    """The seconds and the peak GiB of `check`."""
     began = time.perf_counter()
     dreamtune.check(folder, reporter=dreamtune.Reporter())
     return time.perf_counter() - began, peak_memory()
 
 
 def cache(folder: Path) -> tuple[float, float]:
-    """From the first caption encoded to the first step, with the miniature model so that the encoders hide nothing."""
-    marks = {}
+    """The seconds from the first caption encoded to the first step, and the peak GiB.
+
+    It uses the miniature model, so that the encoders' time hides nothing.
+    """
+    task_starts = {}
 
     class Timer(dreamtune.Reporter):
         def progress(self, task: str, done: int, total: int, detail: str = "") -> None:
-            marks.setdefault(task, time.perf_counter())
+            task_starts.setdefault(task, time.perf_counter())
             if task == "Training":
                 raise dreamtune.Stopped
 
@@ -55,19 +60,19 @@ def cache(folder: Path) -> tuple[float, float]:
             reporter=Timer(),
         )
     except dreamtune.Stopped:
-        return marks["Training"] - marks["Encoding captions"], peak_memory()
+        return task_starts["Training"] - task_starts["Encoding captions"], peak_memory()
     raise AssertionError("training never began")
 
 
 def main() -> None:
-    print("| Images | Work | Seconds | Peak GiB |\n" + "|---" * 4 + "|")
+    print_header("Images", "Work", "Seconds", "Peak GiB")
     for count in map(int, sys.argv[1:] or (1000, 10_000)):
         with TemporaryDirectory() as scratch:
             os.environ["DREAMTUNE_CACHE"] = str(Path(scratch, "cache"))
             write_photos(Path(scratch, "photos"), count, captions=True)
             for work in (check, cache):
                 seconds, peak = in_fresh_process(work, Path(scratch, "photos"))
-                print(f"| {count:,} | {work.__name__} | {seconds:.1f} | {peak:.2f} |", flush=True)
+                print_row(f"{count:,}", work.__name__, f"{seconds:.1f}", f"{peak:.2f}")
 
 
 if __name__ == "__main__":

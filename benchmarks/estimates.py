@@ -47,7 +47,7 @@ def measure(options: dict[str, Any]) -> tuple[str, float]:
             time.sleep(0.01)
 
     threading.Thread(target=watch, daemon=True).start()
-    contenders.ours(contenders.Job(MODELS / "sd15", steps=2), Listener(), **options)
+    contenders.ours(contenders.Workload(MODELS / "sd15", steps=2), Listener(), **options)
     return next(line for line in said if line.startswith("Memory")), max(sizes) - sizes[0]
 
 

@@ -6,7 +6,6 @@ Images are generated at the demo's guidance, which suits the miniature, and agai
 It exits with status 1 if a character is in fewer than 12 of its 16 images, or if the judge accepts a wrong image.
 """
 
-import argparse
 import sys
 from collections.abc import Iterable
 from functools import cache
@@ -21,6 +20,7 @@ import numpy as np
 from PIL import Image
 
 import dreamtune
+from benchmarks.command_line import argument_parser, print_header, print_row
 from dreamtune.api.demo import GUIDANCE, POSES
 from dreamtune.data.sheets import sheet
 from dreamtune.miniature.drawing import CHARACTER, COLOURS, Canvas, Creature
@@ -39,8 +39,8 @@ CHARACTERS = {
 }
 # The VAE tints and blurs small parts. With these limits its copies of the training images pass, and near misses fail.
 TOLERANCE = 80  # a distance in RGB, less than that between any two colours used here
-LEAST_SHARE = 0.6  # of each part's pixels must have that part's colour
-MOST_SPILT = 0.05  # of the background may have the colour of the body or the trim
+MIN_PART_SHARE = 0.6  # of each part's pixels must have that part's colour
+MAX_BACKGROUND_SHARE = 0.05  # of the background may have the colour of the body or the trim
 QUIET = dreamtune.Reporter()
 
 
@@ -56,8 +56,8 @@ def stencils(body: str, trim: str) -> np.ndarray:
     marks = [(0, 0, 0), (255, 0, 0), (0, 255, 0), (0, 0, 255)]
     marked = Creature(body, marks[1], trim, marks[2], marks[3])
     poses = product(np.linspace(0.42, 0.58, 11), np.linspace(0.44, 0.6, 11), np.linspace(0.24, 0.32, 5))
-    drawn = np.stack([np.asarray(portrait(marked, marks[0], pose)).reshape(-1, 3) for pose in poses])
-    return np.stack([(drawn == mark).all(axis=-1) for mark in marks], axis=1)
+    pixels = np.stack([np.asarray(portrait(marked, marks[0], pose)).reshape(-1, 3) for pose in poses])
+    return np.stack([(pixels == mark).all(axis=-1) for mark in marks], axis=1)
 
 
 def shows(image: Image.Image, creature: Creature) -> bool:
@@ -69,8 +69,12 @@ def shows(image: Image.Image, creature: Creature) -> bool:
     colours = (creature.colour, creature.trim_colour, creature.eye_colour)
     body, trim, eyes = (np.linalg.norm(pixels - colour, axis=-1) < TOLERANCE for colour in colours)
     masks = stencils(creature.body, creature.trim)
-    shares = (masks & np.stack([body | trim, body, trim, eyes])).sum(axis=-1) / masks.sum(axis=-1)
-    return bool(((shares[:, 0] <= MOST_SPILT) & (shares[:, 1:].min(axis=1) >= LEAST_SHARE)).any())
+    # For each part, the pixels that count: stray colour in the background, and the right colour elsewhere.
+    counted = np.stack([body | trim, body, trim, eyes])
+    shares = (masks & counted).sum(axis=-1) / masks.sum(axis=-1)  # (poses, parts)
+    background_is_clear = shares[:, 0] <= MAX_BACKGROUND_SHARE
+    parts_are_coloured = shares[:, 1:].min(axis=1) >= MIN_PART_SHARE
+    return bool((background_is_clear & parts_are_coloured).any())
 
 
 def matches(images: Iterable[Image.Image], creature: Creature) -> int:
@@ -83,12 +87,12 @@ def teach(creature: Creature, folder: Path) -> tuple[Path, float]:
     photos.mkdir(parents=True)
     for background, pose in POSES.items():
         portrait(creature, COLOURS[background], pose).save(photos / f"{background}.png")
-    draw = Previews.generate
+    generate_previews = Previews.generate
     seconds = []
 
     def timed(*arguments: Any) -> None:
         began = process_time()
-        draw(*arguments)
+        generate_previews(*arguments)
         seconds.append(process_time() - began)
 
     began = process_time()
@@ -104,30 +108,38 @@ def generate(source: str | Path, folder: Path, guidance: float | None = GUIDANCE
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("--sheet", type=Path, help="save all the images in this file")
     args = parser.parse_args()
     learnt = {}
-    steered = {}
-    shares = {}
+    at_default_guidance = {}
+    preview_shares = {}
     with TemporaryDirectory() as scratch:
         base = generate("miniature", Path(scratch, "base"))
         for name, creature in CHARACTERS.items():
-            run, shares[name] = teach(creature, Path(scratch, name))
+            run, preview_shares[name] = teach(creature, Path(scratch, name))
             learnt[name] = generate(run, run / "generated")
-            steered[name] = generate(run, run / "generated", guidance=None)
+            at_default_guidance[name] = generate(run, run / "generated", guidance=None)
     if args.sheet:
-        rows = [("base model", base), *learnt.items(), *((f"{name}, guidance 7.5", x) for name, x in steered.items())]
+        rows = [("base model", base), *learnt.items()]
+        rows += [(f"{name}, guidance 7.5", images) for name, images in at_default_guidance.items()]
         sheet(rows, 96, COUNT).save(args.sheet)
-    print(f"| Character | Of {COUNT} | At guidance 7.5 | Base model | The other LoRAs | Time in previews |")
-    print("|---|---|---|---|---|---|")
+    print_header("Character", f"Of {COUNT}", "At guidance 7.5", "Base model", "The other LoRAs", "Time in previews")
     passed = True
     for name, creature in CHARACTERS.items():
-        own = matches(learnt[name], creature)
-        before = matches(base, creature)
-        others = sum(matches(images, creature) for other, images in learnt.items() if other != name)
-        print(f"| {name} | {own} | {matches(steered[name], creature)} | {before} | {others} | {shares[name]:.1%} |")
-        passed = passed and own >= ENOUGH and not before and not others
+        hits = matches(learnt[name], creature)
+        base_hits = matches(base, creature)
+        other_hits = sum(matches(images, creature) for other, images in learnt.items() if other != name)
+        print_row(
+            name,
+            hits,
+            matches(at_default_guidance[name], creature),
+            base_hits,
+            other_hits,
+            f"{preview_shares[name]:.1%}",
+        )
+        if hits < ENOUGH or base_hits or other_hits:
+            passed = False
     sys.exit(0 if passed else 1)
 
 

@@ -16,11 +16,13 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any, **keywords: 
 
 
 def peak_memory() -> float:
-    """Of this process, in GiB."""
+    """This process's peak resident memory, in GiB."""
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset / 2**30
     if sys.platform == "linux":  # getrusage would report the parent's peak if that was higher
-        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**20
+        status = Path("/proc/self/status").read_text()
+        peak_kib = status.partition("VmHWM:")[2].split()[0]
+        return int(peak_kib) / 2**20
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30

@@ -3,7 +3,6 @@
 python -m benchmarks.recipes [RECIPE...]
 """
 
-import argparse
 import os
 import statistics
 import time
@@ -19,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dreamtune
 from benchmarks import standins
+from benchmarks.command_line import argument_parser, offline_environment, print_header, print_row
 from benchmarks.compare import MODELS, WARM_UP
 from benchmarks.processes import in_fresh_process
 from dreamtune.training.trainer import Trainer
@@ -38,20 +38,27 @@ RECIPES: dict[str, dict[str, Any]] = {
     "lion": {"optimizer": "lion"},
     "adafactor": {"optimizer": "adafactor"},
 }
+BASE_OPTIONS = {
+    "prompt": "a dog, small, red, running",
+    "steps": 100,
+    "validate_every": 0,
+    "preset": "plain",
+    "no_previews": True,
+}
 
 
 def prepared(folder: Path, options: dict[str, Any]) -> Trainer:
-    """As `train` leaves it before its first step."""
-    made: list[Trainer] = []
-    with patch.object(Trainer, "train", lambda self: made.append(self)):
-        usual = {"prompt": "a dog, small, red, running", "steps": 100, "validate_every": 0}
-        usual |= {"preset": "plain", "no_previews": True}
-        dreamtune.train(folder / "photos", output=folder / "run", reporter=dreamtune.Reporter(), **usual | options)
-    return made[0]
+    """The trainer as `train` leaves it before its first step."""
+    trainers: list[Trainer] = []
+    with patch.object(Trainer, "train", lambda self: trainers.append(self)):
+        options = BASE_OPTIONS | options
+        dreamtune.train(folder / "photos", output=folder / "run", reporter=dreamtune.Reporter(), **options)
+    return trainers[0]
 
 
 def flops(trainer: Trainer) -> int:
-    """Of the products and convolutions in a pass, forwards and backwards."""
+    """The floating-point operations of the products and convolutions in one forward and backward pass."""
+    # The counter does not know this in-place product. Its formulas are given the operands' shapes.
     in_place = {torch.ops.aten.addmm_: lambda _, first, second, **__: 2 * first[0] * first[1] * second[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         trainer.step.accumulate(trainer.model.runtime.send(trainer.batcher.batches(0)[0]))
@@ -60,6 +67,7 @@ def flops(trainer: Trainer) -> int:
 
 
 def seconds(trainer: Trainer, step: int) -> float:
+    """How long one step takes, until its metrics have reached the host."""
     began = time.perf_counter()
     trainer.runner(trainer.batcher.batches(step), 1.0)
     trainer.step.metrics.tolist()
@@ -67,29 +75,33 @@ def seconds(trainer: Trainer, step: int) -> float:
 
 
 def compare(common: dict[str, Any], recipe: dict[str, Any], steps: int) -> tuple[float, float]:
-    """The two take turns in one process, so that a slow spell of the machine falls on both."""
+    """A recipe's step time and arithmetic, as multiples of the plain LoRA's.
+
+    The two take turns in one process, so that a slow spell of the machine falls on both.
+    """
     with TemporaryDirectory() as scratch:
-        (photos := Path(scratch, "photos")).mkdir()
-        Image.fromarray(np.random.default_rng(0).integers(256, size=(512, 512, 4), dtype=np.uint8)).save(
-            photos / "a.png"
-        )
-        plain, other = (prepared(Path(scratch), common | options) for options in ({}, recipe))
+        photos = Path(scratch, "photos")
+        photos.mkdir()
+        pixels = np.random.default_rng(0).integers(256, size=(512, 512, 4), dtype=np.uint8)
+        Image.fromarray(pixels).save(photos / "a.png")
+        plain = prepared(Path(scratch), common)
+        other = prepared(Path(scratch), common | recipe)
         ratios = [seconds(other, step) / seconds(plain, step) for step in range(WARM_UP + steps)]
         return statistics.median(ratios[WARM_UP:]), flops(other) / flops(plain)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=", ".join(RECIPES))
     parser.add_argument("--resolution", type=int, default=512)
     parser.add_argument("--steps", type=int, default=5)
     args = parser.parse_args()
-    os.environ |= {"DREAMTUNE_CACHE": str(MODELS / "cache"), "HF_HUB_OFFLINE": "1"}
+    os.environ.update(offline_environment(MODELS))
     common = {"model": in_fresh_process(standins.build, "sd15", MODELS / "sd15"), "resolution": args.resolution}
-    print("| Recipe | Time | Arithmetic | Unexplained |\n" + "|---" * 4 + "|")
+    print_header("Recipe", "Time", "Arithmetic", "Unexplained")
     for name in args.recipes or RECIPES:
-        slower, more = in_fresh_process(compare, common, RECIPES[name], args.steps)
-        print(f"| {name} | {slower:.2f} | {more:.2f} | {slower / more - 1:+.0%} |", flush=True)
+        time_ratio, flop_ratio = in_fresh_process(compare, common, RECIPES[name], args.steps)
+        print_row(name, f"{time_ratio:.2f}", f"{flop_ratio:.2f}", f"{time_ratio / flop_ratio - 1:+.0%}")
 
 
 if __name__ == "__main__":

@@ -18,23 +18,29 @@ KINDS = {
 
 
 def configs(kind: str, *, tiny: bool = False) -> dict[str, Config]:
-    """A tiny model keeps the blocks and their names, but is narrow and made for 64 px."""
-    parts = {part: dict(config) for part, config in CONFIGS[KINDS[kind][0]].items()}
-    unet = parts["unet"]
+    """Each network's configuration, by part. A tiny model has the same blocks, but is narrow and made for 64 px."""
+    family, _ = KINDS[kind]
+    parts = {part: dict(config) for part, config in CONFIGS[family].items()}
     if kind == "sd21-v":
-        unet |= V_PREDICTION_UNET
+        parts["unet"] |= V_PREDICTION_UNET
     if tiny:
-        levels, encoders = len(unet["block_out_channels"]), [part for part in parts if part.startswith("text")]
-        for part in encoders:
-            parts[part] |= {"hidden_size": 16, "intermediate_size": 32, "projection_dim": 16}
-            parts[part] |= {"num_hidden_layers": 3, "num_attention_heads": 2}
-        parts["vae"] |= {"block_out_channels": [8] * 4, "norm_num_groups": 2, "layers_per_block": 1}
-        unet |= {"block_out_channels": [16, 32, 32, 32][:levels], "norm_num_groups": 2, "attention_head_dim": 2}
-        unet |= {"sample_size": 8, "cross_attention_dim": 16 * len(encoders)}
-        if kind == "sdxl":
-            unet |= {"transformer_layers_per_block": [1, 1, 2], "addition_time_embed_dim": 8}
-            unet |= {"projection_class_embeddings_input_dim": 6 * 8 + 16}
+        _narrow(parts, family)
     return parts
+
+
+def _narrow(parts: dict[str, Config], family: str) -> None:
+    encoders = [config for part, config in parts.items() if part.startswith("text")]
+    for encoder in encoders:
+        encoder |= {"hidden_size": 16, "intermediate_size": 32, "projection_dim": 16}
+        encoder |= {"num_hidden_layers": 3, "num_attention_heads": 2}
+    parts["vae"] |= {"block_out_channels": [8] * 4, "norm_num_groups": 2, "layers_per_block": 1}
+    unet = parts["unet"]
+    levels = len(unet["block_out_channels"])
+    unet |= {"block_out_channels": [16, 32, 32, 32][:levels], "norm_num_groups": 2, "attention_head_dim": 2}
+    unet |= {"sample_size": 8, "cross_attention_dim": 16 * len(encoders)}
+    if family == "sdxl":
+        unet |= {"transformer_layers_per_block": [1, 1, 2], "addition_time_embed_dim": 8}
+        unet["projection_class_embeddings_input_dim"] = 6 * 8 + 16  # six time ids, and the pooled text
 
 
 def build(kind: str, folder: Path, *, tiny: bool = False) -> Path:

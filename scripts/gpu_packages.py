@@ -37,35 +37,44 @@ def name_of(line: str) -> str:
     return packaging("utils").canonicalize_name(packaging("requirements").Requirement(line).name)
 
 
-class Stock:
+class AvailablePackages:
     """The packages at hand: those installed, and the wheels that suit this machine."""
 
     def __init__(self, wheels: Path | None) -> None:
         self._wheels: dict[str, list[metadata.Distribution]] = {}
+        if wheels is None:
+            return
         tags = set(packaging("tags").sys_tags())
-        for path in wheels.glob("*.whl") if wheels else ():
-            name, _, _, own_tags = packaging("utils").parse_wheel_filename(path.name)
-            if own_tags & tags and name != "torch":
+        for path in wheels.glob("*.whl"):
+            name, _, _, wheel_tags = packaging("utils").parse_wheel_filename(path.name)
+            if wheel_tags & tags and name != "torch":
                 info = next(entry for entry in ZipPath(path).iterdir() if entry.name.endswith(".dist-info"))
                 self._wheels.setdefault(name, []).append(metadata.PathDistribution(info))
 
     def lacking(self, line: str, seen: set[str]) -> Iterator[str]:
-        """Whatever is not at hand, of a requirement and of all that it needs in turn."""
+        """The requirements that nothing at hand meets, among this one and all that it needs in turn."""
         if line in seen:
             return
         seen.add(line)
-        wanted = packaging("requirements").Requirement(line)
-        installed = list(metadata.distributions(name=wanted.name))[:1]
-        offered = installed + self._wheels.get(name_of(line), [])
-        found = next((x for x in offered if wanted.specifier.contains(x.version, prereleases=True)), None)
-        if not found:
-            has = f" (this machine has {installed[0].version})" if installed else ""
-            yield f"{wanted.name}{wanted.specifier}{has}"
-        elif wanted.name != "torch":  # its CUDA libraries may be the system's
-            for need in found.requires or ():
-                marker = packaging("requirements").Requirement(need).marker
-                if not marker or any(marker.evaluate({"extra": extra}) for extra in ("", *wanted.extras)):
-                    yield from self.lacking(need, seen)
+        requirement = packaging("requirements").Requirement(line)
+        installed = list(metadata.distributions(name=requirement.name))[:1]
+        candidates = installed + self._wheels.get(name_of(line), [])
+        fitting = [
+            package for package in candidates if requirement.specifier.contains(package.version, prereleases=True)
+        ]
+        if not fitting:
+            hint = f" (this machine has {installed[0].version})" if installed else ""
+            yield f"{requirement.name}{requirement.specifier}{hint}"
+        elif requirement.name != "torch":  # its CUDA libraries may be the system's
+            for dependency in fitting[0].requires or ():
+                if applies(dependency, requirement.extras):
+                    yield from self.lacking(dependency, seen)
+
+
+def applies(line: str, extras: set[str]) -> bool:
+    """Whether a requirement's marker holds on this machine, for a package that is installed with these extras."""
+    marker = packaging("requirements").Requirement(line).marker
+    return not marker or any(marker.evaluate({"extra": extra}) for extra in ("", *extras))
 
 
 def is_needed(name: str, parts: set[str]) -> bool:
@@ -79,19 +88,23 @@ def is_needed(name: str, parts: set[str]) -> bool:
 
 
 def install(lines: list[str], wheels: Path, target: Path) -> None:
-    """With --target, pip overlooks what is installed and would want a torch. So a dry run chooses the wheels."""
+    """Installs into `target` the wheels that the requirements need beyond what is installed.
+
+    With --target, pip overlooks what is installed and would want a torch. So a dry run chooses the wheels.
+    """
     # No setting of the machine's may add an index or a constraint.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PIP_")}
     environment |= {"PIP_CONFIG_FILE": os.devnull, "PIP_ROOT_USER_ACTION": "ignore"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-cache-dir"]
-    choose = [*pip, "--find-links", str(wheels), "--dry-run", "--report", "-", f"torch==={metadata.version('torch')}"]
-    report = subprocess.run([*choose, *lines], env=environment, stdout=subprocess.PIPE, check=True).stdout
+    dry_run = [*pip, "--find-links", str(wheels), "--dry-run", "--report", "-", f"torch==={metadata.version('torch')}"]
+    report = subprocess.run([*dry_run, *lines], env=environment, stdout=subprocess.PIPE, check=True).stdout
     chosen = json.loads(report)["install"]
     if chosen:
         files = [package["download_info"]["url"] for package in chosen]
         subprocess.run([*pip, "--no-deps", "--no-compile", "--target", target, *files], env=environment, check=True)
-    print(f"Taken from the wheels: {', '.join(sorted(x['metadata']['name'] for x in chosen)) or 'nothing'}")
+    names = sorted(package["metadata"]["name"] for package in chosen)
+    print(f"Taken from the wheels: {', '.join(names) or 'nothing'}")
 
 
 def main() -> int:
@@ -102,11 +115,17 @@ def main() -> int:
     args = parser.parse_args()
     if args.wheels:  # pip runs from inside its wheel
         sys.path[:0] = map(str, args.wheels.glob("pip-*.whl"))
-    stock = Stock(args.wheels)
-    lacking = {line: set(stock.lacking(line, set())) for line in requirements()}
-    needed = set().union(*(lacking[line] for line in lacking if is_needed(name_of(line), set(args.parts))))
-    if spare := set().union(*lacking.values()) - needed:
-        print(f"Missing, but these parts can run without: {', '.join(sorted(spare))}")
+    available = AvailablePackages(args.wheels)
+    lacking = {line: set(available.lacking(line, set())) for line in requirements()}
+    needed: set[str] = set()
+    optional: set[str] = set()
+    for line, missing in lacking.items():
+        if is_needed(name_of(line), set(args.parts)):
+            needed |= missing
+        else:
+            optional |= missing
+    if optional - needed:
+        print(f"Missing, but these parts can run without: {', '.join(sorted(optional - needed))}")
     if needed:
         version = ".".join(platform.python_version_tuple()[:2])
         print(f"Missing: {', '.join(sorted(needed))}")

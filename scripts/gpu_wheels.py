@@ -17,14 +17,14 @@ EMPTY_TORCH = "2.13.0+empty"
 
 
 def requirements() -> list[str]:
-    """dreamtune's own, and the tools of its tests and benchmarks."""
+    """The requirements of dreamtune, and of its tests and benchmarks."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     tools = [line for line in project["optional-dependencies"]["dev"] if re.match(r"[\w-]+", line)[0] in TOOLS]
     return project["dependencies"] + tools
 
 
 def write_empty_wheel(folder: Path, name: str, version: str, needs: tuple[str, ...] = ()) -> Path:
-    """A wheel that holds only its metadata."""
+    """Writes a wheel that holds only its metadata, and returns its path."""
     path = folder / f"{name}-{version}-py3-none-any.whl"
     info = f"{name}-{version}.dist-info"
     metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]

@@ -2,7 +2,7 @@
 
     python scripts/make_miniature.py OUT
 
-Writes a Stable Diffusion pipeline folder, and OUT.png with a picture for each of a set of captions.
+Writes a Stable Diffusion pipeline folder, and OUT.png with an image for each of a set of captions.
 It takes about 40 minutes on two cores.
 """
 
@@ -32,47 +32,47 @@ def any_colour() -> tuple[int, int, int]:
     return rng.randrange(256), rng.randrange(256), rng.randrange(256)
 
 
-def captioned_picture() -> tuple[Image.Image, str]:
-    """Captions leave details out at random, so that "a creature" names a varied class."""
+def captioned_image() -> tuple[Image.Image, str]:
+    """A random shape or creature, and a caption that leaves details out, so that "a creature" names a varied class."""
     background, colour, trim_colour = rng.sample(sorted(COLOURS), 3)
-    place = rng.uniform(0.44, 0.56), rng.uniform(0.46, 0.58)
+    centre = rng.uniform(0.44, 0.56), rng.uniform(0.46, 0.58)
     named = rng.random() < 0.6
-    paint = COLOURS[colour] if named or rng.random() < 0.5 else any_colour()
+    rgb = COLOURS[colour] if named or rng.random() < 0.5 else any_colour()
     if rng.random() < 0.5:
-        canvas = Canvas(COLOURS[background], *place, rng.uniform(0.26, 0.36))
+        canvas = Canvas(COLOURS[background], *centre, rng.uniform(0.26, 0.36))
         noun = rng.choice(sorted(SHAPES))
-        canvas.shape(noun, paint)
+        canvas.shape(noun, rgb)
     else:
-        canvas = Canvas(COLOURS[background], *place, rng.uniform(0.25, 0.31))
+        canvas = Canvas(COLOURS[background], *centre, rng.uniform(0.25, 0.31))
         trim = rng.choice(sorted(TRIMS))
-        eyes = COLOURS["black" if sum(paint) > 330 else "white"]
-        Creature(rng.choice(["circle", "square"]), paint, trim, COLOURS[trim_colour], eyes).draw(canvas)
+        eyes = COLOURS["black" if sum(rgb) > 330 else "white"]
+        Creature(rng.choice(["circle", "square"]), rgb, trim, COLOURS[trim_colour], eyes).draw(canvas)
         noun = "creature"
     # Nonsense words teach the model to pass over a token that it does not know, such as "sks".
     nonsense = "".join(rng.choices("bcdfghjklmnpqrstvwxz", k=3)) if rng.random() < 0.3 else ""
-    words = [
-        "a photo of" * (rng.random() < 0.2),
-        "a",
-        nonsense,
-        colour * named,
-        noun,
-        f"on {background}" * (rng.random() < 0.85),
-    ]
-    return canvas.image(), " ".join(filter(None, words))
+    words = ["a photo of a" if rng.random() < 0.2 else "a"]
+    if nonsense:
+        words.append(nonsense)
+    if named:
+        words.append(colour)
+    words.append(noun)
+    if rng.random() < 0.85:
+        words.append(f"on {background}")
+    return canvas.image(), " ".join(words)
 
 
 def scribble() -> Image.Image:
-    """Shapes of any colour anywhere, so that the VAE can also carry what the UNet has never drawn."""
+    """Shapes of any colour anywhere, so that the VAE can also carry what the UNet has never generated."""
     canvas = Canvas(any_colour())
     for _ in range(rng.randint(2, 5)):
-        canvas.shape(
-            rng.choice(sorted(SHAPES)), any_colour(), rng.uniform(-1, 1), rng.uniform(-1, 1), rng.uniform(0.3, 1)
-        )
+        shape = rng.choice(sorted(SHAPES))
+        canvas.shape(shape, any_colour(), rng.uniform(-1, 1), rng.uniform(-1, 1), rng.uniform(0.3, 1))
     return canvas.image()
 
 
-def pixels(pictures: list[Image.Image]) -> Tensor:
-    return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2) / 127.5 - 1
+def pixels(images: list[Image.Image]) -> Tensor:
+    """The images as one tensor of shape (images, 3, H, W), from -1 to 1."""
+    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 1
 
 
 def fit(model: nn.Module, batch_loss: Callable[[], Tensor], steps: int, lr: float) -> None:
@@ -106,7 +106,7 @@ def train_vae(steps: int) -> AutoencoderKL:
     )
 
     def batch_loss() -> Tensor:
-        batch = pixels([captioned_picture()[0] for _ in range(6)] + [scribble() for _ in range(2)])
+        batch = pixels([captioned_image()[0] for _ in range(6)] + [scribble() for _ in range(2)])
         posterior = vae.encode(batch).latent_dist
         decoded = vae.decode(posterior.sample()).sample.float()
         return l1_loss(decoded, batch) + 2 * mse_loss(decoded, batch) + 2e-5 * posterior.kl().mean()
@@ -115,16 +115,15 @@ def train_vae(steps: int) -> AutoencoderKL:
     return vae
 
 
-def train_pipeline(vae: AutoencoderKL, steps: int, examples: int = 40_000) -> StableDiffusionPipeline:
-    tokenizer = CLIPTokenizer.from_pretrained(TOKENIZER, model_max_length=77)
-    pictures, captions = zip(*(captioned_picture() for _ in range(examples)), strict=True)
-    latents = torch.cat(
-        [vae.encode(pixels(list(pictures[i : i + 50]))).latent_dist.sample() for i in range(0, examples, 50)]
-    )
+def encode_images(vae: AutoencoderKL, images: list[Image.Image]) -> Tensor:
+    """Latents of shape (images, 4, H/8, W/8), with a std of 1. The scaling factor for that is set in the VAE."""
+    batches = (pixels(images[start : start + 50]) for start in range(0, len(images), 50))
+    latents = torch.cat([vae.encode(batch).latent_dist.sample() for batch in batches])
     vae.register_to_config(scaling_factor=round(1 / latents.std().item(), 4))
-    latents *= vae.config.scaling_factor
-    # The last row is the empty caption, which guidance needs.
-    tokens = tokenizer([*captions, ""], padding="max_length", return_tensors="pt").input_ids
+    return latents * vae.config.scaling_factor
+
+
+def untrained_parts() -> tuple[CLIPTextModel, UNet2DConditionModel, DDIMScheduler]:
     encoder = CLIPTextModel(
         CLIPTextConfig(
             hidden_size=TEXT_WIDTH, intermediate_size=4 * TEXT_WIDTH, num_hidden_layers=2, num_attention_heads=2
@@ -149,11 +148,24 @@ def train_pipeline(vae: AutoencoderKL, steps: int, examples: int = 40_000) -> St
         steps_offset=1,
         prediction_type="v_prediction",
     )
+    return encoder, unet, scheduler
+
+
+def train_pipeline(vae: AutoencoderKL, steps: int, examples: int = 40_000) -> StableDiffusionPipeline:
+    tokenizer = CLIPTokenizer.from_pretrained(TOKENIZER, model_max_length=77)
+    images, captions = zip(*(captioned_image() for _ in range(examples)), strict=True)
+    latents = encode_images(vae, list(images))
+    # The last caption is the empty one, which guidance needs.
+    tokens = tokenizer([*captions, ""], padding="max_length", return_tensors="pt").input_ids
+    encoder, unet, scheduler = untrained_parts()
 
     def batch_loss(size: int = 32) -> Tensor:
-        rows = torch.randint(examples, (size,))
-        clean, noise, timesteps = latents[rows], torch.randn(size, *latents.shape[1:]), torch.randint(1000, (size,))
-        text = encoder(tokens[torch.where(torch.rand(size) < 0.1, -1, rows)]).last_hidden_state
+        indices = torch.randint(examples, (size,))
+        clean = latents[indices]
+        noise = torch.randn(size, *latents.shape[1:])
+        timesteps = torch.randint(1000, (size,))
+        uncond = torch.rand(size) < 0.1
+        text = encoder(tokens[torch.where(uncond, -1, indices)]).last_hidden_state
         prediction = unet(scheduler.add_noise(clean, noise, timesteps), timesteps, text).sample
         return mse_loss(prediction.float(), scheduler.get_velocity(clean, noise, timesteps))
 
@@ -171,8 +183,8 @@ def main() -> None:
     pipeline = train_pipeline(train_vae(args.vae_steps), args.unet_steps)
     prompts = [f"a {colour} {shape} on blue" for colour in ("red", "yellow") for shape in SHAPES]
     prompts += ["a creature"] * 6 + ["a sks creature on green"] * 6
-    pictures = pipeline(prompts, num_inference_steps=25, guidance_scale=3).images
-    make_image_grid(pictures, rows=4, cols=6).save(args.out.with_suffix(".png"))
+    images = pipeline(prompts, num_inference_steps=25, guidance_scale=3).images
+    make_image_grid(images, rows=4, cols=6).save(args.out.with_suffix(".png"))
     pipeline.to(torch.float16).save_pretrained(args.out)
     # Stored in fp16 to be small, but to be loaded in fp32 like the other networks.
     pipeline.text_encoder.config.dtype = torch.float32

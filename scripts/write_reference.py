@@ -1,5 +1,6 @@
 """Writes docs/settings.md from the options' declarations. A test fails when that page is out of date."""
 
+from dataclasses import Field
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -8,7 +9,7 @@ from dreamtune.settings.caption import CaptionSettings
 from dreamtune.settings.concept import Concept
 from dreamtune.settings.evaluate import EvaluateSettings
 from dreamtune.settings.groups import GROUPS
-from dreamtune.settings.options import Options, flag
+from dreamtune.settings.options import Option, Options, flag
 from dreamtune.settings.train import TABLES
 from dreamtune.settings.ui import UiSettings
 
@@ -19,6 +20,7 @@ Each option is a flag, and with underscores a keyword in [Python](python.md). Th
 [configuration file](training.md#configuration-files-and-several-concepts). `scripts/write_reference.py` writes this
 page from the code.
 """
+# The commands besides train, each with its options and the names of its positional arguments.
 OTHERS: dict[str, tuple[type[Options], str]] = {
     "sample": (SampleSettings, "source"),
     "evaluate": (EvaluateSettings, "run"),
@@ -30,23 +32,34 @@ OTHERS: dict[str, tuple[type[Options], str]] = {
 
 
 def choices(kind: Any) -> list[str]:
-    return (
-        list(get_args(kind)) if get_origin(kind) is Literal else [x for part in get_args(kind) for x in choices(part)]
-    )
+    """The values of every Literal within a type."""
+    if get_origin(kind) is Literal:
+        return list(get_args(kind))
+    return [choice for part in get_args(kind) for choice in choices(part)]
+
+
+def spelling(name: str, positional: str) -> str:
+    if name in TABLES:
+        return f"[[{name}]]"
+    if name in positional.split():
+        return name.upper()
+    return flag(name)
+
+
+def row(declared: Field[Any], rules: Option, positional: str) -> str:
+    unset = declared.default is False or declared.default in (None, "", ())
+    default = "" if unset else f"`{declared.default}`"
+    sentences = [rules.help.replace("<", "&lt;")]
+    if values := choices(declared.type):
+        sentences.append(f"One of {', '.join(f'`{value}`' for value in values)}.")
+    if rules.needs:
+        sentences.append(f"Needs `{rules.needed()}`.")
+    return f"| `{spelling(declared.name, positional)}` | {default} | {' '.join(sentences)} |"
 
 
 def table(options: type[Options], names: list[str], positional: str) -> str:
-    rows = ["| Option | Default | Meaning |", "|---|---|---|"]
-    for declared, rules in options.declarations():
-        if (name := declared.name) in names:
-            shown = f"[[{name}]]" if name in TABLES else name.upper() if name in positional.split() else flag(name)
-            unset = declared.default is False or declared.default in (None, "", ())
-            words = [rules.help.replace("<", "&lt;")]
-            if found := choices(declared.type):
-                words.append(f"One of {', '.join(f'`{x}`' for x in found)}.")
-            words += [f"Needs `{rules.needed()}`."] * bool(rules.needs)
-            rows.append(f"| `{shown}` | {'' if unset else f'`{declared.default}`'} | {' '.join(words)} |")
-    return "\n".join(rows) + "\n"
+    rows = [row(declared, rules, positional) for declared, rules in options.declarations() if declared.name in names]
+    return "\n".join(["| Option | Default | Meaning |", "|---|---|---|", *rows]) + "\n"
 
 
 def reference() -> str:
@@ -57,7 +70,9 @@ def reference() -> str:
     for command, (options, positional) in OTHERS.items():
         shared = vars(Concept()) if issubclass(options, Concept) else {}
         names = [declared.name for declared, _ in options.declarations() if declared.name not in shared]
-        parts += [f"## {command}\n", *["It also takes the options of a concept.\n"] * bool(shared)]
+        parts.append(f"## {command}\n")
+        if shared:
+            parts.append("It also takes the options of a concept.\n")
         parts.append(table(options, names, positional))
     return "\n".join(parts)
 
