@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import dreamtune
 from dreamtune import DreamtuneError
-from dreamtune.formats.lora import read_lora
+from dreamtune.formats.lora.reading import read_lora
 from tests.helpers import (
     PROMPT,
     Listener,
@@ -248,7 +248,7 @@ def test_dropout_masks_the_inner_values_at_its_rates_also_when_recomputing(train
 @pytest.mark.parametrize("method", ["lora", "lokr"])
 def test_no_layers_change_passes_the_norm_limit_and_smaller_ones_are_untouched(train, method):
     def changes(**options):
-        layers = read_lora(train(steps=1, method=method, layers="all", alpha=2, **options) / "lora.safetensors")
+        layers = read_lora([train(steps=1, method=method, layers="all", alpha=2, **options) / "lora.safetensors"])
         return {place: layer.applied(torch.zeros(layer.shape)) for place, layer in layers.items()}
 
     free = changes(dropout=0.1)

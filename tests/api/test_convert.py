@@ -20,7 +20,8 @@ from transformers import AutoTokenizer
 import dreamtune
 from benchmarks import standins
 from dreamtune import DreamtuneError
-from dreamtune.formats.lora import kohya, read_lora
+from dreamtune.formats.lora import kohya
+from dreamtune.formats.lora.reading import read_lora
 from dreamtune.models.sources import single_file
 from dreamtune.models.sources.loading import load_network
 from dreamtune.models.sources.locate import SHORT_NAMES, locate
@@ -299,8 +300,8 @@ def test_cloneofsimos_order_before_diffusers_0_15_is_recognised(lora):
     listed = torch.load(convert(file, "new.pt"))
     order = [9 * block + layer for block in range(16) for layer in (0, 1, 2, 3, 8, 4, 5, 6, 7)]
     torch.save([torch.nn.Parameter(listed[2 * index + half]) for index in order for half in (0, 1)], "old.pt")
-    expected = read_lora(file)
-    for place, layer in read_lora(Path("old.pt")).items():
+    expected = read_lora([file])
+    for place, layer in read_lora([Path("old.pt")]).items():
         assert torch.equal(layer.up * layer.scale, expected[place].up * 2)
 
 
@@ -313,7 +314,7 @@ def test_diffusers_older_spellings_are_read():
         f"{text}.to_out_lora.%s.weight": ("text_encoder", "encoder.layers.0.self_attn.out_proj"),
     }
     save_file({key % role: torch.ones(2, 2) for key in spellings for role in ("down", "up")}, "old.safetensors")
-    assert read_lora(Path("old.safetensors")).keys() == set(spellings.values())
+    assert read_lora([Path("old.safetensors")]).keys() == set(spellings.values())
 
 
 @pytest.mark.parametrize(("kind", "family"), [("sd15", "sd1"), ("sdxl", "sdxl")])

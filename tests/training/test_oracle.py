@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from benchmarks import standins
 from dreamtune import Settings
 from dreamtune.adapters.lora import apply_lora
-from dreamtune.formats.lora import LoraLayer
+from dreamtune.formats.lora.layers import LoraLayer
 from dreamtune.runtime import attention, cpu_layers
 from dreamtune.training.objective import Objective
 from tests.helpers import (

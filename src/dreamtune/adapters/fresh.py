@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.formats.lora.layers import KronLayer, Layer, Lora, LoraLayer, Place
+from dreamtune.formats.lora.layers import KronLayer, Layer, LayerId, Lora, LoraLayer
 from dreamtune.models.model import Model
 from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import TEXT_MODEL, skeleton
@@ -63,22 +63,22 @@ def bare_parts(source: Source, settings: Resolved) -> set[str]:
     return set(parts) - {place[0] for place in _places(source, parts, settings.layers) if _chosen(place, settings)}
 
 
-def _places(source: Source, parts: Sequence[str], layers: Layers) -> list[Place]:
+def _places(source: Source, parts: Sequence[str], layers: Layers) -> list[LayerId]:
     """Found without loading a weight."""
     return [place for part in parts for place, _ in _candidates(part, skeleton(part, source.config(part)), layers)]
 
 
-def _candidates(part: str, network: Any, layers: Layers) -> Iterator[tuple[Place, Any]]:
+def _candidates(part: str, network: Any, layers: Layers) -> Iterator[tuple[LayerId, Any]]:
     for path, module in network.named_modules():
         if holds(layers, path):
             yield (part, path.removeprefix(TEXT_MODEL)), module
 
 
-def _chosen(place: Place, settings: Resolved) -> bool:
+def _chosen(place: LayerId, settings: Resolved) -> bool:
     return _matches(place, settings.only_layers or [""]) and not _matches(place, settings.skip_layers)
 
 
-def _matches(place: Place, patterns: Sequence[str]) -> bool:
+def _matches(place: LayerId, patterns: Sequence[str]) -> bool:
     return any(re.search(pattern, ".".join(place)) for pattern in patterns)
 
 

@@ -13,15 +13,13 @@ from dreamtune.adapters.full import MasterWeights
 from dreamtune.adapters.lora import apply_lora
 from dreamtune.adapters.regularizers import NormLimit, draw_dropout
 from dreamtune.formats.embedding import read_embedding
-from dreamtune.formats.lora import Lora, read_lora_file
-from dreamtune.formats.lora.layers import tensors_of, with_tensors
+from dreamtune.formats.lora.layers import Lora, tensors_of, with_tensors
+from dreamtune.formats.lora.reading import read_lora
 from dreamtune.formats.names import embedding_beside
 from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.model import Model
-from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import TEXT_MODEL, load_network
-from dreamtune.progress.reporter import Reporter
-from dreamtune.settings import Resolved, Settings
+from dreamtune.settings import Resolved
 from dreamtune.tensors.named import Tensors
 
 TOKEN = "token."  # with a text encoder's name, the weight that holds a new token's vectors
@@ -49,12 +47,6 @@ class Trainable:
         }
 
 
-def starting_lora(source: Source, settings: Settings, reporter: Reporter | None = None) -> Lora:
-    return {
-        place: layer for path in settings.start_from for place, layer in read_lora_file(path, source, reporter).items()
-    }
-
-
 def make_trainable(model: Model, settings: Resolved, plan: MemoryPlan) -> Trainable:
     if settings.method == "full":
         return _full(model, settings, plan)
@@ -70,7 +62,7 @@ def _used(model: Model, name: str) -> bool:
 
 def _adapter(model: Model, settings: Resolved) -> Trainable:
     parts = model.source.trained_parts(settings)
-    given = {place: layer for place, layer in starting_lora(model.source, settings).items() if place[0] in parts}
+    given = {place: layer for place, layer in read_lora(settings.start_from, model.source).items() if place[0] in parts}
     packs = apply_lora(model, fresh_lora(model, settings) | given, trainable=True)
     named = {f"{part}.{name}": weight for part, pack in packs.items() for name, weight in pack.weights.items()}
     lora = {(part, path.removeprefix(TEXT_MODEL)): x for part in packs for path, x in packs[part].layers.items()}

@@ -1,40 +1,27 @@
 """`dreamtune convert`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dreamtune.adapters.lora import merged
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import check_writable, remove_drafts, replacing, user_path
-from dreamtune.formats import lora as lora_files
-from dreamtune.formats.metadata import family_metadata, model_metadata
-from dreamtune.formats.pipeline import write_pipeline
-from dreamtune.formats.single_file import write_single_file
+from dreamtune.formats.lora.layers import cast_lora
+from dreamtune.formats.lora.reading import read_lora
+from dreamtune.formats.metadata import converted_metadata, guess_family
+from dreamtune.formats.names import DIFFUSERS_LORA_FILE, is_file_name, lora_files
+from dreamtune.formats.writing import lora_formats, model_format, write_lora, write_model
 from dreamtune.models.source import Source
-from dreamtune.models.sources.loading import stored_weights, updated
 from dreamtune.models.sources.locate import locate
 from dreamtune.models.sources.single_file import with_average
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
+from dreamtune.run.merging import merged_model
 from dreamtune.run.selection import Selected, select
 from dreamtune.run.weights import Weights, weights_of_file
 from dreamtune.runtime.device import DTYPES
 from dreamtune.settings import ConvertSettings, ModelChoice
-from dreamtune.tensors.named import Tensors
-from dreamtune.tensors.weight_files import PICKLE_SUFFIXES, WeightFile
-from dreamtune.training.checkpoints import trained_weights
-
-FILE_SUFFIXES = (".safetensors", *PICKLE_SUFFIXES)
-# The header entries that say nothing of the machine or the data that a file came from.
-SHAREABLE = (
-    "modelspec.",
-    "ss_network_",
-    "ss_base_model_version",
-    "ss_v2",
-    "ss_output_name",
-    "ss_resolution",
-    "ss_clip_skip",
-)
+from dreamtune.tensors.weight_files import WeightFile
 
 
 def convert(
@@ -46,19 +33,22 @@ def convert(
     """
     with reporting(reporter) as reporter:
         settings = ConvertSettings.from_mapping(options | {"source": source, "target": target})
-        target, path = settings.target or Path(), user_path(settings.source)
+        target = settings.target or Path()
         settings.refuse(["clip_skip", "embedding"], "on convert, as no model file holds it")
         _check_target(target)
-        if (path / lora_files.peft.FILE).is_file() and not (settings.merge or settings.checkpoint):
-            path /= lora_files.peft.FILE
-        if not settings.checkpoint and path.is_file() and WeightFile(path).is_lora:
-            weights = weights_of_file(path)
+        if file := _lone_lora(settings):
+            weights = weights_of_file(file)
             if weights.note:
                 reporter.say(weights.note)
             base = locate(settings.model) if settings.model else None
-            written = _convert_lora(path, base, target, settings, reporter, _origin(weights))
+            written = _convert_lora(file, base, weights, target, settings, reporter)
         else:
-            written = _convert_selected(select(settings), target, settings, reporter)
+            selected = select(settings)
+            _review(selected, target, reporter)
+            if selected.lora and not (settings.lora or settings.merge):
+                written = _convert_lora(selected.lora, selected.source, selected.weights, target, settings, reporter)
+            else:
+                written = _convert_model(selected, target, settings, reporter)
         reporter.say(f"Wrote {' and '.join(map(str, written))}")
         return target
 
@@ -68,12 +58,23 @@ def _check_target(target: Path) -> None:
     remove_drafts(target)  # a LoRA's folder, which a dead draft would keep from being empty
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise DreamtuneError(f"{target} already exists. Give a new name, or remove it first.")
-    if target.suffix.casefold() not in FILE_SUFFIXES and target.suffix[1:].isalpha():
+    if not is_file_name(target) and target.suffix[1:].isalpha():
         raise DreamtuneError(f"There is no format {target.suffix}. Use .safetensors, .ckpt, .pt or a folder's name.")
     check_writable(target.absolute().parent)
 
 
-def _convert_selected(selected: Selected, target: Path, settings: ConvertSettings, reporter: Reporter) -> list[Path]:
+def _lone_lora(settings: ConvertSettings) -> Path | None:
+    """The source's file, if it is a LoRA that can be converted without its run or its base model."""
+    if settings.checkpoint:
+        return None
+    path = user_path(settings.source)
+    if not settings.merge and (path / DIFFUSERS_LORA_FILE).is_file():
+        path /= DIFFUSERS_LORA_FILE
+    return path if path.is_file() and WeightFile(path).is_lora else None
+
+
+def _review(selected: Selected, target: Path, reporter: Reporter) -> None:
+    """Says which weights are used, and what the target will lack."""
     if selected.weights and selected.weights.note:
         reporter.say(selected.weights.note)
     if selected.embedding and not selected.lora:
@@ -82,69 +83,45 @@ def _convert_selected(selected: Selected, target: Path, settings: ConvertSetting
         reporter.say(f"The learnt token is not in {target}. Load it too: {selected.embedding}")
     if (skip := selected.source.clip_skip) > 1:
         reporter.say(f"It was trained with clip skip {skip}, which no file holds. Set that where you use it.")
-    if selected.lora and not (settings.lora or settings.merge):
-        return _convert_lora(selected.lora, selected.source, target, settings, reporter, _origin(selected.weights))
-    return _convert_model(selected, target, settings, reporter)
-
-
-def _origin(weights: Weights | None) -> dict[str, str]:
-    """Header entries that say which trained weights a file was made from."""
-    facts = {"dreamtune.step": weights.step, "dreamtune.weights": weights.digest} if weights else {}
-    return {key: str(value) for key, value in facts.items() if value}
 
 
 def _convert_lora(
-    path: Path, base: Source | None, target: Path, settings: ConvertSettings, reporter: Reporter, origin: dict[str, str]
+    file: Path,
+    base: Source | None,
+    weights: Weights | None,
+    target: Path,
+    settings: ConvertSettings,
+    reporter: Reporter,
 ) -> list[Path]:
     advice = "on a LoRA. To merge one, run: dreamtune convert BASE TARGET --lora FILE"
     settings.refuse(["lora", "merge", "ema", *vars(ModelChoice())], advice)
-    lora, suffix = lora_files.read_lora(path, base, reporter), target.suffix.casefold()
-    lora = {place: layer.at_strength(settings.strength) for place, layer in lora.items()}
-    lora = lora_files.cast(lora, DTYPES[settings.dtype] if settings.dtype else None)
-    if suffix not in FILE_SUFFIXES:
-        target /= lora_files.peft.FILE
-    usual = "diffusers" if target.name == lora_files.peft.FILE else "cloneofsimo" if suffix == ".pt" else "kohya"
-    layout, pickled, header = settings.layout or usual, suffix in PICKLE_SUFFIXES, WeightFile(path).metadata
-    stated = "sdxl" if "xl" in header.get("ss_base_model_version", "") else None
-    family = base.family.name if base else stated or lora_files.family_of_lora(lora)
-    metadata = family_metadata(family) | {key: text for key, text in header.items() if key.startswith(SHAREABLE)}
-    metadata = {key: text for key, text in metadata.items() if "hash" not in key}  # of the bytes that were there
-    files = {target: lora}
-    if layout == "cloneofsimo" and pickled:
-        lora_files.cloneofsimo.to_lists(lora)  # refuses before the first of the two files is written
-        unet = {place: layer for place, layer in lora.items() if place[0] == "unet"}
-        text = {place: layer for place, layer in lora.items() if place not in unet}
-        files = {target: unet, target.with_suffix(f".text_encoder{suffix}"): text} if unet and text else files
-    for file in files:
-        _check_target(file)
-    for file, layers in files.items():
-        with replacing(file) as draft:
-            lora_files.write_lora(draft, layers, layout, family, metadata | origin)
-    return list(files)
+    lora = read_lora(lora_files(file), base, reporter)
+    lora = {layer_id: layer.at_strength(settings.strength) for layer_id, layer in lora.items()}
+    if settings.dtype:
+        lora = cast_lora(lora, DTYPES[settings.dtype])
+    header = WeightFile(file).metadata
+    family = base.family.name if base else guess_family(lora, header)
+    metadata = converted_metadata(header, family)
+    if weights:
+        metadata |= weights.origin_metadata()
+    formats = lora_formats(target, lora, settings.layout)
+    for path in formats:
+        _check_target(path)
+    for path, kind in formats.items():
+        with replacing(path) as draft:
+            write_lora(draft, kind, lora, family, metadata)
+    return list(formats)
 
 
 def _convert_model(selected: Selected, target: Path, settings: ConvertSettings, reporter: Reporter) -> list[Path]:
-    settings.refuse(["layout", "model"] + ["merge"] * (not selected.lora), "on a whole model")
-    source = with_average(selected.source) if settings.ema else selected.source
-    for note in source.notes:
+    unused = ["layout", "model"] if selected.lora else ["layout", "model", "merge"]
+    settings.refuse(unused, "on a whole model")
+    if settings.ema:
+        selected = replace(selected, source=with_average(selected.source))
+    for note in selected.source.notes:
         reporter.say(note)
-    lora = lora_files.read_lora(selected.lora, source, reporter) if selected.lora else {}
-    if foreign := {part for part, _ in lora} - set(source.networks):
-        raise DreamtuneError(f"The LoRA was made for another model: this one has no {min(foreign)}.")
-    source.download()
-    trained = trained_weights(selected.checkpoint)
-
-    def weights(part: str) -> Tensors:
-        tensors = updated(stored_weights(source, part), trained.get(part, {}))
-        dtype = DTYPES[settings.dtype] if settings.dtype else None
-        return {
-            name: tensor.to(dtype) for name, tensor in merged(part, tensors, lora, settings.strength, dtype).items()
-        }
-
+    dtype = DTYPES[settings.dtype] if settings.dtype else None
+    model = merged_model(selected, dtype, reporter, strength=settings.strength, title=target.stem)
     with replacing(target) as draft:
-        if target.suffix.casefold() in FILE_SUFFIXES:
-            metadata = model_metadata(source, target.stem) | _origin(selected.weights)
-            write_single_file(draft, source, weights, metadata)
-        else:
-            write_pipeline(draft, source, weights)
+        write_model(draft, model_format(target), model)
     return [target]

@@ -3,20 +3,14 @@
 from pathlib import Path
 from typing import Literal
 
-Format = Literal[
-    "kohya",
-    "diffusers",
-    "diffusers-folder",
-    "cloneofsimo",
-    "cloneofsimo-unet",
-    "cloneofsimo-text",
-    "embedding",
-    "pipeline",
-    "networks",
-    "single-file",
-]
+from dreamtune.tensors.weight_files import PICKLE_SUFFIXES
+
+LoraFormat = Literal["kohya", "diffusers", "diffusers-folder", "cloneofsimo", "cloneofsimo-unet", "cloneofsimo-text"]
+ModelFormat = Literal["pipeline", "networks", "single-file"]
+Format = Literal[LoraFormat, ModelFormat, "embedding"]
 
 LORA_FILE = "lora.safetensors"
+DIFFUSERS_LORA_FILE = "pytorch_lora_weights.safetensors"
 EMBEDDING_FILE = "embedding.safetensors"
 STATE_FILE = "state.safetensors"
 MODEL_FOLDER = "model"
@@ -26,3 +20,19 @@ def embedding_beside(lora: Path) -> Path | None:
     """The file of the token that a run learnt together with this adapter, if it learnt one."""
     file = lora.with_name(EMBEDDING_FILE)
     return file if lora.name == LORA_FILE and file.is_file() else None
+
+
+def text_encoder_half(file: Path) -> Path:
+    """Where cloneofsimo keeps the text encoder's layers of the LoRA in this pickle."""
+    return file.with_suffix(f".text_encoder{file.suffix.casefold()}")
+
+
+def lora_files(file: Path) -> list[Path]:
+    """All the files of one LoRA: this one and, if it lies beside a .pt file, the text encoder's half."""
+    half = text_encoder_half(file) if file.suffix == ".pt" else None
+    return [file, half] if half and half.is_file() else [file]
+
+
+def is_file_name(path: Path) -> bool:
+    """Whether the path names a file of weights, as opposed to a folder."""
+    return path.suffix.casefold() in (".safetensors", *PICKLE_SUFFIXES)

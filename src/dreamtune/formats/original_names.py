@@ -60,7 +60,7 @@ OPEN_CLIP = {
 
 
 def unet_name(name: str, config: Mapping[str, Any]) -> str:
-    """Of a tensor or of a layer."""
+    """The original name of a UNet's tensor or layer. The original numbers each side's blocks across its levels."""
     if "resnets" in name:
         name = _renamed(name, RESNET)
     match = re.fullmatch(r"(down|up)_blocks\.(\d+)\.([a-z]+)\.(\d+)(.*)", name)
@@ -68,33 +68,55 @@ def unet_name(name: str, config: Mapping[str, Any]) -> str:
         return _renamed(name, UNET_ENDS)
     side, level, kind, index, rest = match.groups()
     per_level = config.get("layers_per_block", 2) + 1
-    number = per_level * int(level) + (per_level - 1 if kind.endswith("samplers") else int(index))
-    place = int(kind == "attentions")
-    if side == "down":
-        return f"input_blocks.{number + 1}.{place}{rest.replace('.conv', '.op') if kind == 'downsamplers' else rest}"
+    in_level = per_level - 1 if kind.endswith("samplers") else int(index)
+    block = per_level * int(level) + in_level
+    in_block = 1 if kind == "attentions" else 0  # a block holds a resnet, then any attention, then any upsampler
     if kind == "upsamplers":
-        place = 1 + (
-            "CrossAttn" in config["up_block_types"][int(level)] if "up_block_types" in config else level != "0"
-        )
-    return f"output_blocks.{number}.{place}{rest}"
+        in_block = 2 if _attends_going_up(int(level), config) else 1
+    if kind == "downsamplers":
+        rest = rest.replace(".conv", ".op")
+    if side == "down":
+        return f"input_blocks.{block + 1}.{in_block}{rest}"  # the first is conv_in
+    return f"output_blocks.{block}.{in_block}{rest}"
+
+
+def _attends_going_up(level: int, config: Mapping[str, Any]) -> bool:
+    if "up_block_types" in config:
+        return "CrossAttn" in config["up_block_types"][level]
+    return level > 0
 
 
 def original_weights(part: str, weights: Tensors, config: Mapping[str, Any], *, open_clip: bool) -> dict[str, Tensor]:
+    """A network's tensors with the names and shapes that the original code gives them."""
     if part == "unet":
         return {unet_name(name, config): tensor for name, tensor in weights.items()}
     if part == "vae":
-        # The original counts the decoder's levels backwards, and its attention is made of 1x1 convolutions.
-        last = len(config["block_out_channels"]) - 1
-        renames = {rf"up_blocks\.{level}": f"up.{last - level}" for level in range(last + 1)} | VAE
-        return {_renamed(name, renames): t[..., None, None] if t.ndim == 2 else t for name, t in weights.items()}
-    if not open_clip:
-        return dict(weights)
-    joined = {
-        name: torch.cat([weights[name.replace("q_proj", f"{kind}_proj")] for kind in "qkv"]) if "q_proj" in name else t
-        for name, t in weights.items()
-        if not re.search(r"[kv]_proj", name)
+        return _vae_weights(weights, config)
+    return _open_clip_weights(weights) if open_clip else dict(weights)
+
+
+def _vae_weights(weights: Tensors, config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The original counts the decoder's levels backwards, and its attention is made of 1x1 convolutions."""
+    last = len(config["block_out_channels"]) - 1
+    renames = {rf"up_blocks\.{level}": f"up.{last - level}" for level in range(last + 1)} | VAE
+    return {
+        _renamed(name, renames): tensor[..., None, None] if tensor.ndim == 2 else tensor
+        for name, tensor in weights.items()
     }
-    return {_renamed(name, OPEN_CLIP): t.T if "text_projection" in name else t for name, t in joined.items()}
+
+
+def _open_clip_weights(weights: Tensors) -> dict[str, Tensor]:
+    """OpenCLIP stacks the queries', keys' and values' projections, and holds the text projection transposed."""
+    converted = {}
+    for name, tensor in weights.items():
+        original = _renamed(name, OPEN_CLIP)
+        if "q_proj" in name:
+            converted[original] = torch.cat([weights[name.replace("q_proj", f"{kind}_proj")] for kind in "qkv"])
+        elif "text_projection" in name:
+            converted[original] = tensor.T
+        elif "k_proj" not in name and "v_proj" not in name:
+            converted[original] = tensor
+    return converted
 
 
 def _renamed(name: str, renames: Renames) -> str:

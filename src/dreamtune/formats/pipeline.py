@@ -25,32 +25,42 @@ def write_pipeline(folder: Path, source: Source, weights: Callable[[str], Tensor
 
 
 def write_network(folder: Path, source: Source, part: str, weights: Tensors) -> None:
-    config, file = dict(source.config(part)), "diffusion_pytorch_model.safetensors"
-    if part.startswith("text"):
-        dtype, file = str(next(iter(weights.values())).dtype).removeprefix("torch."), "model.safetensors"
+    """Writes one network's folder: its config and its weights."""
+    config = dict(source.config(part))
+    if part in source.text_encoders:
+        file = "model.safetensors"
+        dtype = str(next(iter(weights.values())).dtype).removeprefix("torch.")
         config.pop("torch_dtype", None)
         config |= {"model_type": "clip_text_model", "architectures": [NETWORKS[part]], "dtype": dtype}
     else:
+        file = "diffusion_pytorch_model.safetensors"
         config["_class_name"] = NETWORKS[part]
     _write_config(folder / "config.json", config)
     save_tensors(weights, folder / file)
 
 
 def index_without_extras(source: Source) -> dict[str, Any]:
-    """A safety checker and its helper play no part in training, so they were never downloaded."""
-    extras = {part for part, value in source.index.items() if isinstance(value, list)} - {*source.parts, "scheduler"}
-    index = shareable(source.index) | {part: [None, None] for part in extras}
-    return index | {"requires_safety_checker": False} if "safety_checker" in index else index
+    """The content of model_index.json without a safety checker and its helper, which were never downloaded."""
+    index = shareable(source.index)
+    for part, value in source.index.items():
+        if isinstance(value, list) and part not in (*source.parts, "scheduler"):
+            index[part] = [None, None]
+    if "safety_checker" in index:
+        index["requires_safety_checker"] = False
+    return index
 
 
 def shareable(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the paths that the libraries note down as they save."""
+    """The config without the paths that the libraries note down as they save."""
     return {key: value for key, value in config.items() if key not in PATH_KEYS}
 
 
 def shareable_text(path: Path) -> str:
+    """The text of a tokenizer's file, without any such paths."""
     text = read_text(path)
-    return json.dumps(shareable(json.loads(text)), indent=2) if path.name == "tokenizer_config.json" else text
+    if path.name == "tokenizer_config.json":
+        return json.dumps(shareable(json.loads(text)), indent=2)
+    return text
 
 
 def _write_config(path: Path, config: Mapping[str, Any]) -> None:

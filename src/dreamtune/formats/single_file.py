@@ -19,8 +19,10 @@ from dreamtune.tensors.weight_files import METADATA, WeightFile
 
 
 @dataclass(frozen=True)
-class Average:
-    unet: Tensors
+class MovingAverage:
+    """What some formats hold besides the weights, when those are a moving average."""
+
+    unaveraged: Callable[[str], Tensors]  # a network's tensors as they were trained, by its name
     updates: int
 
 
@@ -31,21 +33,27 @@ def write_single_file(
     metadata: Mapping[str, str],
     *,
     step: int = 0,
-    average: Average | None = None,
+    average: MovingAverage | None = None,
 ) -> None:
+    """Only the UNet has room for a moving average beside its weights. The other networks hold just the average."""
+
     def renamed(part: str, prefix: str, tensors: Tensors) -> Tensors:
         open_clip = prefix.endswith(".model.")
         return prefixed(prefix, original_weights(part, tensors, source.config(part), open_clip=open_clip))
 
     tensors: dict[str, torch.Tensor] = {}
     for part, prefix in PREFIXES[source.family.name].items():
-        tensors |= renamed(part, prefix, weights(part))
+        network_weights = average.unaveraged if average and part == "unet" else weights
+        tensors |= renamed(part, prefix, network_weights(part))
     if average:
-        tensors |= {ema_name(name): tensor for name, tensor in renamed("unet", UNET, average.unet).items()}
+        tensors |= {ema_name(name): tensor for name, tensor in renamed("unet", UNET, weights("unet")).items()}
         tensors[EMA + "decay"] = torch.tensor(0.9999)
         tensors[EMA + "num_updates"] = torch.tensor(average.updates, dtype=torch.int32)
-    markers = {"v_pred": source.v_prediction, "ztsnr": source.noise_schedule["rescale_betas_zero_snr"]}
-    tensors |= {name: torch.zeros(0) for name, marked in markers.items() if marked}
+    # Other programs look only for whether these two are there.
+    if source.v_prediction:
+        tensors["v_pred"] = torch.zeros(0)
+    if source.noise_schedule["rescale_betas_zero_snr"]:
+        tensors["ztsnr"] = torch.zeros(0)
     metadata = {**metadata, EMBEDDED: _configs(source)}
     if WeightFile(path).pickled:
         save_pickle({"state_dict": tensors, "global_step": step, METADATA: metadata}, path)
@@ -54,16 +62,12 @@ def write_single_file(
 
 
 def _configs(source: Source) -> str:
-    """With these, a model of any width loads back. A vocabulary goes in only if it is not CLIP's."""
-    usual = {name: read_text(TOKENIZER / name) for name in VOCABULARY}
-    tokenizers = {
-        part: {
-            path.name: text
-            for path in source.parts[part].paths()
-            if (text := shareable_text(path)) != usual.get(path.name)
-        }
-        for part in source.tokenizers
-    }
+    """JSON with which a model of any width loads back. A vocabulary goes in only if it is not CLIP's."""
+    clip_vocabulary = {name: read_text(TOKENIZER / name) for name in VOCABULARY}
+    tokenizers = {}
+    for part in source.tokenizers:
+        texts = {path.name: shareable_text(path) for path in source.parts[part].paths()}
+        tokenizers[part] = {name: text for name, text in texts.items() if text != clip_vocabulary.get(name)}
     return json.dumps(
         {
             "format": FORMAT,

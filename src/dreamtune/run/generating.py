@@ -11,8 +11,8 @@ from dreamtune.data.images import Size
 from dreamtune.files import check_writable
 from dreamtune.files.paths import first_free
 from dreamtune.formats.embedding import read_embedding
-from dreamtune.formats.lora import read_lora
 from dreamtune.formats.lora.layers import tensors_of
+from dreamtune.formats.lora.reading import read_lora
 from dreamtune.memory.generation import Generation
 from dreamtune.models.model import Model
 from dreamtune.models.registry import open_model
@@ -35,7 +35,7 @@ def generating_with(
     """Yields the model, planned for images of this size. Each network gets its trained weights as it loads."""
     source = selected.source
     runtime = Runtime.choose(hardware)
-    lora = read_lora(selected.lora, source, reporter) if selected.lora else {}
+    lora = read_lora(selected.lora_files, source, reporter)
     word = read_embedding(selected.embedding, source) if selected.embedding else None
     trained = trained_weights(selected.checkpoint)
     source.download()

@@ -5,18 +5,24 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from dreamtune.api.convert import convert
+import torch
+
 from dreamtune.errors import DreamtuneError
 from dreamtune.formats.names import MODEL_FOLDER
+from dreamtune.formats.writing import write_model
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.checkpoints import newest_good
 from dreamtune.run.folder import RunFolder, result_files
 from dreamtune.run.ledger import Ledger, read_ledger
+from dreamtune.run.merging import merged_model
 from dreamtune.run.scores import note_kept
+from dreamtune.run.selection import select
 from dreamtune.run.written import Result
+from dreamtune.settings.commands import Selection
 
 
 def check_replaceable(run: RunFolder) -> None:
+    """Refuses a run whose result could not be written again once it has been replaced."""
     if not run.native:
         raise DreamtuneError("--keep does not replace the files that an old training script's command wrote.")
     if newest_good(run, Reporter()) != run.planned_steps():
@@ -24,6 +30,7 @@ def check_replaceable(run: RunFolder) -> None:
 
 
 def keep(ledger: Ledger, step: int, why: Literal["best", "last"]) -> None:
+    """Writes the result's files from the checkpoint of this step, and records why it was chosen."""
     run = ledger.run
     paths = []
     for name, kind in result_files(run.settings()).items():
@@ -38,6 +45,7 @@ def keep(ledger: Ledger, step: int, why: Literal["best", "last"]) -> None:
 
 def _export(run: RunFolder, step: int, name: str, draft: Path) -> None:
     if name == MODEL_FOLDER:
-        convert(run.path, draft, checkpoint=step, dtype="fp32", reporter=Reporter())
+        selected = select(Selection(source=str(run.path), checkpoint=step))
+        write_model(draft, "pipeline", merged_model(selected, torch.float32, Reporter()))
     else:
         shutil.copyfile(run.checkpoint(step) / name, draft)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
-from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, embedding_beside
+from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, embedding_beside, lora_files
 from dreamtune.models.source import INDEX, Source
 from dreamtune.models.sources.locate import locate
 from dreamtune.models.sources.matching import matching
@@ -31,6 +31,10 @@ class Selected:
     run: RunFolder | None = None
     embedding: Path | None = None
     weights: Weights | None = None  # the trained ones among these
+
+    @property
+    def lora_files(self) -> list[Path]:
+        return lora_files(self.lora) if self.lora else []
 
     @property
     def notes(self) -> list[str]:

@@ -18,10 +18,10 @@ def read_start(source: Source, given: Settings, reporter: Reporter) -> "Lora":
     """The layers of --start-from, which are none without it."""
     if not given.start_from:
         return {}
-    from dreamtune.adapters.methods import starting_lora
     from dreamtune.formats.lora.layers import method_of
+    from dreamtune.formats.lora.reading import read_lora
 
-    lora = starting_lora(source, given, reporter)
+    lora = read_lora(given.start_from, source, reporter)
     if (method := method_of(lora)) != given.method:
         raise DreamtuneError(f"{given.start_from[0].absolute()} is a {method}. Give --method {method}.")
     if method != "lokr" and given.rank not in (None, rank := _rank_and_alpha(lora)[0]):

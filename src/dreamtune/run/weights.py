@@ -1,6 +1,6 @@
 """A run's result and its checkpoints as weights to use, each with the digest that whatever is made from it records."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dreamtune.errors import DreamtuneError
@@ -16,6 +16,8 @@ SHORT_DIGEST = 12
 
 @dataclass(frozen=True)
 class Weights:
+    """Trained weights on disk."""
+
     step: int  # 0 if it is not known
     digest: str  # of one file, its SHA-256
     paths: list[Path]  # to hand over: files, a pipeline folder, or none for a full model's checkpoint
@@ -26,9 +28,14 @@ class Weights:
     def short_digest(self) -> str:
         return self.digest[:SHORT_DIGEST]
 
+    def origin_metadata(self) -> dict[str, str]:
+        """The header entries by which a file says that it was made from these weights."""
+        facts = {"dreamtune.step": self.step, "dreamtune.weights": self.digest}
+        return {key: str(value) for key, value in facts.items() if value}
+
 
 def checkpoint_weights(run: RunFolder, step: int) -> Weights:
-    """Those of an adapter are there for as long as its file is, even if the state has been deleted."""
+    """The weights of a checkpoint. An adapter's last as long as its file, even if the state has been deleted."""
     folder = run.checkpoint(step)
     files = [folder / name for name in (LORA_FILE, EMBEDDING_FILE) if (folder / name).is_file()]
     if not files and step not in run.checkpoint_steps():
@@ -37,9 +44,10 @@ def checkpoint_weights(run: RunFolder, step: int) -> Weights:
     for file in files:
         if file in written.entries and not written.holds(file, step):
             raise DreamtuneError(f"{file} is damaged, or has been replaced. To use it as it is, give it to --lora.")
+    if files:
+        return Weights(step, file_digest(files[0]), files, files)
     # A full model's state runs to tens of gigabytes, and its header has a checksum.
-    weights = file_digest(files[0]) if files else digest(step, read_metadata(folder / STATE_FILE))
-    return Weights(step, weights, files, files)
+    return Weights(step, digest(step, read_metadata(folder / STATE_FILE)), [], [])
 
 
 def result_weights(run: RunFolder) -> Weights:
@@ -50,7 +58,8 @@ def result_weights(run: RunFolder) -> Weights:
         raise DreamtuneError(f"{run.path} has not finished. Give --checkpoint. {run.describe_checkpoints()}")
     steps = run.checkpoint_steps()
     note = ""
-    if (reached := max(steps, default=0)) > result.length:
+    reached = max(steps, default=0)
+    if reached > result.length:
         note = f"Training has since reached step {reached:,}, which --checkpoint {reached} takes."
     if note or result.why != "last":
         note = f"The run's result is {result.describe()}. {note}".strip()
@@ -62,9 +71,8 @@ def result_weights(run: RunFolder) -> Weights:
     problem = f"{lost} is gone, or is not as the run wrote it."
     if result.step not in steps:
         raise DreamtuneError(f"{problem} Give --checkpoint. {run.describe_checkpoints()}")
-    spare = checkpoint_weights(run, result.step)
     note = f"{problem} The checkpoint of step {result.step:,} holds the same weights. {note}".strip()
-    return Weights(spare.step, spare.digest, spare.paths, spare.usable, note)
+    return replace(checkpoint_weights(run, result.step), note=note)
 
 
 def weights_of_file(file: Path) -> Weights:

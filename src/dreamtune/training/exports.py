@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import torch
 
 from dreamtune.adapters.methods import TOKEN, Trainable
 from dreamtune.errors import DreamtuneError
-from dreamtune.formats import lora as lora_files
 from dreamtune.formats.embedding import write_embedding
-from dreamtune.formats.metadata import lora_metadata, model_metadata
-from dreamtune.formats.names import Format
-from dreamtune.formats.pipeline import write_network, write_pipeline
-from dreamtune.formats.single_file import Average, write_single_file
+from dreamtune.formats.lora.layers import Lora, cast_lora, tensors_of
+from dreamtune.formats.metadata import embedding_metadata, lora_metadata
+from dreamtune.formats.names import Format, ModelFormat
+from dreamtune.formats.single_file import MovingAverage
+from dreamtune.formats.writing import WholeModel, write_lora, write_model
 from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import stored_weights, updated
 from dreamtune.runtime.device import DTYPES
@@ -23,7 +25,7 @@ from dreamtune.tensors.named import Tensors, under
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Valid until the next step. With a moving average, that is the result."""
+    """A run's state after a step. It is made of views, which the next step changes."""
 
     source: Source
     trainable: Trainable
@@ -35,50 +37,41 @@ class Snapshot:
 
     @property
     def _result(self) -> Tensors:
+        """The trained weights, or their moving average if the run keeps one."""
         return under("ema/" if self.settings.ema else "weights/", self.state)
 
     def write(self, path: Path, kind: Format, dtype: str | None = None, extra: Mapping[str, str] | None = None) -> None:
-        source = self.source
-        if kind == "pipeline":
-            write_pipeline(path, source, self._weights)
-        elif kind == "networks":
-            for part in source.trained_parts(self.settings):
-                write_network(path / part, source, part, self._unaveraged(part))
-                if self.settings.ema:
-                    write_network(path / f"{part}_ema", source, part, self._weights(part))
-        elif kind == "single-file":
-            updates = int(self.state["updates"]) + self.earlier_updates
-            write_single_file(
-                path,
-                source,
-                lambda part: self._unaveraged(part) if part == "unet" else self._weights(part),
-                model_metadata(source, self.settings.name),
-                step=self.step,
-                average=Average(self._weights("unet"), updates) if self.settings.ema else None,
-            )
+        """Writes the result. `dtype` and the `extra` header entries are for a LoRA alone."""
+        if kind in get_args(ModelFormat):
+            write_model(path, kind, self._whole_model())
         elif kind == "embedding":
-            metadata = model_metadata(source, self.settings.name)
-            metadata["modelspec.architecture"] += "/textual-inversion"
+            metadata = embedding_metadata(self.source, self.settings.name)
             write_embedding(path, self.settings.token or "", under(TOKEN, self._result), metadata)
         else:
-            layout, _, detail = kind.partition("-")
-            lora = lora_files.cast(self.trainable.lora_with(self._result), DTYPES[dtype or "fp32"])
-            if not all(x.isfinite().all() for layer in lora.values() for x in lora_files.tensors_of(layer).values()):
-                raise DreamtuneError(f"The LoRA's weights are too large for {dtype}. Try a lower learning rate.")
-            if detail == "folder":
-                path.mkdir()
-                path /= lora_files.peft.FILE
-            elif detail:
-                lora = {place: layer for place, layer in lora.items() if place[0].startswith(detail)}
-            metadata = lora_metadata(source, self.settings, self.step, self.images) | dict(extra or {})
-            lora_files.write_lora(path, lora, layout, source.family.name, metadata)
+            metadata = lora_metadata(self.source, self.settings, self.step, self.images) | dict(extra or {})
+            write_lora(path, kind, self._lora(dtype or "fp32"), self.source.family.name, metadata)
 
-    def _unaveraged(self, part: str) -> Tensors:
-        return self._on_base(part, under("weights/", self.state))
+    def _lora(self, dtype: str) -> Lora:
+        lora = cast_lora(self.trainable.lora_with(self._result), DTYPES[dtype])
+        if not all(tensor.isfinite().all() for layer in lora.values() for tensor in tensors_of(layer).values()):
+            raise DreamtuneError(f"The LoRA's weights are too large for {dtype}. Try a lower learning rate.")
+        return lora
 
-    def _weights(self, part: str) -> Tensors:
-        return self._on_base(part, self._result)
+    def _whole_model(self) -> WholeModel:
+        average = None
+        if self.settings.ema:
+            unaveraged = partial(self._network_with, under("weights/", self.state))
+            average = MovingAverage(unaveraged, updates=int(self.state["updates"]) + self.earlier_updates)
+        return WholeModel(
+            self.source,
+            partial(self._network_with, self._result),
+            title=self.settings.name,
+            step=self.step,
+            trained_parts=self.source.trained_parts(self.settings),
+            average=average,
+        )
 
-    def _on_base(self, part: str, weights: Tensors) -> Tensors:
+    def _network_with(self, weights: Tensors, part: str) -> Tensors:
+        """All tensors of one network in fp32: those among `weights`, and the base model's for the rest."""
         trained = {name: weight.float() for name, weight in under(f"{part}.", weights).items()}
         return updated(stored_weights(self.source, part, torch.float32), trained)

@@ -7,7 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from dreamtune.formats.lora.layers import KronLayer, Layer, Lora, Place, pair_up
+from dreamtune.formats.lora.layers import KronLayer, Layer, LayerId, Lora, group_into_layers
 from dreamtune.formats.original_names import unet_name
 from dreamtune.models.sources.published import CONFIGS
 from dreamtune.tensors.named import Tensors, prefixed
@@ -18,62 +18,71 @@ WORDS = re.compile(
     r"(down|up|transformer)_blocks|mid_block|to_(q|k|v|out)|proj_(in|out)|time_emb_proj|conv_(shortcut|in|out)"
     r"|(time|add)_embedding|linear_\d|self_attn|(q|k|v|out)_proj|text_projection|[^_]+"
 )
+PARTS = {"unet": "unet", "te": "text_encoder", "te1": "text_encoder", "te2": "text_encoder_2"}
+RESNET_LAYERS = ("conv1", "conv2", "time_emb_proj", "conv_shortcut")
 
 
-def layer_name(place: Place, family: str) -> str:
-    part, path = place
+def layer_name(layer_id: LayerId, family: str) -> str:
+    """What the keys of a layer's tensors begin with, as in lora_unet_mid_block_attentions_0_proj_in."""
+    part, path = layer_id
     if part == "unet":
-        # SDXL's files count blocks as the original code does.
-        name = "unet." + (unet_name(path, CONFIGS["sdxl"]["unet"]) if family == "sdxl" else path)
+        network = "unet"
+        if family == "sdxl":  # its files count blocks as the original code does
+            path = unet_name(path, CONFIGS["sdxl"]["unet"])
     else:
-        number = ("2" if part.endswith("2") else "1") if family == "sdxl" else ""
-        name = f"te{number}." + (path if path == "text_projection" else f"text_model.{path}")
-    return "lora_" + name.replace(".", "_")
+        network = "te"
+        if family == "sdxl":
+            network = "te2" if part == "text_encoder_2" else "te1"
+        if path != "text_projection":
+            path = f"text_model.{path}"
+    return f"lora_{network}_{path.replace('.', '_')}"
 
 
 def to_tensors(lora: Lora, family: str) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for place, layer in lora.items():
-        name = layer_name(place, family)
-        tensors |= prefixed(f"{name}.", _keyed(layer))
+    for layer_id, layer in lora.items():
+        name = layer_name(layer_id, family)
+        tensors |= prefixed(f"{name}.", _by_key_ending(layer))
         tensors[f"{name}.alpha"] = torch.tensor(layer.alpha, dtype=torch.float32)
     return tensors
 
 
-def _keyed(layer: Layer) -> Tensors:
-    """DoRA and LoKr are under the keys of LyCORIS."""
+def _by_key_ending(layer: Layer) -> Tensors:
+    """A layer's tensors, by what their keys end with. For DoRA and LoKr, the endings are those of LyCORIS."""
     if isinstance(layer, KronLayer):
-        inner = {"lokr_w2": layer.down} if layer.up is None else {"lokr_w2_a": layer.up, "lokr_w2_b": layer.down}
-        return {"lokr_w1": layer.outer} | inner
+        if layer.up is None:
+            return {"lokr_w1": layer.outer, "lokr_w2": layer.down}
+        return {"lokr_w1": layer.outer, "lokr_w2_a": layer.up, "lokr_w2_b": layer.down}
     tensors = {"lora_down.weight": layer.down, "lora_up.weight": layer.up}
     if layer.magnitude is not None:
-        tensors["dora_scale"] = layer.magnitude.view(-1, *[1] * (layer.down.ndim - 1))
+        shape = (-1, 1) if layer.down.ndim == 2 else (-1, 1, 1, 1)
+        tensors["dora_scale"] = layer.magnitude.view(shape)
     return tensors
 
 
 def from_tensors(tensors: Tensors) -> Lora:
-    return {_place(name): layer for name, layer in pair_up(tensors, KEY).items()}
+    return {_layer_id(name): layer for name, layer in group_into_layers(tensors, KEY).items()}
 
 
-def _place(name: str) -> Place:
+def _layer_id(name: str) -> LayerId:
+    """The way back from `layer_name`, for a name without its "lora_"."""
     network, _, rest = name.partition("_")
-    for original, path in _original_blocks().items():
-        if f"{rest}_".startswith(original):
-            rest = path + rest[len(original) - 1 :]
+    for original, renamed in _original_blocks().items():
+        if rest == original or rest.startswith(f"{original}_"):
+            rest = renamed + rest.removeprefix(original)
             break
-    path = ".".join(word[0] for word in WORDS.finditer(rest.removeprefix("text_model_")))
-    return {"unet": "unet", "te2": "text_encoder_2"}.get(network, "text_encoder"), path
+    words = WORDS.finditer(rest.removeprefix("text_model_"))
+    return PARTS[network], ".".join(word[0] for word in words)
 
 
 @cache
 def _original_blocks() -> dict[str, str]:
-    """The way back from the original names, made by going forwards from every block that SDXL could have."""
-    convolutions = ("conv1", "conv2", "time_emb_proj", "conv_shortcut")
-    blocks = ["mid_block.attentions.0"] + [f"mid_block.resnets.{i}.{layer}" for i in (0, 1) for layer in convolutions]
-    for side, level in product(("down", "up"), range(4)):
-        blocks.insert(0, f"{side}_blocks.{min(level, 1)}.{side}samplers.0.conv")
-        for index in range(2 if side == "down" else 3):
-            blocks += [f"{side}_blocks.{level}.attentions.{index}"]
-            blocks += [f"{side}_blocks.{level}.resnets.{index}.{layer}" for layer in convolutions]
-    names = {layer_name(("unet", path), "sdxl").removeprefix("lora_unet_"): path for path in blocks}
-    return {f"{name}_": path.replace(".", "_") for name, path in names.items()}
+    """diffusers' name for each block that SDXL could have, by its original name. Both have underscores for dots."""
+    paths = ["mid_block.attentions.0"]
+    paths += [f"mid_block.resnets.{index}.{layer}" for index, layer in product((0, 1), RESNET_LAYERS)]
+    for side, blocks_per_level in {"down": 2, "up": 3}.items():
+        paths += [f"{side}_blocks.{level}.{side}samplers.0.conv" for level in (0, 1)]
+        for level, index in product(range(4), range(blocks_per_level)):
+            paths.append(f"{side}_blocks.{level}.attentions.{index}")
+            paths += [f"{side}_blocks.{level}.resnets.{index}.{layer}" for layer in RESNET_LAYERS]
+    return {layer_name(("unet", path), "sdxl").removeprefix("lora_unet_"): path.replace(".", "_") for path in paths}

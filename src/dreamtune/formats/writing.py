@@ -1,0 +1,103 @@
+"""Which format a name implies, and which writer serves each format. Training and `convert` both write through this."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dreamtune.formats.lora import cloneofsimo, kohya, peft
+from dreamtune.formats.lora.layers import Lora
+from dreamtune.formats.metadata import model_metadata
+from dreamtune.formats.names import DIFFUSERS_LORA_FILE, Format, is_file_name, text_encoder_half
+from dreamtune.formats.pipeline import write_network, write_pipeline
+from dreamtune.formats.single_file import MovingAverage, write_single_file
+from dreamtune.models.source import Source
+from dreamtune.tensors.named import Tensors, save_pickle, save_tensors
+from dreamtune.tensors.weight_files import WeightFile
+
+
+@dataclass(frozen=True)
+class WholeModel:
+    """A model to write. Each network's tensors are asked for in turn, as all together may not fit in RAM."""
+
+    source: Source
+    weights: Callable[[str], Tensors]  # of a network, by its name; the moving average, if there is one
+    title: str = ""
+    step: int = 0
+    metadata: Mapping[str, str] = field(default_factory=dict)  # more entries for a single file's header
+    trained_parts: tuple[str, ...] = ()
+    average: MovingAverage | None = None
+
+
+def model_format(target: Path) -> Format:
+    return "single-file" if is_file_name(target) else "pipeline"
+
+
+def write_model(path: Path, kind: Format, model: WholeModel) -> None:
+    if kind == "pipeline":
+        write_pipeline(path, model.source, model.weights)
+    elif kind == "networks":
+        _write_trained_networks(path, model)
+    else:
+        metadata = model_metadata(model.source, model.title) | dict(model.metadata)
+        write_single_file(path, model.source, model.weights, metadata, step=model.step, average=model.average)
+
+
+def _write_trained_networks(folder: Path, model: WholeModel) -> None:
+    """A folder for each, and one for its moving average, as in a checkpoint of diffusers' scripts."""
+    for part in model.trained_parts:
+        if model.average:
+            write_network(folder / part, model.source, part, model.average.unaveraged(part))
+            write_network(folder / f"{part}_ema", model.source, part, model.weights(part))
+        else:
+            write_network(folder / part, model.source, part, model.weights(part))
+
+
+def lora_formats(target: Path, lora: Lora, layout: Format | None) -> dict[Path, Format]:
+    """The files that a LoRA needs under this name, each with its format. Without `layout`, the name decides."""
+    file = target if is_file_name(target) else target / DIFFUSERS_LORA_FILE
+    layout = layout or _usual_layout(file)
+    if layout == "cloneofsimo" and WeightFile(file).pickled:
+        # This also refuses a LoRA that does not fit, before the first of two files is written.
+        networks = cloneofsimo.to_lists(lora)
+        if len(networks) > 1:
+            return {file: "cloneofsimo-unet", text_encoder_half(file): "cloneofsimo-text"}
+    return {file: layout}
+
+
+def _usual_layout(file: Path) -> Format:
+    if file.name == DIFFUSERS_LORA_FILE:
+        return "diffusers"
+    return "cloneofsimo" if file.suffix.casefold() == ".pt" else "kohya"
+
+
+def write_lora(path: Path, kind: Format, lora: Lora, family: str, metadata: Mapping[str, str]) -> None:
+    """A pickle has no header, and so gets no metadata. One of cloneofsimo's holds a single network."""
+    if kind == "diffusers-folder":
+        path.mkdir()
+        write_lora(path / DIFFUSERS_LORA_FILE, "diffusers", lora, family, metadata)
+        return
+    if kind == "cloneofsimo-unet":
+        lora = _layers_of("unet", lora)
+    elif kind == "cloneofsimo-text":
+        lora = _layers_of("text_encoder", lora)
+
+    pickled = WeightFile(path).pickled
+    layout_metadata: dict[str, str] = {}
+    if kind == "kohya":
+        tensors = kohya.to_tensors(lora, family)
+    elif kind == "diffusers":
+        tensors, layout_metadata = peft.to_tensors(lora)
+    elif pickled:
+        (tensor_list,) = cloneofsimo.to_lists(lora).values()
+        save_pickle(tensor_list, path)
+        return
+    else:
+        tensors, layout_metadata = cloneofsimo.to_tensors(lora)
+    if pickled:
+        save_pickle(tensors, path)
+    else:
+        save_tensors(tensors, path, {**metadata, **layout_metadata})
+
+
+def _layers_of(prefix: str, lora: Lora) -> Lora:
+    return {(part, path): layer for (part, path), layer in lora.items() if part.startswith(prefix)}
