@@ -10,7 +10,7 @@ from dreamtune.models.sources.loading import stored_weights, updated
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.selection import Selected
 from dreamtune.tensors.named import Tensors
-from dreamtune.training.checkpoints import trained_weights
+from dreamtune.training.state_file import trained_weights
 
 
 def merged_model(
