@@ -227,7 +227,9 @@ def test_dropout_masks_the_inner_values_at_its_rates_also_when_recomputing(train
     options = {"model": tiny(), "dropout": 0.2, "rank_dropout": 0.25, "module_dropout": 0.5, "only_layers": "to_out"}
     ours = trainer(gradient_checkpointing=True, steps=60, **options)
     disturb(weights := ours.step.weights)
-    kept = torch.cat([ours.batcher.batches(step)[0]["kept.unet"] for step in range(60)]).unflatten(2, (-1, 4)) > 0
+    kept = (
+        torch.cat([ours.batcher.batches(step)[0]["dropout_mask.unet"] for step in range(60)]).unflatten(2, (-1, 4)) > 0
+    )
     assert kept.any(dim=(1, 3)).float().mean() == pytest.approx(0.5, abs=0.03)
     assert kept.any(dim=1).float().mean() == pytest.approx(0.5 * 0.75, abs=0.03)
     assert kept.float().mean() == pytest.approx(0.5 * 0.75 * 0.8, abs=0.02)
@@ -236,7 +238,7 @@ def test_dropout_masks_the_inner_values_at_its_rates_also_when_recomputing(train
     pipeline = stock_pipeline(tiny())
     expected = with_peft(pipeline, weights, lambda paths: LoraConfig(r=4, lora_alpha=4, target_modules=paths))
     downs = [name for name in weights if name.endswith("down")]
-    for name, factors in zip(downs, batch["kept.unet"].split(4, dim=-1), strict=True):
+    for name, factors in zip(downs, batch["dropout_mask.unet"].split(4, dim=-1), strict=True):
         assert set(factors.unique().tolist()) <= {0, np.float32(1) / np.float32(0.6)}
         pipeline.unet.get_submodule(name[5:-5]).lora_A.default.register_forward_hook(
             lambda _, __, inner, factors=factors: inner * factors[:, torch.arange(inner.shape[1]) % 31]

@@ -1,7 +1,6 @@
 """Stock diffusers loads what a run writes, and then predicts and draws what dreamtune does."""
 
 import json
-import re
 import shutil
 
 import pytest
@@ -15,7 +14,6 @@ from safetensors.torch import load_file
 
 import dreamtune
 from benchmarks import standins
-from dreamtune.adapters.fresh import PATTERNS
 from dreamtune.formats.lora.kohya import layer_name
 from dreamtune.models.sources.locate import locate
 from dreamtune.tensors.named import TYPE_NAMES, save_tensors
@@ -111,7 +109,7 @@ def test_full_size_layers_have_kohyas_names(tiny, kind, counts, examples):
         names |= {
             layer_name((part, path.removeprefix("text_model.")), source.family.name)
             for path in paths
-            if re.search(f"({PATTERNS['transformer']})$", path)
+            if source.family.in_layer_set("transformer", path)
         }
     assert {part: sum(name.startswith(f"lora_{part}_") for name in names) for part in counts} == counts
     assert set(examples) <= names

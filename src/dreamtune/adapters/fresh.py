@@ -3,11 +3,11 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from dreamtune.adapters.base_layer import dense_weight, weight_spec
 from dreamtune.errors import DreamtuneError
 from dreamtune.formats.lora.layers import KronLayer, Layer, LayerId, Lora, LoraLayer
 from dreamtune.models.model import Model
@@ -15,44 +15,27 @@ from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import TEXT_MODEL, skeleton
 from dreamtune.settings import Layers, Resolved
 
-TEXT_ATTENTION = r"|self_attn\.([qkv]|out)_proj"
-ATTENTION = r"attn\d\.(to_[qkv]|to_out\.0)" + TEXT_ATTENTION
-GEGLU = r"|ff\.net\.0\.proj"
-TRANSFORMER = ATTENTION + GEGLU + r"|ff\.net\.2|attentions\.\d+\.proj_(in|out)|mlp\.fc\d"
-PATTERNS: dict[Layers, str] = {
-    "cross-attention": r"attn2\.(to_[qkv]|to_out\.0)" + TEXT_ATTENTION,
-    "attention": ATTENTION,
-    "attention-geglu": ATTENTION + GEGLU,
-    "transformer": TRANSFORMER,
-    "all": TRANSFORMER + r"|resnets\.\d+\.(conv\d|conv_shortcut|time_emb_proj)|samplers\.0\.conv",
-}
-
 
 def fresh_lora(model: Model, settings: Resolved) -> Lora:
-    """It changes nothing yet."""
+    """A new adapter for the layers that the settings choose. Its product is zero, so the model computes as before."""
     generator = torch.Generator().manual_seed(settings.seed)
-    parts = model.source.trained_parts(settings)
-    layers = [layer for part in parts for layer in _candidates(part, model.network(part), settings.layers)]
-    return {place: _fresh(module.weight, settings, generator) for place, module in layers if _chosen(place, settings)}
-
-
-def holds(layers: Layers, path: str) -> bool:
-    """Whether the layer at this path of a network is in the set."""
-    return bool(re.search(f"({PATTERNS[layers]})$", path))
+    lora = {}
+    for part in model.source.trained_parts(settings):
+        for layer_id, base in _layers_in_set(model.source, part, model.network(part), settings.layers):
+            if _is_chosen(layer_id, settings):
+                lora[layer_id] = _fresh_layer(base, settings, generator)
+    return lora
 
 
 def check_patterns(source: Source, settings: Resolved) -> None:
     """Refuses a pattern that matches nothing, and patterns that leave a trained network no layer."""
-    trained = _places(source, source.trained_parts(settings), settings.layers)
+    trained = _layer_ids(source, source.trained_parts(settings), settings.layers)
     # Skipping the text encoder's layers may be the very reason that it is not trained.
-    skippable = trained + _places(source, source.text_encoders, settings.layers)
-    for patterns, places in ((settings.only_layers, trained), (settings.skip_layers, skippable)):
-        for pattern in patterns:
-            if not any(_matches(place, [pattern]) for place in places):
-                example = ".".join(min(trained))
-                raise DreamtuneError(
-                    f"None of the {settings.layers} layers matches {pattern!r}. One is named {example}."
-                )
+    skippable = trained + _layer_ids(source, source.text_encoders, settings.layers)
+    idle = _matching_nothing(settings.only_layers, trained) + _matching_nothing(settings.skip_layers, skippable)
+    if idle:
+        example = ".".join(min(trained))
+        raise DreamtuneError(f"None of the {settings.layers} layers matches {idle[0]!r}. One is named {example}.")
     if bare := bare_parts(source, settings):
         raise DreamtuneError(f"--only-layers and --skip-layers leave nothing of the {min(bare)} to train.")
 
@@ -60,51 +43,78 @@ def check_patterns(source: Source, settings: Resolved) -> None:
 def bare_parts(source: Source, settings: Resolved) -> set[str]:
     """The trained networks of which --only-layers and --skip-layers leave nothing."""
     parts = source.trained_parts(settings)
-    return set(parts) - {place[0] for place in _places(source, parts, settings.layers) if _chosen(place, settings)}
+    chosen = [layer_id for layer_id in _layer_ids(source, parts, settings.layers) if _is_chosen(layer_id, settings)]
+    return set(parts) - {part for part, _ in chosen}
 
 
-def _places(source: Source, parts: Sequence[str], layers: Layers) -> list[LayerId]:
-    """Found without loading a weight."""
-    return [place for part in parts for place, _ in _candidates(part, skeleton(part, source.config(part)), layers)]
+def _layer_ids(source: Source, parts: Sequence[str], layer_set: Layers) -> list[LayerId]:
+    """These networks' layers that are in the set, found without loading a weight."""
+    return [
+        layer_id
+        for part in parts
+        for layer_id, _ in _layers_in_set(source, part, skeleton(part, source.config(part)), layer_set)
+    ]
 
 
-def _candidates(part: str, network: Any, layers: Layers) -> Iterator[tuple[LayerId, Any]]:
+def _layers_in_set(
+    source: Source, part: str, network: nn.Module, layer_set: Layers
+) -> Iterator[tuple[LayerId, nn.Module]]:
     for path, module in network.named_modules():
-        if holds(layers, path):
+        if source.family.in_layer_set(layer_set, path):
             yield (part, path.removeprefix(TEXT_MODEL)), module
 
 
-def _chosen(place: LayerId, settings: Resolved) -> bool:
-    return _matches(place, settings.only_layers or [""]) and not _matches(place, settings.skip_layers)
+def _is_chosen(layer_id: LayerId, settings: Resolved) -> bool:
+    if any(_matches(pattern, layer_id) for pattern in settings.skip_layers):
+        return False
+    return not settings.only_layers or any(_matches(pattern, layer_id) for pattern in settings.only_layers)
 
 
-def _matches(place: LayerId, patterns: Sequence[str]) -> bool:
-    return any(re.search(pattern, ".".join(place)) for pattern in patterns)
+def _matching_nothing(patterns: Sequence[str], layer_ids: Sequence[LayerId]) -> list[str]:
+    return [pattern for pattern in patterns if not any(_matches(pattern, layer_id) for layer_id in layer_ids)]
 
 
-def _fresh(weight: Tensor, settings: Resolved, generator: torch.Generator) -> Layer:
-    def uniform(rows: int, columns: int) -> Tensor:
-        return (2 * torch.rand(rows, columns, generator=generator) - 1) / math.sqrt(columns)
+def _matches(pattern: str, layer_id: LayerId) -> bool:
+    return bool(re.search(pattern, ".".join(layer_id)))
 
-    rank, alpha = settings.rank or 1, settings.alpha or 1.0
-    (outputs, inputs), kernel = weight.shape[:2], math.prod(weight.shape[2:])
-    if kernel > 1:
-        rank, alpha = (own := settings.conv_rank or rank), settings.conv_alpha or alpha * own / rank
+
+def _fresh_layer(base: nn.Module, settings: Resolved, generator: torch.Generator) -> Layer:
+    outputs, inputs, *kernel = weight_spec(base).shape
+    kernel_area = math.prod(kernel)
+    rank = settings.rank or 1
+    alpha = settings.alpha or 1.0
+    if kernel_area > 1:
+        conv_rank = settings.conv_rank or rank
+        alpha = settings.conv_alpha or alpha * conv_rank / rank
+        rank = conv_rank
+
     if settings.method == "lokr":  # as LyCORIS starts it
-        (rows, outputs), (columns, inputs) = (_factors(side, settings.lokr_factor) for side in (outputs, inputs))
-        if rank >= max(outputs, inputs) / 2:
-            return KronLayer(uniform(rows, columns), torch.zeros(outputs, inputs * kernel), None, alpha)
-        return KronLayer(uniform(rows, columns), torch.zeros(rank, inputs * kernel), uniform(outputs, rank), alpha)
+        output_groups, inner_outputs = _factors(outputs, settings.lokr_factor)
+        input_groups, inner_inputs = _factors(inputs, settings.lokr_factor)
+        outer = _uniform(output_groups, input_groups, generator)
+        if rank >= max(inner_outputs, inner_inputs) / 2:  # two factors would be no smaller than the inner matrix
+            return KronLayer(outer, torch.zeros(inner_outputs, inner_inputs * kernel_area), None, alpha)
+        up = _uniform(inner_outputs, rank, generator)
+        return KronLayer(outer, torch.zeros(rank, inner_inputs * kernel_area), up, alpha)
+
     if settings.lora_init == "normal":
-        down = torch.randn(rank, inputs * kernel, generator=generator) / rank
+        down = torch.randn(rank, inputs * kernel_area, generator=generator) / rank
     else:
-        down = uniform(rank, inputs * kernel)
-    magnitude = weight.flatten(1).float().norm(dim=1).cpu() if settings.method == "dora" else None
+        down = _uniform(rank, inputs * kernel_area, generator)
+    magnitude = dense_weight(base).float().norm(dim=1).cpu() if settings.method == "dora" else None
     return LoraLayer(down, torch.zeros(outputs, rank), alpha, magnitude)
 
 
-def _factors(side: int, most: int | None) -> tuple[int, int]:
-    """The outer and the inner side, the smaller first."""
-    limit = most if most and side % most == 0 else min(most or side, math.isqrt(side))
-    factor = max(number for number in range(1, limit + 1) if side % number == 0)
-    return min(factor, side // factor), max(factor, side // factor)
+def _uniform(rows: int, columns: int, generator: torch.Generator) -> Tensor:
+    """A matrix with the range of values that torch starts a linear layer with."""
+    return (2 * torch.rand(rows, columns, generator=generator) - 1) / math.sqrt(columns)
+
+
+def _factors(size: int, lokr_factor: int | None) -> tuple[int, int]:
+    """Two numbers whose product is `size`, the smaller first. One is `lokr_factor` if that divides `size`."""
+    if lokr_factor and size % lokr_factor == 0:
+        factor = lokr_factor
+    else:
+        limit = min(lokr_factor or size, math.isqrt(size))
+        factor = max(number for number in range(1, limit + 1) if size % number == 0)
+    return min(factor, size // factor), max(factor, size // factor)

@@ -3,134 +3,172 @@
 With peft's layers, the casts and the small products around them are half of a step's operations.
 """
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dreamtune.adapters.modules import Adapted, Decomposed, Kronecker
+from dreamtune.adapters.attaching import attach
+from dreamtune.adapters.base_layer import weight_spec
+from dreamtune.adapters.modules import Adapted, Decomposed
 from dreamtune.formats.lora.layers import KronLayer, Layer, tensors_of, with_tensors
+from dreamtune.models.family import Family
 
-Run = list[tuple[str, str]]  # tensors that lie end to end and are used as one: each a layer's path and a role
+Segment = dict[str, Tensor]  # tensors that lie end to end in the buffer and are used as one, by "path.role"
 
-# Projections of one input, which become one wider product.
-JOINS = {r"attn1$": ("to_qkv", ("to_q", "to_k", "to_v")), r"attn2$": ("to_kv", ("to_k", "to_v"))}
+
+class UpShape(NamedTuple):
+    """Modules that agree in this have their `up`s side by side, so that one operation serves them all."""
+
+    joined: int  # how many layers the module stands for
+    outputs: int  # of each of them
+    rank: int
 
 
 class Pack:
-    """The buffer holds each LoRA module's `down`, the `up`s of each kind of module, LoKrs, and DoRAs' magnitudes."""
+    """One network's adapter. The flat `buffer` is made of these segments, in this order:
 
-    def __init__(self, network: Any, layers: Mapping[str, Layer], *, trainable: bool, offload: bool = False) -> None:
-        """Puts the layers into the network. `weights` and `layers` are views of the buffer.
+    1. for each LoRA or DoRA module, its `down`, of shape (joined x rank, inputs x kernel);
+    2. for each `UpShape`, the `up`s of all its modules, of shape (modules, joined, outputs, rank);
+    3. for each LoKr module, each of its two or three matrices;
+    4. for each DoRA module, its magnitudes, of shape (joined x outputs,).
+
+    `weights`, by "path.role", and `layers`, by path, are views of the buffer.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        layers: Mapping[str, Layer],
+        family: Family,
+        *,
+        trainable: bool,
+        offload: bool = False,
+    ) -> None:
+        """Attaches the layers to the network.
 
         With `offload`, the buffer lies in system memory, and only its cast copy goes to the device.
         """
-        layers = {path: _shaped(layer, network.get_submodule(path).weight.shape) for path, layer in layers.items()}
-        members = {
-            _adapt(network, target, paths, layers[paths[0]]): paths for target, paths in _groups(network, layers)
-        }
-        self._krons = {module: layers[paths[0]] for module, paths in members.items() if isinstance(module, Kronecker)}
-        # A kind is a number of joined layers, their width and their rank.
-        self._kinds: dict[tuple[int, int, int], list[Adapted]] = defaultdict(list)
-        for module, (path, *joined) in members.items():
-            if module not in self._krons:
-                self._kinds[1 + len(joined), layers[path].shape[0], layers[path].rank].append(module)
-        self._loras = [module for kind in self._kinds.values() for module in kind]
+        layers = {path: _fitted(layer, network.get_submodule(path)) for path, layer in layers.items()}
+        paths = attach(network, layers, family)
+
+        self._by_up_shape: dict[UpShape, list[Adapted]] = defaultdict(list)
+        self._kron_shapes: dict[Adapted, list[torch.Size]] = {}
+        for module, module_paths in paths.items():
+            layer = layers[module_paths[0]]
+            if isinstance(layer, KronLayer):
+                self._kron_shapes[module] = [tensor.shape for tensor in tensors_of(layer).values()]
+            else:
+                self._by_up_shape[UpShape(len(module_paths), layer.shape[0], layer.rank)].append(module)
+        self._loras = [module for modules in self._by_up_shape.values() for module in modules]  # DoRAs too
         self._doras = [module for module in self._loras if isinstance(module, Decomposed)]
-        self.ranks = [[layers[path].rank for path in members[module]] for module in (*self._loras, *self._krons)]
+        self._modules = [*self._loras, *self._kron_shapes]
+        # The rank of each layer, and their sum for each module, in the order of a dropout mask's columns.
+        self.ranks = [layers[path].rank for module in self._modules for path in paths[module]]
+        self._mask_widths = [sum(layers[path].rank for path in paths[module]) for module in self._modules]
 
-        def run(role: str, *modules: Adapted) -> Run:
-            return [(path, role) for module in modules for path in members[module]]
-
-        runs = [run("down", module) for module in self._loras] + [run("up", *kind) for kind in self._kinds.values()]
-        runs += [run(role, module) for module, layer in self._krons.items() for role in tensors_of(layer)]
-        runs += [run("magnitude", module) for module in self._doras]
-        self._like = next(iter(members)).weight
-        self._diagonals = {count: torch.eye(count).to(self._like)[:, None, :, None] for count, *_ in self._kinds}
-        self._fill(runs, layers, torch.device("cpu") if offload else self._like.device, trainable=trainable)
-
-    def _fill(self, runs: Sequence[Run], layers: Mapping[str, Layer], device: torch.device, *, trainable: bool) -> None:
-        values = {key: tensors_of(layers[key[0]])[key[1]] for run in runs for key in run}
-        self._sizes = [sum(values[key].numel() for key in run) for run in runs]
-        dtype = torch.float32 if trainable or self._doras else self._like.dtype
-        self.buffer = torch.cat([value.flatten().float().cpu() for value in values.values()]).to(device, dtype)
-        self.buffer.requires_grad_(trainable).grad = torch.zeros_like(self.buffer) if trainable else None
-        self.weights: dict[str, nn.Parameter] = {}
-        start = 0
-        for (path, role), value in values.items():
-            span, start = slice(start, start + value.numel()), start + value.numel()
-            self.weights[f"{path}.{role}"] = weight = nn.Parameter(self.buffer.detach()[span].view(value.shape))
-            weight.grad = None if self.buffer.grad is None else self.buffer.grad[span].view(value.shape)
+        base = weight_spec(self._modules[0].base)
+        self._identities = {
+            shape.joined: torch.eye(shape.joined).to(base.device, base.dtype)[:, None, :, None]
+            for shape in self._by_up_shape
+        }
+        segments = self._segments(layers, paths)
+        self._sizes = [sum(tensor.numel() for tensor in segment.values()) for segment in segments]
+        self.buffer, self.weights = _packed(
+            {name: tensor for segment in segments for name, tensor in segment.items()},
+            torch.device("cpu") if offload else base.device,
+            torch.float32 if trainable or self._doras else base.dtype,
+            trainable=trainable,
+        )
         self.layers = {
             path: with_tensors(layer, {role: self.weights[f"{path}.{role}"].detach() for role in tensors_of(layer)})
             for path, layer in layers.items()
         }
 
-    def cast(self, kept: Tensor | None = None) -> None:
-        """To be called before each pass through the network, with dropout's factors if it has any."""
+    def _segments(self, layers: Mapping[str, Layer], paths: Mapping[Adapted, Sequence[str]]) -> list[Segment]:
+        """The layers' tensors, laid out as the class's docstring says. `cast` takes them in the same order."""
+
+        def segment(role: str, modules: Sequence[Adapted]) -> Segment:
+            return {f"{path}.{role}": tensors_of(layers[path])[role] for module in modules for path in paths[module]}
+
+        segments = [segment("down", [module]) for module in self._loras]
+        segments += [segment("up", modules) for modules in self._by_up_shape.values()]
+        for module in self._kron_shapes:
+            (path,) = paths[module]
+            segments += [segment(role, [module]) for role in tensors_of(layers[path])]
+        segments += [segment("magnitude", [module]) for module in self._doras]
+        return segments
+
+    def cast(self, dropout_mask: Tensor | None = None) -> None:
+        """Gives every module its matrices, in the network's type and on its device. Call it before each pass.
+
+        `dropout_mask` has the shape (batch, period, sum of `ranks`).
+        """
         # The last pass's views go first. They keep its autograd node alive, and with it the stream it ran on.
-        for module in (*self._loras, *self._krons):
-            module.matrices, module.kept = (), None
-        pieces = iter(self.buffer.to(self._like).split(self._sizes))
-        downs, ups = [next(pieces) for _ in self._loras], list[Tensor]()
-        for count, width, rank in self._kinds:
-            blocks = next(pieces).view(-1, count, width, 1, rank)
-            # Along a diagonal, so that each of the joined layers sees only its own `down`.
-            blocks = blocks * self._diagonals[count] if count > 1 else blocks
-            ups += blocks.view(-1, count * width, count * rank).unbind()
+        for module in self._modules:
+            module.matrices = ()
+            module.dropout_mask = None
+
+        base = weight_spec(self._modules[0].base)
+        segments = iter(self.buffer.to(base.device, base.dtype).split(self._sizes))
+        downs = [next(segments) for _ in self._loras]
+        ups = [up for shape in self._by_up_shape for up in self._ups(next(segments), shape)]
         for module, down, up in zip(self._loras, downs, ups, strict=True):
-            module.matrices = down, up
-        for module, layer in self._krons.items():
-            module.matrices = tuple(next(pieces).view(tensor.shape) for tensor in tensors_of(layer).values())
+            module.matrices = (down, up)
+        for module, shapes in self._kron_shapes.items():
+            module.matrices = tuple(next(segments).view(shape) for shape in shapes)
+
         if self._doras:
-            sizes = self._sizes[-len(self._doras) :]
-            magnitudes = self.buffer[-sum(sizes) :].to(self._like.device).split(sizes)
-            for module, magnitude in zip(self._doras, magnitudes, strict=True):
+            for module, magnitude in zip(self._doras, self._magnitudes(base.device), strict=True):
                 module.matrices += (magnitude,)
-        if kept is not None:
-            factors = kept.to(self._like.dtype).split([sum(ranks) for ranks in self.ranks], dim=-1)
-            for module, own in zip((*self._loras, *self._krons), factors, strict=True):
-                module.kept = own
+        if dropout_mask is not None:
+            masks = dropout_mask.to(base.dtype).split(self._mask_widths, dim=-1)
+            for module, mask in zip(self._modules, masks, strict=True):
+                module.dropout_mask = mask
+
+    def _ups(self, segment: Tensor, shape: UpShape) -> Sequence[Tensor]:
+        """For each module of this shape, a matrix of shape (joined x outputs, joined x rank).
+
+        The joined layers' `up`s lie along its diagonal, so that each sees only what its own `down` gives.
+        """
+        blocks = segment.view(-1, shape.joined, shape.outputs, 1, shape.rank)
+        if shape.joined > 1:
+            blocks = blocks * self._identities[shape.joined]  # (modules, joined, outputs, joined, rank)
+        return blocks.view(-1, shape.joined * shape.outputs, shape.joined * shape.rank).unbind()
+
+    def _magnitudes(self, device: torch.device) -> Sequence[Tensor]:
+        """Each DoRA module's magnitudes. They come from the buffer itself, as they must stay in fp32."""
+        sizes = self._sizes[-len(self._doras) :]
+        return self.buffer[-sum(sizes) :].to(device).split(sizes)
 
 
-def _shaped(layer: Layer, weight: torch.Size) -> Layer:
-    """Files differ on whether a 1x1 convolution's matrices have a kernel."""
-    outputs, inputs, *kernel = weight
+def _packed(
+    tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype, *, trainable: bool
+) -> tuple[Tensor, dict[str, nn.Parameter]]:
+    """A flat buffer that holds the tensors end to end, and a view of it for each. Gradients are laid out likewise."""
+    buffer = torch.cat([tensor.flatten().float().cpu() for tensor in tensors.values()]).to(device, dtype)
+    if trainable:
+        buffer.requires_grad_()
+        buffer.grad = torch.zeros_like(buffer)
+    views = {}
+    start = 0
+    for name, tensor in tensors.items():
+        end = start + tensor.numel()
+        views[name] = nn.Parameter(buffer.detach()[start:end].view(tensor.shape))
+        if buffer.grad is not None:
+            views[name].grad = buffer.grad[start:end].view(tensor.shape)
+        start = end
+    return buffer, views
+
+
+def _fitted(layer: Layer, base: nn.Module) -> Layer:
+    """The layer with the shapes that suit its base. Files differ on whether a 1x1 convolution's have a kernel."""
+    outputs, inputs, *kernel = weight_spec(base).shape
     if isinstance(layer, KronLayer):
-        whole = layer.down.reshape(layer.rank, inputs // layer.outer.shape[1], *kernel)
-        return with_tensors(layer, {"down": whole if layer.up is None else whole.flatten(1)})
-    up = layer.up.reshape(outputs, -1, *[1] * len(kernel))
-    return with_tensors(layer, {"down": layer.down.reshape(-1, inputs, *kernel), "up": up})
-
-
-def _groups(network: nn.Module, layers: Mapping[str, Layer]) -> Iterator[tuple[str, list[str]]]:
-    """The path at which each adapted module goes, and the layers that it stands for."""
-    left = dict(layers)
-    for parent in [path for path, _ in network.named_modules()]:
-        for pattern, (name, children) in JOINS.items():
-            paths = [f"{parent}.{child}" for child in children]
-            if re.search(pattern, parent) and all(
-                path in left and _module(left[path]) is not Kronecker for path in paths
-            ):
-                kinds = {(_module(left[path]), left[path].shape, left[path].rank, left[path].alpha) for path in paths}
-                if len(kinds) == 1 and network.get_submodule(paths[0]).bias is None:
-                    yield f"{parent}.{name}", paths
-                    left = {path: layer for path, layer in left.items() if path not in paths}
-    yield from ((path, [path]) for path in left)
-
-
-def _module(layer: Layer) -> type[Adapted]:
-    return Kronecker if isinstance(layer, KronLayer) else Adapted if layer.magnitude is None else Decomposed
-
-
-def _adapt(network: nn.Module, target: str, paths: list[str], layer: Layer) -> Adapted:
-    bases, (parent, _, name) = [network.get_submodule(path) for path in paths], target.rpartition(".")
-    spatial = isinstance(bases[0], nn.Conv2d) and name not in ("proj_in", "proj_out")  # those are given tokens
-    module, owner = _module(layer)(bases, layer.scale, spatial=spatial), network.get_submodule(parent)
-    for path in set(paths) - {target}:
-        delattr(owner, path.rpartition(".")[2])
-    setattr(owner, name, module)
-    return module
+        down = layer.down.reshape(layer.rank, inputs // layer.outer.shape[1], *kernel)
+        return with_tensors(layer, {"down": down if layer.up is None else down.flatten(1)})
+    down = layer.down.reshape(-1, inputs, *kernel)
+    up = layer.up.reshape(outputs, -1, 1, 1) if kernel else layer.up.reshape(outputs, -1)
+    return with_tensors(layer, {"down": down, "up": up})

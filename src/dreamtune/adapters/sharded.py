@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from dreamtune.models.model import Model
 
 
-def shard(model: Model, parts: Sequence[str], used: Callable[[str], bool]) -> dict[str, Any]:
+def shard(model: Model, parts: Sequence[str], is_used: Callable[[str], bool]) -> dict[str, Any]:
     """Returns the sharded weights that learn. Slices are fp32, and are gathered in the precision of arithmetic."""
     runtime = model.runtime
     mesh = DeviceMesh.from_group(runtime.world.group(runtime.device), runtime.device.type)
@@ -20,16 +20,16 @@ def shard(model: Model, parts: Sequence[str], used: Callable[[str], bool]) -> di
     for part in parts:
         network = model.load_exact(part)
         for name, weight in network.named_parameters(part):
-            weight.requires_grad_(used(name))
+            weight.requires_grad_(is_used(name))
         for block in model.blocks(part):
             fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
         weights |= {name: weight for name, weight in network.named_parameters(part) if weight.requires_grad}
     return weights
 
 
-def own_slice(weight: Any) -> nn.Parameter:
-    """A plain view, with its gradient, for the optimizer. FSDP adds to a gradient that is already there."""
-    weight.grad = torch.zeros_like(weight)
+def local_slice(weight: Any) -> nn.Parameter:
+    """This process's slice of a sharded weight and of its gradient, as a plain parameter for the optimizer."""
+    weight.grad = torch.zeros_like(weight)  # FSDP adds to a gradient that is already there
     with torch.no_grad():
         plain = nn.Parameter(weight.to_local().detach())
         plain.grad = weight.grad.to_local()

@@ -23,7 +23,7 @@ from dreamtune.run.finding import folder_for
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.layout import Layout
 from dreamtune.run.plan import Plan
-from dreamtune.run.starting import read_start, review_start, settings_from_start
+from dreamtune.run.starting import read_start, review_start, settings_from_start, starting_files
 from dreamtune.settings import Concept, Resolved, Settings
 from dreamtune.settings.engines import ENGINES
 from dreamtune.settings.presets import PLAIN
@@ -46,7 +46,8 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, world:
     concepts = tuple(table | _absolute_paths(table) for table in given.concepts)
     given = replace(given, **_absolute_paths(vars(given)), concepts=concepts)
     run = folder_for(given)
-    given = replace(given, output=run.path)
+    start_from = starting_files(given, run, world, reporter, with_halves=layout is None)
+    given = replace(given, output=run.path, start_from=start_from)
     check_inputs_are_safe(given, layout)
     datasets = [read_dataset(concept, given.seed, reporter) for concept in given.each_concept()]
     _review_data(datasets, given, reporter)
@@ -58,7 +59,7 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, world:
     start = read_start(source, given, reporter)
 
     def settle(base: Source, settings: Settings) -> Plan:
-        settings = replace(settings, **settings_from_start(start, settings))
+        settings = replace(settings, **settings_from_start(start, base, settings))
         plan = _settle(settings, base, datasets, runtime, layout)
         if settings.train_text_encoder is None and _patterns_leave_out_text(base, plan.settings):
             plan = _settle(replace(settings, train_text_encoder=False), base, datasets, runtime, layout)

@@ -1,13 +1,14 @@
-"""What `sample` and `convert` are pointed at."""
+"""Finds the model and the trained weights that a path on the command line stands for."""
 
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
-from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, embedding_beside, lora_files
+from dreamtune.formats.names import DIFFUSERS_LORA_FILE, EMBEDDING_FILE, LORA_FILE, embedding_beside, lora_files
 from dreamtune.models.source import INDEX, Source
 from dreamtune.models.sources.locate import locate
 from dreamtune.models.sources.matching import matching
@@ -38,49 +39,63 @@ class Selected:
 
     @property
     def notes(self) -> list[str]:
-        """What the user should be told of it."""
-        own = [self.weights.note] if self.weights and self.weights.note else []
-        return [*own, *self.source.notes]
+        """What the user should be told of the weights and the base model."""
+        if self.weights and self.weights.note:
+            return [self.weights.note, *self.source.notes]
+        return list(self.source.notes)
 
 
-def select(wanted: Selection) -> Selected:
-    path = plain_path(user_path(wanted.source))
+class FoundLora(NamedTuple):
+    file: Path
+    weights: Weights
+    run: RunFolder | None  # that trained it
+
+
+def select(selection: Selection) -> Selected:
+    """What the source, --checkpoint, --lora and --embedding stand for together. No weights are loaded."""
+    path = plain_path(user_path(selection.source))
     if path.name in (LORA_FILE, EMBEDDING_FILE) and path.parent.parent.name == CHECKPOINTS:
         path = path.parent
     if path.parent.name == CHECKPOINTS and (match := re.fullmatch(r"step-(\d+)", path.name)):
         path = path.parents[1]
-        wanted = replace(wanted, checkpoint=int(match[1]))
-    selected = _selected(path, wanted)
-    if wanted.lora and selected.lora:
-        raise DreamtuneError(f"{wanted.source} has a LoRA of its own. Give --lora with a base model.")
-    if wanted.embedding and selected.embedding:
-        raise DreamtuneError(f"{wanted.source} has a learnt token of its own. Give --embedding with a base model.")
-    if wanted.embedding:
-        weights = _weights_at(plain_path(wanted.embedding))[1]
+        selection = replace(selection, checkpoint=int(match[1]))
+    selected = _select_source(path, selection)
+    if selection.lora and selected.lora:
+        raise DreamtuneError(f"{selection.source} has a LoRA of its own. Give --lora with a base model.")
+    if selection.embedding and selected.embedding:
+        raise DreamtuneError(f"{selection.source} has a learnt token of its own. Give --embedding with a base model.")
+    if selection.embedding:
+        _, weights = _weights_at(plain_path(selection.embedding))
         selected = replace(selected, embedding=_file(weights, EMBEDDING_FILE), weights=selected.weights or weights)
-    if wanted.lora:
-        selected = _with_lora(selected, plain_path(wanted.lora), wanted)
-    if wanted.strength != 1 and not selected.lora:
+    if selection.lora:
+        selected = _with_lora(selected, find_lora(selection.lora), selection)
+    if selection.strength != 1 and not selected.lora:
         raise DreamtuneError("--strength has no effect without a LoRA.")
     return replace(selected, source=with_prediction(selected.source))
 
 
-def lora_file(path: Path) -> Path:
-    """The adapter's file that a path stands for: a run's result if it is a run's folder, and otherwise itself."""
-    return _file(_weights_at(plain_path(path))[1], LORA_FILE)
+def find_lora(path: Path) -> FoundLora:
+    """The adapter that --lora or --start-from means by a file, a run's folder, or a folder that holds one LoRA."""
+    path = plain_path(path)
+    run, weights = _weights_at(path)
+    inside = [path / name for name in (LORA_FILE, DIFFUSERS_LORA_FILE) if (path / name).is_file()]
+    if inside and not run:  # a checkpoint's folder, or one that diffusers saved
+        run, weights = _weights_at(inside[0])
+    return FoundLora(_file(weights, LORA_FILE), weights, run)
 
 
-def _selected(path: Path, wanted: Selection) -> Selected:
-    if wanted.checkpoint:
+def _select_source(path: Path, selection: Selection) -> Selected:
+    """What the source alone stands for: a run's trained weights on its base model, or a model."""
+    if selection.checkpoint:
         run = find_run(path) or writer_of(path)
         if not run:
-            raise DreamtuneError(f"--checkpoint needs a run folder, and {wanted.source} is not one.")
-        return _from_run(run, checkpoint_weights(run, wanted.checkpoint), wanted)
+            raise DreamtuneError(f"--checkpoint needs a run folder, and {selection.source} is not one.")
+        return _from_run(run, checkpoint_weights(run, selection.checkpoint), selection)
     run, weights = _weights_at(path)
     is_model = (path / INDEX).exists() or (path.is_file() and run is not None and run.settings().method == "full")
     if run and not is_model:
-        return _from_run(run, weights, wanted)
-    source = locate(wanted.source, wanted)
+        return _from_run(run, weights, selection)
+    source = locate(selection.source, selection)
     if not run and is_model and runs_at(path):
         note = f"The model in {path} is not the result of the run there, which dreamtune status names."
         source = replace(source, notes=(*source.notes, note))
@@ -115,36 +130,37 @@ def _file(weights: Weights, name: str) -> Path:
     return ours[0].with_name(name) if ours else weights.usable[0]
 
 
-def _with_lora(selected: Selected, path: Path, wanted: Selection) -> Selected:
-    """A run's adapter comes with the token and the clip skip that it was trained with."""
-    run, weights = _weights_at(path)
+def _with_lora(selected: Selected, lora: FoundLora, selection: Selection) -> Selected:
+    """Adds --lora. A run's adapter comes with the token and the clip skip that it was trained with."""
     source = selected.source
-    if run and not wanted.clip_skip and source.family.has_clip_skip:
-        source = replace(source, clip_skip=run.settings().clip_skip or source.clip_skip)
-    file = _file(weights, LORA_FILE)
-    embedding = selected.embedding if wanted.embedding else embedding_beside(file) or selected.embedding
-    return replace(selected, source=source, lora=file, embedding=embedding, weights=weights)
+    if lora.run and not selection.clip_skip and source.family.has_clip_skip:
+        source = replace(source, clip_skip=lora.run.settings().clip_skip or source.clip_skip)
+    embedding = selected.embedding
+    if not selection.embedding:
+        embedding = embedding_beside(lora.file) or embedding
+    return replace(selected, source=source, lora=lora.file, embedding=embedding, weights=lora.weights)
 
 
-def _from_run(run: RunFolder, weights: Weights, wanted: Selection) -> Selected:
+def _from_run(run: RunFolder, weights: Weights, selection: Selection) -> Selected:
+    """These weights of a run, with the base model that they need."""
     trained = run.settings()
     if trained.method != "full":
         lora = _file(weights, LORA_FILE) if trained.has_adapter else None
         embedding = _file(weights, EMBEDDING_FILE) if trained.token else None
-        return Selected(base_of(run, wanted), lora, run=run, embedding=embedding, weights=weights)
+        return Selected(base_of(run, selection), lora, run=run, embedding=embedding, weights=weights)
     if not weights.paths:
-        return Selected(base_of(run, wanted), checkpoint=run.checkpoint(weights.step), run=run, weights=weights)
-    choice = replace(wanted, clip_skip=wanted.clip_skip or trained.clip_skip)  # no model's file holds it
+        return Selected(base_of(run, selection), checkpoint=run.checkpoint(weights.step), run=run, weights=weights)
+    choice = replace(selection, clip_skip=selection.clip_skip or trained.clip_skip)  # no model's file holds it
     source = locate(str(weights.paths[0]), choice)
     if trained.ema and weights.paths[0].is_file():  # a single file holds the moving average apart
         source = with_average(source)
     return Selected(source, run=run, weights=weights)
 
 
-def base_of(run: RunFolder, wanted: ModelChoice) -> Source:
+def base_of(run: RunFolder, choice: ModelChoice) -> Source:
     """The run's base model as it was trained on, but for what the user now says of it."""
     trained = run.settings()
-    changes = {name: value for name, value in vars(wanted.part(ModelChoice)).items() if value}
+    changes = {name: value for name, value in vars(choice.part(ModelChoice)).items() if value}
     identity = run.identity().get("model")
     base = locate(trained.model, trained.part(ModelChoice, **changes))
     if not changes:
@@ -152,6 +168,6 @@ def base_of(run: RunFolder, wanted: ModelChoice) -> Source:
         return matching(base, identity) or replace(base, notes=(*base.notes, note))
     if base.prediction_from == "nothing":
         with suppress(DreamtuneError):  # the change may stand in for a file that is gone
-            if begun := matching(locate(trained.model, trained.part(ModelChoice)), identity):
-                return replace(predicting(base, begun.prediction_type), prediction_from="run")
+            if as_trained := matching(locate(trained.model, trained.part(ModelChoice)), identity):
+                return replace(predicting(base, as_trained.prediction_type), prediction_from="run")
     return base

@@ -1,64 +1,112 @@
-"""What follows from the adapter that a run starts from."""
+"""--start-from: which files it stands for, and the settings that follow from the adapter in them."""
 
-from collections import Counter
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.formats.names import embedding_beside
+from dreamtune.files import file_digest
+from dreamtune.formats.names import embedding_beside, lora_files
 from dreamtune.models.source import Source
 from dreamtune.progress.reporter import Reporter
+from dreamtune.run.folder import RunFolder
+from dreamtune.run.selection import find_lora
 from dreamtune.settings import Layers, Resolved, Settings
 from dreamtune.settings.presets import PLAIN
 
 if TYPE_CHECKING:
+    from dreamtune.distributed.world import World
     from dreamtune.formats.lora.layers import Lora
 
 
+def starting_files(
+    given: Settings, run: RunFolder, world: "World | None", reporter: Reporter, *, with_halves: bool
+) -> tuple[Path, ...]:
+    """The absolute path of every file that the run starts from. Their digests are part of its identity.
+
+    `with_halves` adds x.text_encoder.pt to x.pt. An old command has a flag of its own for that file.
+    """
+    named = [_file_for(path, reporter) for path in given.start_from]
+    halves = [half for file in named for half in lora_files(file)[1:] if half not in named]
+    if not (with_halves and halves):
+        return tuple(named)
+    if _began_with(run, named, world):
+        reporter.say(f"{halves[0]} is left out, as this run began without it. To use it, give it to --start-from too.")
+        return tuple(named)
+    files: list[Path] = []
+    for file in named:
+        files += [file, *(half for half in lora_files(file) if half in halves)]
+    return tuple(files)
+
+
+def _file_for(path: Path, reporter: Reporter) -> Path:
+    if path.is_file():  # not any copy of it that its run holds, which would have another digest
+        return path.absolute()
+    lora = find_lora(path)
+    if lora.weights.note:
+        reporter.say(lora.weights.note)
+    return lora.file
+
+
+def _began_with(run: RunFolder, files: list[Path], world: "World | None") -> bool:
+    """Whether the folder's run started from just these files. Only the main process is sure to see that folder."""
+    same = False
+    if world is None or world.is_main:
+        same = run.identity().get("start_from") == [file_digest(file) for file in files if file.is_file()]
+    return world.any(same)[0] if world else same
+
+
 def read_start(source: Source, given: Settings, reporter: Reporter) -> "Lora":
-    """The layers of --start-from, which are none without it."""
+    """The layers of --start-from, which are none without it. An adapter that contradicts the command is refused."""
     if not given.start_from:
         return {}
-    from dreamtune.formats.lora.layers import method_of
+    from dreamtune.formats.lora.layers import commonest_rank_and_alpha, method_of
     from dreamtune.formats.lora.reading import read_lora
 
     lora = read_lora(given.start_from, source, reporter)
-    if (method := method_of(lora)) != given.method:
-        raise DreamtuneError(f"{given.start_from[0].absolute()} is a {method}. Give --method {method}.")
-    if method != "lokr" and given.rank not in (None, rank := _rank_and_alpha(lora)[0]):
+    method = method_of(lora)
+    if method != given.method:
+        raise DreamtuneError(f"{given.start_from[0]} is a {method}. Give --method {method}.")
+    rank, _ = commonest_rank_and_alpha(lora.values())
+    if method != "lokr" and given.rank not in (None, rank):
         raise DreamtuneError(f"{given.start_from[0]} has rank {rank}, not {given.rank}.")
     return lora
 
 
-def settings_from_start(lora: "Lora", given: Settings) -> dict[str, Any]:
+def settings_from_start(lora: "Lora", source: Source, given: Settings) -> dict[str, Any]:
     """The settings that the adapter decides. It keeps its shape, rather than grow to a preset's."""
     if not lora:
         return {}
-    from dreamtune.adapters.fresh import holds
+    from dreamtune.formats.lora.layers import commonest_rank_and_alpha
 
-    decided: dict[str, Any] = {"start_from": tuple(path.absolute() for path in given.start_from)}
+    decided: dict[str, Any] = {}
     if given.method != "lokr":  # its layers' shapes are their own
-        decided["rank"], decided["alpha"] = _rank_and_alpha(lora)
+        decided["rank"], decided["alpha"] = commonest_rank_and_alpha(lora.values())
     if given.preset == PLAIN:
         return decided
     if given.layers is None:
-        covering = (layers for layers in get_args(Layers) if all(holds(layers, path) for _, path in lora))
-        decided["layers"] = next(covering, "all")
-    if given.train_text_encoder is None and all(part == "unet" for part, _ in lora):
+        decided["layers"] = _smallest_covering_set(lora, source)
+    if given.train_text_encoder is None and all(part == source.denoiser for part, _ in lora):
         decided["train_text_encoder"] = False
     return decided
 
 
+def _smallest_covering_set(lora: "Lora", source: Source) -> str:
+    for layer_set in get_args(Layers):
+        if all(source.family.in_layer_set(layer_set, path) for _, path in lora):
+            return str(layer_set)
+    return "all"
+
+
 def review_start(lora: "Lora", source: Source, given: Settings, settings: Resolved, reporter: Reporter) -> None:
-    if idle := {part for part, _ in lora} - set(source.trained_parts(settings)):
-        reporter.say(f"The starting LoRA's layers for the {min(idle)} are left out, as that is not being trained.")
+    """Tells the user what the run takes from the starting adapter and its token, where that may surprise."""
+    if untrained := {part for part, _ in lora} - set(source.trained_parts(settings)):
+        reporter.say(f"The starting LoRA's layers for the {min(untrained)} are left out, as that is not being trained.")
     for file in filter(None, map(embedding_beside, settings.start_from)):
+        if given.token:
+            reporter.say(f"The token goes on from {file}.")
+        else:
+            reporter.say(f"{file} is left out, as there is no --token.")
+    if given.alpha not in (None, settings.alpha):
         reporter.say(
-            f"The token goes on from {file}." if given.token else f"{file} is left out, as there is no --token."
+            f"The starting LoRA keeps its alpha of {settings.alpha:g}, so that it goes on at the strength it had."
         )
-    if given.alpha not in (None, alpha := settings.alpha):
-        reporter.say(f"The starting LoRA keeps its alpha of {alpha:g}, so that it goes on at the strength it had.")
-
-
-def _rank_and_alpha(lora: "Lora") -> tuple[int, float]:
-    """Those of most of its layers."""
-    return Counter((layer.rank, layer.alpha) for layer in lora.values()).most_common(1)[0][0]

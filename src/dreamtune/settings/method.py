@@ -63,7 +63,9 @@ class Method(Options):
     lora_init: Literal["normal", "uniform"] | None = option(
         None, ADAPTER, "As diffusers starts it, or kohya. Default: uniform.", needs=LOW_RANK, neutral="normal"
     )
-    start_from: tuple[Path, ...] = option((), ADAPTER, "Go on from this file, in any layout.", free=True, needs=ANY)
+    start_from: tuple[Path, ...] = option(
+        (), ADAPTER, "Go on from this LoRA: a file in any layout, or a run folder.", free=True, needs=ANY
+    )
     dropout: float = option(0.0, ADAPTER, "Of the adapter's inner values.", least=0, below=1, needs=ANY)
     rank_dropout: float = option(0.0, ADAPTER, "Of its ranks, for a whole image.", least=0, below=1, needs=ANY)
     module_dropout: float = option(0.0, ADAPTER, "Of its layers, for a whole image.", least=0, below=1, needs=ANY)

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -38,31 +39,43 @@ def save_tensors(
 
     The header also gets their `checksum`.
     """
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {}), CHECKSUM: "0" * 8}}
-    order, end = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)), 0  # widest first, to stay aligned
-    for name in order:
-        tensor, start, end = tensors[name], end, end + tensors[name].nbytes
-        header[name] = {"dtype": TYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
-
-    def encoded() -> bytes:
-        text = json.dumps(header, separators=(",", ":")).encode()
-        return (len(text) + -len(text) % 8).to_bytes(8, "little") + text + b" " * (-len(text) % 8)
-
-    total = 0
+    entries = _header_entries(tensors)
+    metadata = {"format": "pt", **(metadata or {}), CHECKSUM: _hex(0)}  # which holds the real one's place
+    crc_sum = 0
     with path.open("wb") as file:
-        file.write(encoded())
-        for name in order:
-            file.write(content := _bytes(tensors[name]))
-            total += _crc(name, content)
-        header["__metadata__"][CHECKSUM] = f"{total % 2**32:08x}"
+        file.write(_encoded_header(entries, metadata))
+        for name in entries:
+            content = _bytes(tensors[name])
+            file.write(content)
+            crc_sum += _crc(name, content)
+        metadata[CHECKSUM] = _hex(crc_sum)
         file.seek(0)
-        file.write(encoded())
+        file.write(_encoded_header(entries, metadata))
     if verify:
-        _read_back(path, header["__metadata__"][CHECKSUM])
+        _read_back(path, metadata[CHECKSUM])
+
+
+def _header_entries(tensors: Tensors) -> dict[str, Any]:
+    """Each tensor's type, shape and bytes, in the order of the file. The widest types go first, to stay aligned."""
+    entries = {}
+    start = 0
+    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):
+        tensor = tensors[name]
+        end = start + tensor.nbytes
+        entries[name] = {"dtype": TYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+        start = end
+    return entries
+
+
+def _encoded_header(entries: Mapping[str, Any], metadata: Mapping[str, str]) -> bytes:
+    """The header's length, and then its JSON, padded to a multiple of 8 bytes."""
+    text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
+    text = text.ljust(8 * math.ceil(len(text) / 8))
+    return len(text).to_bytes(8, "little") + text
 
 
 def save_pickle(content: list[Tensor] | dict[str, Any], path: Path) -> None:
-    """For the formats that other programs fixed as pickles. It holds only tensors and plain values."""
+    """Writes tensors and plain values with `torch.save`, for the formats that other programs fixed as pickles."""
     # A view would take the whole of its storage along.
     compact = tree_map_only(Tensor, lambda t: t.detach().cpu().clone(memory_format=torch.contiguous_format), content)
     with path.open("wb") as file:
@@ -72,14 +85,20 @@ def save_pickle(content: list[Tensor] | dict[str, Any], path: Path) -> None:
             if isinstance(error.__context__, OSError):  # torch trips over the failed write as it closes the archive
                 raise error.__context__ from None
             raise OSError(errno.EIO, "Not written whole; the disk may be full", str(path)) from error
-    listed = isinstance(compact, list)
-    _read_back(
-        path, checksum({str(i): t for i, t in enumerate(compact)} if listed else compact.get("state_dict", compact))
-    )
+    if isinstance(compact, list):
+        tensors = {str(index): tensor for index, tensor in enumerate(compact)}
+    else:
+        tensors = compact.get("state_dict", compact)
+    _read_back(path, checksum(tensors))
 
 
 def checksum(tensors: Tensors) -> str:
-    return f"{sum(_crc(name, _bytes(tensor)) for name, tensor in tensors.items()) % 2**32:08x}"
+    """Eight hex digits that follow from the tensors' names and bytes, whatever their order."""
+    return _hex(sum(_crc(name, _bytes(tensor)) for name, tensor in tensors.items()))
+
+
+def _hex(crc_sum: int) -> str:
+    return f"{crc_sum % 2**32:08x}"
 
 
 def _bytes(tensor: Tensor) -> memoryview:
@@ -100,16 +119,18 @@ def _read_back(path: Path, expected: str) -> None:
         raise OSError(errno.EIO, reason, str(path))
 
 
-def stack(rows: list[Tensors]) -> dict[str, Tensor]:
-    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+def stack(samples: list[Tensors]) -> dict[str, Tensor]:
+    """The samples as one batch: each tensor gets a first dimension."""
+    return {name: torch.stack([sample[name] for sample in samples]) for name in samples[0]}
 
 
 def unstack(batch: Tensors) -> list[dict[str, Tensor]]:
-    return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+    """The samples of a batch."""
+    return [dict(zip(batch, tensors, strict=True)) for tensors in zip(*batch.values(), strict=True)]
 
 
 def under(prefix: str, tensors: Tensors) -> Tensors:
-    """Those whose names begin with the prefix, without it. None of them is read yet."""
+    """The tensors whose names begin with the prefix, by the rest of their names. None of them is read yet."""
     names = [name.removeprefix(prefix) for name in tensors if name.startswith(prefix)]
     return LazyTensors(names, lambda name: tensors[prefix + name])
 
@@ -120,11 +141,11 @@ def prefixed(prefix: str, tensors: Tensors) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def overwrite(targets: Tensors, sources: Tensors) -> None:
-    """In place, because optimizers and captured graphs hold on to the targets' addresses."""
+    """Copies into the targets in place, because optimizers and captured graphs hold on to the targets' addresses."""
     for name, target in targets.items():
         target.copy_(sources[name])
 
 
 def as_pixels(image: Image.Image) -> Tensor:
-    """An RGB image as a VAE takes it: a batch of one, from -1 to 1."""
+    """An RGB image as a VAE takes it: of shape (1, 3, height, width), from -1 to 1."""
     return torch.from_numpy(np.asarray(image, dtype=np.float32) / 127.5 - 1)[None].permute(0, 3, 1, 2)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 # safetensors' name of each type: torch's name, and the bytes of one number.
 TYPES = {
     "F64": ("float64", 8),
@@ -82,7 +82,7 @@ def read_header(path: Path) -> tuple[dict[str, Extent], dict[str, str]]:
     size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        if length > min(size - 8, MOST_HEADER_BYTES):
+        if length > min(size - 8, MAX_HEADER_BYTES):
             raise ValueError("it has no safetensors header")
         text = file.read(length)
     extents = {}

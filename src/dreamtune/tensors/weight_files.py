@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 PICKLE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin")
 NESTED = ("state_dict", "string_to_param")  # where Lightning, and A1111's embeddings, keep their tensors
 METADATA = "metadata"  # where a pickle keeps what safetensors keeps in its header
+# Always given a stand-in, as an unzipped pickle cannot be searched for the classes that it holds.
+LIGHTNING_CALLBACK = "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint"
 # On Windows, mapping a large file exhausts the page file or ends the process with an access violation.
 MAY_MAP = sys.platform != "win32"
 
@@ -44,7 +46,7 @@ class WeightFile:
 
     @property
     def is_lora(self) -> bool:
-        """By the names of kohya and diffusers, of cloneofsimo's list, or of its safetensors."""
+        """Whether its tensors are named as kohya or diffusers name a LoRA's, or as in cloneofsimo's two layouts."""
         return any("lora" in name or name == "0" or name.endswith(":up") for name in self.shapes)
 
     @cached_property
@@ -58,14 +60,14 @@ class WeightFile:
     @cached_property
     def metadata(self) -> dict[str, str]:
         if self.pickled:
-            found = self._unpickled("meta").get(METADATA)
-            return (
-                {key: text for key, text in found.items() if isinstance(text, str)} if isinstance(found, dict) else {}
-            )
+            entries = self._unpickled("meta").get(METADATA)
+            if not isinstance(entries, dict):
+                return {}
+            return {key: text for key, text in entries.items() if isinstance(text, str)}
         return self._header[1]
 
     def tensors(self, prefix: str | tuple[str, ...] = "") -> Mapping[str, "Tensor"]:
-        """Those whose names begin so. Each takes memory only while it is in use, so go through them one at a time."""
+        """The tensors whose names have the prefix. Each takes memory only while in use, so take one at a time."""
         if not MAY_MAP and (extents := self._extents()) is not None:
             names = [name for name in extents if name.startswith(prefix)]
             return LazyTensors(names, lambda name: self._read(extents[name]))
@@ -87,7 +89,7 @@ class WeightFile:
         return self._header[0]
 
     def _extents(self) -> dict[str, Extent] | None:
-        """None for a pickle that can only be read whole."""
+        """Where each tensor lies in the file, or None for a pickle that can only be read whole."""
         if not self.pickled:
             return self._header[0]
         if not zipfile.is_zipfile(self.path):
@@ -116,7 +118,7 @@ class WeightFile:
         return {str(name): value.detach() for name, value in named.items() if torch.is_tensor(value)}
 
     def _unpickled(self, device: str) -> dict[Any, Any]:
-        """torch's restricted loader, with a harmless stand-in for each class that it would refuse."""
+        """The content, as torch's restricted loader reads it with a stand-in for each class that it would refuse."""
         import torch
 
         zipped = zipfile.is_zipfile(self.path)
@@ -126,16 +128,21 @@ class WeightFile:
         try:
             with self._noticing_damage(RuntimeError, EOFError, LookupError, TypeError, OSError):
                 foreign = torch.serialization.get_unsafe_globals_in_checkpoint(self.path) if zipped else []
-                stand_ins: list[Any] = [
-                    (type("StandIn", (_Mapping if "dict" in name.casefold() else _Inert,), {}), name)
-                    for name in {*foreign, "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint"}
-                ]
+                stand_ins: list[Any] = [(_stand_in(name), name) for name in {*foreign, LIGHTNING_CALLBACK}]
                 with torch.serialization.safe_globals(stand_ins):
                     content = torch.load(self.path, map_location=device, weights_only=True, mmap=mapped)
         except pickle.UnpicklingError as error:
             reason = "it is damaged, or holds something that cannot be read without running its code"
             raise DreamtuneError(f"{self.path} was not loaded: {reason}.") from error
-        return dict(enumerate(content)) if isinstance(content, list) else content if isinstance(content, dict) else {}
+        if isinstance(content, list):
+            return dict(enumerate(content))
+        return content if isinstance(content, dict) else {}
+
+
+def _stand_in(class_name: str) -> type:
+    """A new, harmless class to load in place of the one of this name."""
+    base = _Mapping if "dict" in class_name.casefold() else _Inert
+    return type("StandIn", (base,), {})
 
 
 class _Inert:
@@ -149,7 +156,7 @@ class _Inert:
 
 
 class _Mapping:
-    """The loader fills only the standard mappings with items."""
+    """Takes the place of a dictionary's subclass. The loader fills only the standard mappings with items."""
 
     def __new__(cls, *_: object) -> Any:
         return OrderedDict()

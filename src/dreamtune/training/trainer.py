@@ -70,7 +70,7 @@ class Trainer:
 
         self._trainable = make_trainable(model, settings, model.plan)
         self._loss = partial(objective.loss, model)
-        self.batcher = Batcher(order, encodings, objective, self._trainable.draw, model, settings)
+        self.batcher = Batcher(order, encodings, objective, self._trainable.random_inputs, model, settings)
         step_class = ShardedStep if model.plan.sharded else Step
         self.step = step_class(self._loss, self._trainable, settings, model.runtime, model.plan)
         self._health = Health(self.step, self._loss)  # before a checkpoint changes the weights
