@@ -20,10 +20,13 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import contenders, standins
 from dreamtune.adapters.methods import make_trainable
 from dreamtune.memory.planner import Planner
+from dreamtune.models.family import FAMILIES
 from dreamtune.models.memory_plan import MemoryPlan
+from dreamtune.models.noise.discrete import DiscreteProcess
 from dreamtune.models.registry import open_model
+from dreamtune.models.sd.published import SCHEDULER
+from dreamtune.models.sd.source import StableDiffusionSource
 from dreamtune.models.source import Source
-from dreamtune.models.sources.published import SCHEDULER
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import GIB
 from dreamtune.settings import Resolved, Settings
@@ -113,10 +116,11 @@ class Unbuilt:
 def planned(kind: str, options: dict[str, Any], gib: float) -> tuple[Source, Resolved, Planner, MemoryPlan]:
     """Returns a full-size source, the settings, their planner, and its plan for a card with that much memory."""
     parts: Any = {part: Unbuilt(part, config) for part, config in standins.configs(kind).items()}
-    source = Source(kind, {}, SCHEDULER | {"prediction_type": standins.KINDS[kind][1]}, parts)
+    family, prediction_type = standins.KINDS[kind]
+    source = StableDiffusionSource(kind, FAMILIES[family], {}, SCHEDULER | {"prediction_type": prediction_type}, parts)
     side = source.native_resolution
     settings = resolve(
-        Settings(data="-", **options), family=source.family.name, resolution=side, images=5, captioned=False
+        Settings(data="-", **options), recipes=source.family.recipes, resolution=side, images=5, captioned=False
     )
     planner = Planner(source, settings, CARD, [(side, side)])
     return source, settings, planner, planner.choose(gib * GIB, PLENTY)
@@ -145,17 +149,17 @@ def faking() -> Iterator[None]:
         return with_fake_weights(network, dtype)
 
     with (
-        patch("dreamtune.models.sd.sd.load_network", load),
+        patch("dreamtune.models.model.load_network", load),
         patch("dreamtune.adapters.methods.load_network", load),
-        patch("dreamtune.models.sd.sd.choose_kernels"),
-        patch.object(Source, "attends_in_chunks", return_value=False),
+        patch("dreamtune.models.model.choose_kernels"),
+        patch.object(StableDiffusionSource, "attends_in_chunks", return_value=False),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
         yield
 
 
 def _fake_batch(source: Source, settings: Resolved, images: int, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    side = settings.resolution // source.stride
+    side = settings.resolution // source.latent_scale
     text_width = source.config(source.denoiser)["cross_attention_dim"]
     batch = {
         "text": torch.empty(images, 77, text_width, dtype=dtype),
@@ -174,7 +178,7 @@ def _fake_batch(source: Source, settings: Resolved, images: int, dtype: torch.dt
 def count_ours(source: Source, settings: Resolved, planner: Planner, plan: MemoryPlan) -> Counter:
     """Returns the counts of one of dreamtune's steps."""
     runtime = replace(CARD, device=torch.device("cpu"))
-    objective = Objective(source.noise_schedule, runtime.device, settings)
+    objective = Objective(DiscreteProcess(source.noise_schedule), runtime.device, settings)
     with faking():
         model = open_model(source, runtime, plan)
         step = Step(partial(objective.loss, model), make_trainable(model, settings, plan), settings, runtime, plan)

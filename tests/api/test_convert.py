@@ -19,13 +19,12 @@ from transformers import AutoTokenizer
 
 import dreamtune
 from benchmarks import standins
-from dreamtune import DreamtuneError
+from dreamtune import DreamtuneError, Stopped
 from dreamtune.formats.lora import kohya
 from dreamtune.formats.lora.reading import read_lora
-from dreamtune.models.sources import single_file
+from dreamtune.models.sd import single_file
 from dreamtune.models.sources.loading import load_network
 from dreamtune.models.sources.locate import SHORT_NAMES, locate
-from dreamtune.progress.stopping import Stopped
 from dreamtune.settings import ModelChoice
 from tests.formats.foreign import single_file_tensors
 from tests.helpers import (

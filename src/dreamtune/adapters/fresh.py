@@ -49,11 +49,11 @@ def bare_parts(source: Source, settings: Resolved) -> set[str]:
 
 def _layer_ids(source: Source, parts: Sequence[str], layer_set: Layers) -> list[LayerId]:
     """These networks' layers that are in the set, found without loading a weight."""
-    return [
-        layer_id
-        for part in parts
-        for layer_id, _ in _layers_in_set(source, part, skeleton(part, source.config(part)), layer_set)
-    ]
+    layer_ids = []
+    for part in parts:
+        network = skeleton(source.family.networks[part], source.config(part))
+        layer_ids += [layer_id for layer_id, _ in _layers_in_set(source, part, network, layer_set)]
+    return layer_ids
 
 
 def _layers_in_set(

@@ -13,7 +13,6 @@ from dreamtune.formats.names import DIFFUSERS_LORA_FILE, is_file_name, lora_file
 from dreamtune.formats.writing import lora_formats, model_format, write_lora, write_model
 from dreamtune.models.source import Source
 from dreamtune.models.sources.locate import locate
-from dreamtune.models.sources.single_file import with_average
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.merging import merged_model
@@ -117,7 +116,7 @@ def _convert_model(selected: Selected, target: Path, settings: ConvertSettings, 
     unused = ["layout", "model"] if selected.lora else ["layout", "model", "merge"]
     settings.refuse(unused, "on a whole model")
     if settings.ema:
-        selected = replace(selected, source=with_average(selected.source))
+        selected = replace(selected, source=selected.source.with_average())
     for note in selected.source.notes:
         reporter.say(note)
     dtype = DTYPES[settings.dtype] if settings.dtype else None

@@ -7,7 +7,6 @@ from typing import Any
 
 from dreamtune.files import read_text
 from dreamtune.models.source import INDEX, Source
-from dreamtune.models.sources.parts import NETWORKS
 from dreamtune.tensors.named import Tensors, save_tensors
 
 PATH_KEYS = ("_name_or_path", "name_or_path", "special_tokens_map_file")
@@ -27,14 +26,15 @@ def write_pipeline(folder: Path, source: Source, weights: Callable[[str], Tensor
 def write_network(folder: Path, source: Source, part: str, weights: Tensors) -> None:
     """Writes one network's folder: its config and its weights."""
     config = dict(source.config(part))
+    class_name = source.family.class_name(part)
     if part in source.text_encoders:
         file = "model.safetensors"
         dtype = str(next(iter(weights.values())).dtype).removeprefix("torch.")
         config.pop("torch_dtype", None)
-        config |= {"model_type": "clip_text_model", "architectures": [NETWORKS[part]], "dtype": dtype}
+        config |= {"model_type": "clip_text_model", "architectures": [source.family.class_name(part)], "dtype": dtype}
     else:
         file = "diffusion_pytorch_model.safetensors"
-        config["_class_name"] = NETWORKS[part]
+        config["_class_name"] = class_name
     _write_config(folder / "config.json", config)
     save_tensors(weights, folder / file)
 

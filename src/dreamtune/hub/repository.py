@@ -1,7 +1,6 @@
 """A set of model files: a folder here, or a repository on the Hub that is fetched file by file."""
 
 import json
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,11 +15,6 @@ from dreamtune.hub import requests as hub
 
 T = TypeVar("T")
 
-# The mirror of each repository that has left the Hub.
-WITHDRAWN = {
-    r"stabilityai/(stable-diffusion-2.*)": r"sd2-community/\1",
-    r"runwayml/(stable-diffusion-v1-5)": r"stable-diffusion-v1-5/\1",
-}
 # Half-precision weights once lived on a branch of this name, and old commands still ask for it.
 FP16 = "fp16"
 
@@ -62,8 +56,11 @@ def folder(root: Path, name: str | None = None) -> Repository:
     return Repository(name or str(root.absolute()), files, root.joinpath)
 
 
-def find(name: str, read: Callable[[Repository], T], revision: str | None = None) -> T:
-    """Returns what `read` makes of a folder or a Hub id. A cached copy that it accepts needs no network call."""
+def find(name: str, read: Callable[[Repository], T], revision: str | None = None, mirror: str | None = None) -> T:
+    """Returns what `read` makes of a folder or a Hub id. A cached copy that it accepts needs no network call.
+
+    `mirror` stands in for a repository that has left the Hub.
+    """
     path = user_path(name)
     if path.is_dir():
         local = folder(path)
@@ -72,8 +69,7 @@ def find(name: str, read: Callable[[Repository], T], revision: str | None = None
             local = replace(local, notes=(note,))
         return read(local)
     if not may_be_hub_id(name):
-        raise DreamtuneError(f"There is no model {name}. Give a folder, a single file, a Hub id, sd15, sd21 or sdxl.")
-    mirror = _mirror_of(name)
+        raise DreamtuneError(f"There is no model {name}. Give a folder or a Hub id.")
     repos = [name, mirror] if mirror else [name]
     revisions = [revision, None] if revision == FP16 else [revision]
     for repo, branch in product(repos, revisions):
@@ -82,13 +78,6 @@ def find(name: str, read: Callable[[Repository], T], revision: str | None = None
                 return read(_standing_in(cached, branch, name, revision))
     online, branch = _online(mirror or name, revisions)
     return read(_standing_in(online, branch, name, revision))
-
-
-def _mirror_of(name: str) -> str | None:
-    for pattern, mirror in WITHDRAWN.items():
-        if re.fullmatch(pattern, name):
-            return re.sub(pattern, mirror, name)
-    return None
 
 
 def _standing_in(found: Repository, branch: str | None, name: str, revision: str | None) -> Repository:

@@ -13,7 +13,6 @@ from dreamtune.models.source import INDEX, Source
 from dreamtune.models.sources.locate import locate
 from dreamtune.models.sources.matching import matching
 from dreamtune.models.sources.prediction import with_prediction
-from dreamtune.models.sources.single_file import predicting, with_average
 from dreamtune.run.finding import find_run, plain_path, runs_at, writer_of
 from dreamtune.run.folder import CHECKPOINTS, RunFolder
 from dreamtune.run.ledger import read_ledger
@@ -153,7 +152,7 @@ def _from_run(run: RunFolder, weights: Weights, selection: Selection) -> Selecte
     choice = replace(selection, clip_skip=selection.clip_skip or trained.clip_skip)  # no model's file holds it
     source = locate(str(weights.paths[0]), choice)
     if trained.ema and weights.paths[0].is_file():  # a single file holds the moving average apart
-        source = with_average(source)
+        source = source.with_average()
     return Selected(source, run=run, weights=weights)
 
 
@@ -169,5 +168,5 @@ def base_of(run: RunFolder, choice: ModelChoice) -> Source:
     if base.prediction_from == "nothing":
         with suppress(DreamtuneError):  # the change may stand in for a file that is gone
             if as_trained := matching(locate(trained.model, trained.part(ModelChoice)), identity):
-                return replace(predicting(base, as_trained.prediction_type), prediction_from="run")
+                return replace(base.predicting(as_trained.prediction_type), prediction_from="run")
     return base
