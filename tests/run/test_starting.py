@@ -95,7 +95,7 @@ def test_a_run_that_began_without_the_text_encoders_half_goes_on_without_it(fore
     assert recorded_digests(whole) == [sha256(first), sha256(second)]
     train(steps=1, output="whole", resume=True, **options | {"start_from": [first, second]})
     torch.save([2 * tensor for tensor in torch.load(second)], second)
-    with pytest.raises(DreamtuneError, match="start.from"):
+    with pytest.raises(DreamtuneError, match=r"start.from"):
         train(steps=2, output="whole", resume=True, **options)
 
 

@@ -48,7 +48,7 @@ def bare_parts(source: Source, settings: Resolved) -> set[str]:
 
 
 def _layer_ids(source: Source, parts: Sequence[str], layer_set: Layers) -> list[LayerId]:
-    """These networks' layers that are in the set, found without loading a weight."""
+    """The layers of these networks that are in the set, found without loading a weight."""
     layer_ids = []
     for part in parts:
         network = skeleton(source.family.networks[part], source.config(part))

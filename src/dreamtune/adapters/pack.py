@@ -129,7 +129,7 @@ class Pack:
                 module.dropout_mask = mask
 
     def _ups(self, segment: Tensor, shape: UpShape) -> Sequence[Tensor]:
-        """For each module of this shape, a matrix of shape (joined x outputs, joined x rank).
+        """The `up` of each module in the segment, of shape (joined x outputs, joined x rank).
 
         The joined layers' `up`s lie along its diagonal, so that each sees only what its own `down` gives.
         """
@@ -141,7 +141,7 @@ class Pack:
     def _magnitudes(self, device: torch.device) -> Sequence[Tensor]:
         """Each DoRA module's magnitudes. They come from the buffer itself, as they must stay in fp32."""
         sizes = self._sizes[-len(self._doras) :]
-        return self.buffer[-sum(sizes) :].to(device).split(sizes)
+        return torch.split(self.buffer[-sum(sizes) :].to(device), sizes)
 
 
 def _packed(

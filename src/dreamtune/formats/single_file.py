@@ -36,7 +36,7 @@ def write_single_file(
     step: int = 0,
     average: MovingAverage | None = None,
 ) -> None:
-    """Only the UNet has room for a moving average beside its weights. The other networks hold just the average."""
+    """Writes the model. With an `average`, the UNet goes in both ways, and the other networks only averaged."""
 
     def renamed(part: str, prefix: str, tensors: Tensors) -> Tensors:
         open_clip = prefix.endswith(".model.")

@@ -141,7 +141,7 @@ def _with_lora(selected: Selected, lora: FoundLora, selection: Selection) -> Sel
 
 
 def _from_run(run: RunFolder, weights: Weights, selection: Selection) -> Selected:
-    """These weights of a run, with the base model that they need."""
+    """A run's trained weights, with the base model that they need."""
     trained = run.settings()
     if trained.method != "full":
         lora = _file(weights, LORA_FILE) if trained.has_adapter else None

@@ -52,7 +52,7 @@ class LoraLayer:
         changed = weight.flatten(1).float() + self.change()
         if self.magnitude is None:
             return changed
-        gain = self.magnitude / changed.norm(dim=1).clamp(min=SHORTEST_ROW)
+        gain: Tensor = self.magnitude / changed.norm(dim=1).clamp(min=SHORTEST_ROW)
         return changed * gain[:, None]
 
     def at_strength(self, strength: float, weight: Tensor | None = None) -> "LoraLayer":
