@@ -19,13 +19,24 @@ from transformers import AutoTokenizer
 
 import dreamtune
 from benchmarks import standins
-from dreamtune import DreamtuneError
-from dreamtune.formats.lora import kohya, read_lora
+from dreamtune import DreamtuneError, Stopped
+from dreamtune.formats.lora import kohya
+from dreamtune.formats.lora.reading import read_lora
 from dreamtune.models.sd import single_file
 from dreamtune.models.sources.loading import load_network
 from dreamtune.models.sources.locate import SHORT_NAMES, locate
 from dreamtune.settings import ModelChoice
-from tests.helpers import PROMPT, identical, metrics, randomise_up_weights, relative_error, result, stock_pipeline
+from tests.formats.foreign import single_file_tensors
+from tests.helpers import (
+    PROMPT,
+    at_step,
+    identical,
+    metrics,
+    randomise_up_weights,
+    relative_error,
+    result,
+    stock_pipeline,
+)
 
 
 def convert(source, target, **options):
@@ -50,10 +61,7 @@ def foreign(tiny, monkeypatch):
 
     def make(kind, name="model.safetensors", extra=None, metadata=None):
         monkeypatch.setattr(single_file, "CONFIGS", {standins.KINDS[kind][0]: standins.configs(kind, tiny=True)})
-        tensors = load_file(convert(tiny(kind), f"own-{name}.safetensors")) | (extra or {})
-        if not extra:
-            tensors.pop("v_pred", None)
-        save_file(tensors, name, metadata)
+        save_file(single_file_tensors(stock_pipeline(tiny(kind)), kind, litter=True) | (extra or {}), name, metadata)
         return name
 
     return make
@@ -86,6 +94,13 @@ def test_diffusers_reads_our_single_file(tiny, kind):
     names = load_file(file)
     assert names["first_stage_model.decoder.mid.attn_1.q.weight"].ndim == 4
     assert ("v_pred" in names) == (kind == "sd21-v")
+
+
+@pytest.mark.parametrize("kind", ["sd15", "sd21-base", "sdxl"])
+def test_single_files_are_read_and_written_as_the_original_code_names_them(tiny, foreign, kind):
+    assert exactly(weights(convert(foreign(kind), "folder", prediction_type="epsilon")), weights(tiny(kind)))
+    expected = single_file_tensors(stock_pipeline(tiny(kind)), kind, litter=False)
+    assert exactly(load_file(convert(tiny(kind), "ours.safetensors")), expected)
 
 
 @pytest.mark.parametrize("kind", ["sd15", "sd21-base", "sdxl"])
@@ -299,8 +314,8 @@ def test_cloneofsimos_order_before_diffusers_0_15_is_recognised(lora):
     listed = torch.load(convert(file, "new.pt"))
     order = [9 * block + layer for block in range(16) for layer in (0, 1, 2, 3, 8, 4, 5, 6, 7)]
     torch.save([torch.nn.Parameter(listed[2 * index + half]) for index in order for half in (0, 1)], "old.pt")
-    expected = read_lora(file)
-    for place, layer in read_lora(Path("old.pt")).items():
+    expected = read_lora([file])
+    for place, layer in read_lora([Path("old.pt")]).items():
         assert torch.equal(layer.up * layer.scale, expected[place].up * 2)
 
 
@@ -313,7 +328,7 @@ def test_diffusers_older_spellings_are_read():
         f"{text}.to_out_lora.%s.weight": ("text_encoder", "encoder.layers.0.self_attn.out_proj"),
     }
     save_file({key % role: torch.ones(2, 2) for key in spellings for role in ("down", "up")}, "old.safetensors")
-    assert read_lora(Path("old.safetensors")).keys() == set(spellings.values())
+    assert read_lora([Path("old.safetensors")]).keys() == set(spellings.values())
 
 
 @pytest.mark.parametrize(("kind", "family"), [("sd15", "sd1"), ("sdxl", "sdxl")])
@@ -346,6 +361,55 @@ def test_training_goes_on_from_a_lora_at_the_strength_it_had(lora, train, tiny):
         for source, extra in (("run", {}), (tiny(), {"lora": file}))
     ]
     assert Image.open(drawn[0]).tobytes() == Image.open(drawn[1]).tobytes()
+
+
+def header(file):
+    with safe_open(file, "pt") as opened:
+        return opened.metadata()
+
+
+def trained_tensors(path, method):
+    """Those of a LoRA's file or of a model's folder."""
+    return weights(path) if method == "full" else load_file(path)
+
+
+def result_of(run, method):
+    return trained_tensors(run / ("model" if method == "full" else "lora.safetensors"), method)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_checkpoint_converts_to_what_a_run_of_that_length_gives(train, method):
+    short = result_of(train(method=method, steps=1, output="short"), method)
+    run = train(method=method, steps=2, checkpoint_every=1)
+    assert not identical(result_of(run, method), short)
+    target = convert(run, "early" if method == "full" else "early.safetensors", checkpoint=1, dtype="fp32")
+    assert identical(trained_tensors(target, method), short)
+    whole = convert(run, "whole.safetensors", checkpoint=1, merge=method == "lora")
+    assert identical(load_file(whole), load_file(convert("short", "short.safetensors", merge=method == "lora")))
+    assert header(whole)["dreamtune.step"] == "1"
+    with pytest.raises(DreamtuneError, match="no checkpoint of step 7"):
+        convert(run, "none.safetensors", checkpoint=7)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_run_that_was_extended_and_stopped_says_which_step_it_converts(train, listener, method):
+    run = train(method=method, steps=1)
+    finished = load_file(convert(run, "finished.safetensors"))
+    at_step(listener, 2, Path("run/STOP").touch)
+    with pytest.raises(Stopped):
+        train(method=method, steps=9)
+    sources = [run, run / ("model" if method == "full" else "lora.safetensors")]
+    for number, source in enumerate(sources):
+        listener.said = ""
+        file = dreamtune.convert(source, f"{number}.safetensors", reporter=listener)
+        assert "result is step 1, the last of 1. Training has since reached step 3" in listener.said
+        assert identical(load_file(file), finished)
+        assert header(file)["dreamtune.step"] == "1"
+    listener.said = ""
+    latest = dreamtune.convert(run, "latest.safetensors", checkpoint=3, reporter=listener)
+    assert "Training has since" not in listener.said
+    assert not identical(load_file(latest), finished)
+    assert header(latest)["dreamtune.step"] == "3"
 
 
 def test_wrong_files_are_explained_and_nothing_is_written(lora, tiny):
