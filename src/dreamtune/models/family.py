@@ -24,6 +24,15 @@ class NamedBase:
     resolution: int  # only for showing the photos; training asks the model
 
 
+@dataclass(frozen=True)
+class Join:
+    """Projections of one input, which an adapter may replace with one wider layer that the family's attention takes."""
+
+    parent: str  # a pattern for the path of the module that holds them
+    name: str  # of the wider layer
+    layers: tuple[str, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     name: str  # as in cache keys
@@ -57,6 +66,8 @@ class Family:
     guidance: float
     recipes: FamilyRecipes
     layer_sets: Mapping[Layers, str]  # for each choice of --layers, a pattern of how the paths of its layers end
+    joins: tuple[Join, ...] = ()
+    token_convolutions: tuple[str, ...] = ()  # the names of 1x1 convolutions that are given tokens, not images
     has_clip_skip: bool = False
     has_embeddings: bool = False  # whether a new token can be learnt
 
@@ -110,6 +121,8 @@ SD1 = Family(
         "transformer": _TRANSFORMER,
         "all": rf"{_TRANSFORMER}|resnets\.\d+\.(conv\d|conv_shortcut|time_emb_proj)|samplers\.0\.conv",
     },
+    joins=(Join("attn1$", "to_qkv", ("to_q", "to_k", "to_v")), Join("attn2$", "to_kv", ("to_k", "to_v"))),
+    token_convolutions=("proj_in", "proj_out"),
     has_clip_skip=True,
     has_embeddings=True,
 )

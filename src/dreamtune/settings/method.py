@@ -69,7 +69,7 @@ class Method(Options):
         None, ADAPTER, "As diffusers starts it, or kohya. Default: uniform.", needs=LOW_RANK, neutral="normal"
     )
     start_from: tuple[Path, ...] = option(
-        (), ADAPTER, "Go on from this file, in any layout.", free=True, needs=ANY_ADAPTER
+        (), ADAPTER, "Go on from this LoRA: a file in any layout, or a run folder.", free=True, needs=ANY_ADAPTER
     )
     dropout: float = option(0.0, ADAPTER, "Of the adapter's inner values.", least=0, below=1, needs=ANY_ADAPTER)
     rank_dropout: float = option(0.0, ADAPTER, "Of its ranks, for a whole image.", least=0, below=1, needs=ANY_ADAPTER)
