@@ -197,7 +197,6 @@ def test_its_loss_is_that_of_flow_matching(toy, trainer):
     assert relative_error(ours._loss(batch), expected) < 1e-5
 
 
-@pytest.mark.slow
 def test_it_trains_a_lora_resumes_and_samples_as_diffusers_does(toy, train, listener):
     options = {"model": toy, "preset": "object", "lr": 0.05, "schedule": "constant", "validate_every": 2}
     options |= {"previews": [{"prompt": "a dog", "steps": 2}], "class_prompt": "a dog", "class_images": 1}
@@ -220,11 +219,28 @@ def test_it_trains_a_lora_resumes_and_samples_as_diffusers_does(toy, train, list
     )
 
 
+def test_its_lora_is_never_written_under_stable_diffusions_names(toy, train, listener):
+    run = train(model=toy, steps=1)
+    lone = shutil.copy(run / "lora.safetensors", "lone.safetensors")
+    with pytest.raises(DreamtuneError, match="Name the base with --model"):
+        dreamtune.convert(lone, "guessed.safetensors", reporter=listener)
+    converted = dreamtune.convert(lone, "named.safetensors", model=toy, reporter=listener)
+    assert identical(load_file(converted), result(run))
+    with pytest.raises(DreamtuneError, match="cannot write Toy as a single file"):
+        dreamtune.convert(run, "merged.safetensors", merge=True, reporter=listener)
+
+
 @pytest.mark.parametrize(
-    "options",
-    [{"clip_skip": 2}, {"prediction_type": "epsilon"}, {"token": "sks"}, {"layers": "all"}, {"preset": "style"}],
-    ids=lambda options: min(options),
+    ("option", "value"),
+    [
+        ("clip_skip", 2),
+        ("prediction_type", "epsilon"),
+        ("token", "sks"),
+        ("method", "dora"),
+        ("layers", "all"),
+        ("preset", "style"),
+    ],
 )
-def test_what_its_row_lacks_is_refused(toy, train, options):
-    with pytest.raises(DreamtuneError, match=f"--{min(options).replace('_', '-')} .*Toy"):
-        train(model=toy, **options)
+def test_what_its_row_lacks_is_refused(toy, train, option, value):
+    with pytest.raises(DreamtuneError, match=f"--{option.replace('_', '-')} .*Toy"):
+        train(model=toy, **{option: value})

@@ -80,7 +80,9 @@ def test_loss_and_gradients_with_prior_preservation_and_min_snr(trainer, tiny, t
         if method == "lora":
             weights[name].data.copy_(weight)
     scheduler = DDPMScheduler.from_config(pipeline.scheduler.config)
-    latents, noise, timesteps = batch["latents"], batch["noise"], batch["timesteps"]
+    latents = batch["latents"]
+    noise = batch["noise"]
+    timesteps = batch["timesteps"]
     time_ids = torch.tensor([[64.0, 64, 0, 0, 64, 64]] * 4)
     noisy = scheduler.add_noise(latents, noise, timesteps)
     prediction = stock_prediction(pipeline, noisy, timesteps, [PROMPT] * 2 + ["a dog"] * 2, time_ids)
@@ -189,7 +191,8 @@ def test_stand_ins_have_the_published_sizes(kind, counts):
 @pytest.mark.parametrize("keys", [77, 600])
 def test_attention_in_chunks_is_attention(monkeypatch, keys, keep):
     monkeypatch.setattr(attention, "SCORES_AT_ONCE", 100 * keys)
-    generator, gradients = torch.Generator().manual_seed(0), []
+    generator = torch.Generator().manual_seed(0)
+    gradients = []
     *inputs, upstream = (torch.randn(2, 3, length, 8, generator=generator) for length in (250, keys, keys, 250))
     for attend in (partial(attention.attend_in_chunks, keep=keep), torch.nn.functional.scaled_dot_product_attention):
         for dtype in (torch.float32, torch.bfloat16):
@@ -203,16 +206,20 @@ def test_attention_in_chunks_is_attention(monkeypatch, keys, keep):
 
 
 def test_a_lora_of_mixed_ranks_and_on_convolutions_acts_as_if_merged(trainer, tiny):
-    model, generator = trainer(model=tiny(), method="full").model, torch.Generator().manual_seed(0)
-    stock, lora = stock_pipeline(tiny()).unet, {}
+    model = trainer(model=tiny(), method="full").model
+    generator = torch.Generator().manual_seed(0)
+    stock = stock_pipeline(tiny()).unet
+    lora = {}
     for number, (path, module) in enumerate(stock.named_modules()):
         if isinstance(module, torch.nn.Linear | torch.nn.Conv2d):
-            rank, (outputs, *inputs) = 1 + number // 7 % 3, module.weight.shape
+            rank = 1 + number // 7 % 3
+            outputs, *inputs = module.weight.shape
             down, up = (0.05 * torch.randn(shape, generator=generator) for shape in ((rank, *inputs), (outputs, rank)))
             lora["unet", path] = LoraLayer(down, up, 1.5)
             module.weight.data += 1.5 / rank * (up @ down.flatten(1)).view(module.weight.shape)
     apply_lora(model, lora)
-    noisy, text = torch.randn(2, 4, 9, 8, generator=generator), torch.randn(2, 77, 16, generator=generator)
+    noisy = torch.randn(2, 4, 9, 8, generator=generator)
+    text = torch.randn(2, 77, 16, generator=generator)
     with torch.no_grad():
         found = model.predict(noisy, torch.tensor([5, 700]), {"text": text})
         assert relative_error(found, stock(noisy, torch.tensor([5, 700]), text).sample) < 1e-4

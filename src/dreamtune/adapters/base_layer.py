@@ -22,7 +22,7 @@ class WeightSpec(NamedTuple):
 
 
 def has_weight(module: nn.Module) -> bool:
-    return hasattr(module, "weight")
+    return getattr(module, "weight", None) is not None  # a norm may have none
 
 
 def weight_spec(layer: Any) -> WeightSpec:

@@ -32,11 +32,12 @@ class BaseNames(NamedTuple):
 def _base_names(family: str, *, v_prediction: bool) -> BaseNames:
     if family == "sd2" and v_prediction:
         return BaseNames("sd_v2_v", "stable-diffusion-v2-768-v")
-    return {
+    names = {
         "sd1": BaseNames("sd_v1", "stable-diffusion-v1"),
         "sd2": BaseNames("sd_v2", "stable-diffusion-v2-512"),
         "sdxl": BaseNames("sdxl_base_v1-0", "stable-diffusion-xl-v1-base"),
-    }[family]
+    }
+    return names.get(family, BaseNames(family, family))
 
 
 def model_metadata(source: Source, title: str, size: tuple[int, int] | None = None) -> dict[str, str]:

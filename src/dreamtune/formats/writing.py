@@ -10,6 +10,7 @@ from dreamtune.formats.metadata import model_metadata
 from dreamtune.formats.names import DIFFUSERS_LORA_FILE, Format, is_file_name, text_encoder_half
 from dreamtune.formats.pipeline import write_network, write_pipeline
 from dreamtune.formats.single_file import MovingAverage, write_single_file
+from dreamtune.models.family import FAMILIES
 from dreamtune.models.source import Source
 from dreamtune.tensors.named import Tensors, save_pickle, save_tensors
 from dreamtune.tensors.weight_files import WeightFile
@@ -76,6 +77,9 @@ def write_lora(path: Path, kind: Format, lora: Lora, family: str, metadata: Mapp
         path.mkdir()
         write_lora(path / DIFFUSERS_LORA_FILE, "diffusers", lora, family, metadata)
         return
+    if not FAMILIES[family].has_kohya_names and kind in ("kohya", "diffusers"):
+        kind = "diffusers"
+        lora = peft.without_alpha(lora)
     if kind == "cloneofsimo-unet":
         lora = _layers_of("unet", lora)
     elif kind == "cloneofsimo-text":

@@ -68,6 +68,8 @@ class Family:
     layer_sets: Mapping[Layers, str]  # for each choice of --layers, a pattern of how the paths of its layers end
     joins: tuple[Join, ...] = ()
     token_convolutions: tuple[str, ...] = ()  # the names of 1x1 convolutions that are given tokens, not images
+    methods: tuple[str, ...] = ("lora",)  # the choices of --method that it takes
+    has_kohya_names: bool = False  # otherwise its LoRAs are written under diffusers' names
     has_clip_skip: bool = False
     has_embeddings: bool = False  # whether a new token can be learnt
 
@@ -123,6 +125,8 @@ SD1 = Family(
     },
     joins=(Join("attn1$", "to_qkv", ("to_q", "to_k", "to_v")), Join("attn2$", "to_kv", ("to_k", "to_v"))),
     token_convolutions=("proj_in", "proj_out"),
+    methods=("lora", "dora", "lokr", "full", "embedding"),
+    has_kohya_names=True,
     has_clip_skip=True,
     has_embeddings=True,
 )

@@ -22,7 +22,7 @@ from dreamtune.tensors.named import Tensors
 
 CONFIG = "lora_adapter_metadata"  # the header entry in which diffusers looks for an alpha
 KEY = r"(?P<name>.+?)(\.lora\.|_lora\.|\.lora_linear_layer\.|\.lora_)(?P<role>down|up|A|B|magnitude_vector)(\.weight)?"
-PREFIX = re.compile(r"(base_model\.model\.)?((?P<part>unet|text_encoder(_2)?)\.)?(text_model\.)?")
+PREFIX = re.compile(r"(base_model\.model\.)?((?P<part>unet|transformer|text_encoder(_2)?)\.)?(text_model\.)?")
 
 
 def to_tensors(adapter: Lora) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -40,7 +40,15 @@ def to_tensors(adapter: Lora) -> tuple[dict[str, Tensor], dict[str, str]]:
     return tensors, {CONFIG: json.dumps(config)}
 
 
+def without_alpha(adapter: Lora) -> Lora:
+    """The same LoRA with each scale folded into `up`, for programs that read no alpha from this layout."""
+    lora = low_rank_layers(adapter, "diffusers", ("lora",))
+    return {layer_id: replace(layer, up=layer.up * layer.scale, alpha=layer.rank) for layer_id, layer in lora.items()}
+
+
 def _by_key(part: str, path: str, layer: LoraLayer) -> Tensors:
+    if part == "transformer":
+        return {f"{part}.{path}.lora_A.weight": layer.down, f"{part}.{path}.lora_B.weight": layer.up}
     if part == "unet":
         factors = f"unet.{path}.lora"
         magnitude = f"unet.{path}.lora_magnitude_vector"  # diffusers adds ".weight" itself, but only for the UNet
@@ -82,7 +90,7 @@ def _layer_id(name: str) -> LayerId:
     prefix = PREFIX.match(name)
     part = (prefix and prefix["part"]) or "unet"
     path = PREFIX.sub("", name, count=1).replace(".processor", "")
-    if part == "unet":
+    if part in ("unet", "transformer"):
         return part, re.sub(r"to_out$", "to_out.0", path)
     return part, re.sub(r"to_(\w+)$", r"\1_proj", path)
 

@@ -84,5 +84,5 @@ class DiscreteProcess(NoiseProcess):
 
     @cached_property
     def _timesteps(self) -> range:
-        """Those that are trained on."""
+        """The timesteps that are trained on."""
         return range(len(self._alphas_cumprod))[self.min_timestep : self.max_timestep]

@@ -133,7 +133,7 @@ class StableDiffusionSource(Source):
             )
 
     def predicting(self, prediction_type: str) -> Source:
-        """For SD 2 the prediction type also tells the 768 px model from the 512 px one."""
+        """Returns the model with this label, which for SD 2 also tells the 768 px model from the 512 px one."""
         unet = self.parts["unet"]
         if isinstance(unet, FilePart) and self.family == SD2 and prediction_type == "v_prediction":
             unet = replace(unet, config=unet.config | V_PREDICTION_UNET)

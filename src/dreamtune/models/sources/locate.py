@@ -64,13 +64,11 @@ def _refuse_unsupported(choice: ModelChoice, family: Family) -> None:
         choice.refuse([name for name in ("token", "embedding") if hasattr(choice, name)], f"on {family.title}")
     if not isinstance(choice, Settings):
         return
-    if choice.layers and choice.layers not in family.layer_sets:
-        raise DreamtuneError(
-            f"--layers {choice.layers} is not for {family.title}. It has {', '.join(family.layer_sets)}."
-        )
-    presets = [*family.recipes.presets, PLAIN]
-    if choice.preset and choice.preset not in presets:
-        raise DreamtuneError(f"--preset {choice.preset} is not for {family.title}. It has {', '.join(presets)}.")
+    offered = {"method": family.methods, "layers": family.layer_sets, "preset": [*family.recipes.presets, PLAIN]}
+    for option, values in offered.items():
+        value = getattr(choice, option)
+        if value and value not in values:
+            raise DreamtuneError(f"--{option} {value} is not for {family.title}, which takes {', '.join(values)}.")
 
 
 def _find(name: str, read: Callable[[Repository], T], revision: str | None = None) -> T:
