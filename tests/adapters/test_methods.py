@@ -63,14 +63,14 @@ def stock_loss(pipeline, batch, caption):
     return (prediction - batch["noise"]).square().mean()
 
 
-def stock_picture(pipeline, prompt):
+def stock_image(pipeline, prompt):
     pipeline.scheduler = DPMSolverMultistepScheduler.from_config(pipeline.scheduler.config, timestep_spacing="linspace")
     return pipeline(prompt, 64, 64, 3, generator=torch.Generator().manual_seed(0)).images[0]
 
 
-def picture(source, prompt=PROMPT, **options):
-    drawn = dreamtune.sample(source, prompt=prompt, steps=3, precision="fp32", reporter=Listener(), **options)
-    return Image.open(drawn[0])
+def generate(source, prompt=PROMPT, **options):
+    generated = dreamtune.sample(source, prompt=prompt, steps=3, precision="fp32", reporter=Listener(), **options)
+    return Image.open(generated[0])
 
 
 CONFIGS = {
@@ -101,17 +101,17 @@ def test_loss_and_gradients_are_pefts_on_every_kind_of_layer(trainer, tiny, name
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_a_result_is_the_same_drawn_merged_continued_and_in_peft(train, trainer, name):
+def test_a_result_is_the_same_generated_merged_continued_and_in_peft(train, trainer, name):
     options, config = CONFIGS[name]
     options = options | {"method": name[:4], "layers": "all", "train_text_encoder": True, "lr": 0.01}
     run = train(**options)
     weights = trainer(start_from=run / "lora.safetensors", output="later", **options).step.weights
     with_peft(pipeline := stock_pipeline(dreamtune.convert("miniature", "base", reporter=Listener())), weights, config)
-    drawn = picture(run)
-    assert distance(drawn, stock_picture(pipeline, PROMPT)) < 0.5 < 3 < distance(drawn, picture("miniature"))
+    generated = generate(run)
+    assert distance(generated, stock_image(pipeline, PROMPT)) < 0.5 < 3 < distance(generated, generate("miniature"))
     for strength in (1, 0.4):
         merged = dreamtune.convert(run, f"merged-{strength * 10:.0f}", merge=True, strength=strength, dtype="fp32")
-        assert distance(picture(run, strength=strength), stock_picture(stock_pipeline(merged), PROMPT)) < 0.5
+        assert distance(generate(run, strength=strength), stock_image(stock_pipeline(merged), PROMPT)) < 0.5
     base, part, whole = (
         load_file(f"{x}/unet/diffusion_pytorch_model.safetensors") for x in ("base", "merged-4", "merged-10")
     )
@@ -138,7 +138,7 @@ def test_diffusers_loads_a_dora_in_its_own_layout(train):
         found = [x for name, x in getattr(pipeline, part).named_parameters() if "magnitude" in name]
         ours = [x for name, x in result(run).items() if "dora" in name and name.startswith(f"lora_{part[:2]}")]
         assert sorted(x.sum().item() for x in found) == pytest.approx(sorted(x.sum().item() for x in ours))
-    assert distance(picture(run), stock_picture(pipeline, PROMPT)) < 0.1
+    assert distance(generate(run), stock_image(pipeline, PROMPT)) < 0.1
     again = dreamtune.convert(folder, "again.safetensors")
     assert identical(load_file(again), result(run))
     with pytest.raises(DreamtuneError, match="cannot hold a dora"):
@@ -166,7 +166,7 @@ def test_a_new_token_has_the_gradient_of_an_added_row_and_sdxl_pools_at_the_end(
 
 
 @pytest.mark.parametrize("method", ["embedding", "lora"])
-def test_a_learnt_token_draws_the_same_in_diffusers_and_resumes_exactly(train, method):
+def test_a_learnt_token_generates_the_same_in_diffusers_and_resumes_exactly(train, method):
     options = {"method": method, "token": "<rex>", "token_vectors": 2, "prompt": "on blue", "lr": 0.02, "ema": True}
     unbroken = train(output="unbroken", steps=4, **options)
     train(steps=2, **options)
@@ -178,12 +178,12 @@ def test_a_learnt_token_draws_the_same_in_diffusers_and_resumes_exactly(train, m
     files = {"embedding": run / "embedding.safetensors"}
     if method == "lora":
         pipeline.load_lora_weights(files.setdefault("lora", run / "lora.safetensors"))
-    drawn = picture(run, "a <rex> on red")
-    assert distance(drawn, stock_picture(pipeline, "a <rex> on red")) < 0.5
-    assert distance(drawn, picture("miniature", "a <rex> on red", **files)) == 0
-    assert distance(drawn, picture(run, "a <rex> on red", checkpoint=2)) > 0
+    generated = generate(run, "a <rex> on red")
+    assert distance(generated, stock_image(pipeline, "a <rex> on red")) < 0.5
+    assert distance(generated, generate("miniature", "a <rex> on red", **files)) == 0
+    assert distance(generated, generate(run, "a <rex> on red", checkpoint=2)) > 0
     torch.save({"string_to_param": {"*": load_file(files["embedding"])["<rex>"]}, "step": 4}, "Rex.pt")
-    assert distance(drawn, picture("miniature", "a rex on red", **files | {"embedding": "Rex.pt"})) == 0
+    assert distance(generated, generate("miniature", "a rex on red", **files | {"embedding": "Rex.pt"})) == 0
 
 
 def test_a_token_is_a_whole_word_and_sdxls_file_has_both_halves(train, trainer, tiny):
@@ -194,7 +194,7 @@ def test_a_token_is_a_whole_word_and_sdxls_file_has_both_halves(train, trainer, 
     stock = stock_pipeline(tiny()).tokenizer(", tasks and").input_ids
     assert tokens[:7] == [stock[0], 49408, *stock[1:-1], 49408, stock[-1]]
     with pytest.raises(DreamtuneError, match="not an embedding for"):
-        picture("miniature", embedding="run")
+        generate("miniature", embedding="run")
 
 
 def test_patterns_choose_among_a_presets_layers(trainer, tiny):
@@ -218,7 +218,7 @@ def test_a_dora_trains_and_merges_on_a_row_of_zeros(train):
 
 def test_a_pivotal_runs_adapter_brings_its_token(train, trainer):
     run = train(token="<rex>", token_lr=0.02)
-    assert distance(picture(run, "<rex>"), picture("miniature", "<rex>", lora=run / "lora.safetensors")) == 0
+    assert distance(generate(run, "<rex>"), generate("miniature", "<rex>", lora=run / "lora.safetensors")) == 0
     weights = trainer(token="<rex>", start_from=run / "lora.safetensors", output="later").step.weights
     assert torch.equal(weights["token.text_encoder"], load_file(run / "embedding.safetensors")["<rex>"])
 
@@ -251,16 +251,16 @@ def test_dropout_masks_the_inner_values_at_its_rates_also_when_recomputing(train
 def test_no_layers_change_passes_the_norm_limit_and_smaller_ones_are_untouched(train, method):
     def changes(**options):
         layers = read_lora([train(steps=1, method=method, layers="all", alpha=2, **options) / "lora.safetensors"])
-        return {place: layer.applied(torch.zeros(layer.shape)) for place, layer in layers.items()}
+        return {layer_id: layer.applied(torch.zeros(layer.shape)) for layer_id, layer in layers.items()}
 
     free = changes(dropout=0.1)
     limit = float(np.median([change.norm() for change in free.values()]))
-    for place, change in changes(dropout=0.1, max_weight_norm=limit).items():
-        torch.testing.assert_close(change, free[place] * min(1, limit / free[place].norm()), rtol=1e-3, atol=1e-7)
+    for layer_id, change in changes(dropout=0.1, max_weight_norm=limit).items():
+        torch.testing.assert_close(change, free[layer_id] * min(1, limit / free[layer_id].norm()), rtol=1e-3, atol=1e-7)
 
 
 def test_a_dora_that_scales_inputs_is_refused(train):
     tensors = result(train(method="dora"))
     save_file({k: v.T.contiguous() if "dora" in k else v for k, v in tensors.items()}, "old.safetensors")
     with pytest.raises(DreamtuneError, match="scales inputs"):
-        picture("miniature", lora="old.safetensors")
+        generate("miniature", lora="old.safetensors")

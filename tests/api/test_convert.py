@@ -315,8 +315,8 @@ def test_cloneofsimos_order_before_diffusers_0_15_is_recognised(lora):
     order = [9 * block + layer for block in range(16) for layer in (0, 1, 2, 3, 8, 4, 5, 6, 7)]
     torch.save([torch.nn.Parameter(listed[2 * index + half]) for index in order for half in (0, 1)], "old.pt")
     expected = read_lora([file])
-    for place, layer in read_lora([Path("old.pt")]).items():
-        assert torch.equal(layer.up * layer.scale, expected[place].up * 2)
+    for layer_id, layer in read_lora([Path("old.pt")]).items():
+        assert torch.equal(layer.up * layer.scale, expected[layer_id].up * 2)
 
 
 def test_diffusers_older_spellings_are_read():
@@ -356,11 +356,11 @@ def test_training_goes_on_from_a_lora_at_the_strength_it_had(lora, train, tiny):
     )
     assert before.keys() == after.keys()
     assert relative_error([after[name] for name in before], before.values()) < 1e-7
-    drawn = [
+    generated = [
         dreamtune.sample(source, prompt=PROMPT, steps=2, output="out", reporter=dreamtune.Reporter(), **extra)[0]
         for source, extra in (("run", {}), (tiny(), {"lora": file}))
     ]
-    assert Image.open(drawn[0]).tobytes() == Image.open(drawn[1]).tobytes()
+    assert Image.open(generated[0]).tobytes() == Image.open(generated[1]).tobytes()
 
 
 def header(file):

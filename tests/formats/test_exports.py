@@ -1,4 +1,4 @@
-"""Stock diffusers loads what a run writes, and then predicts and draws what dreamtune does."""
+"""Stock diffusers loads what a run writes, and then predicts and generates what dreamtune does."""
 
 import json
 import shutil
@@ -138,7 +138,7 @@ def test_shared_files_hold_no_path_or_prompt(train, tiny, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "method", "negative"), [("sd15", "lora", "blurry"), ("sd21-v", "full", ""), ("sdxl", "lora", "")]
 )
-def test_sample_draws_what_diffusers_draws(train, tiny, listener, kind, method, negative):
+def test_sample_generates_what_diffusers_generates(train, tiny, listener, kind, method, negative):
     run = train(model=tiny(kind), method=method, train_text_encoder=True, lr=1e-2, accumulate=1)
     pipeline, options = stock_pipeline(run / "model" if method == "full" else tiny(kind)), {}
     if method == "lora":
@@ -158,7 +158,7 @@ def test_sample_draws_what_diffusers_draws(train, tiny, listener, kind, method, 
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_a_checkpoint_draws_what_its_preview_showed(train, listener, method):
+def test_a_checkpoint_generates_what_its_preview_showed(train, listener, method):
     options = {"train_text_encoder": True, "ema": True, "steps": 6, "checkpoint_every": 3, "lr": 3e-3}
     run = train(method=method, sample_prompt=PROMPT, **options)
     early, late = (Image.open(run / f"samples/step-00000{step}-1.png") for step in (3, 6))

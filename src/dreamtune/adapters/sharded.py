@@ -28,7 +28,7 @@ def shard(model: Model, parts: Sequence[str], is_used: Callable[[str], bool]) ->
 
 
 def local_slice(weight: Any) -> nn.Parameter:
-    """The slice of a sharded weight that this process holds, with its gradient, as a plain parameter for the optimizer."""
+    """The local slice of a sharded weight, with its gradient, as a plain parameter for the optimizer."""
     weight.grad = torch.zeros_like(weight)  # FSDP adds to a gradient that is already there
     with torch.no_grad():
         plain = nn.Parameter(weight.to_local().detach())
