@@ -20,13 +20,13 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import contenders, standins
 from dreamtune.adapters.methods import make_trainable
 from dreamtune.memory.planner import Planner
-from dreamtune.models.family import FAMILIES
 from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.noise.discrete import DiscreteProcess
 from dreamtune.models.registry import open_model
 from dreamtune.models.sd.published import SCHEDULER
 from dreamtune.models.sd.source import StableDiffusionSource
 from dreamtune.models.source import Source
+from dreamtune.models.table import FAMILIES
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import GIB
 from dreamtune.settings import Resolved, Settings

@@ -14,8 +14,12 @@ import torch
 
 import dreamtune
 from benchmarks import standins
+from dreamtune.runtime.device import Runtime
+from dreamtune.training import trainer as trainer_module
 from dreamtune.training.trainer import Trainer
+from tests.capture import TapeRecorder
 from tests.helpers import PROMPT, Listener, photo
+from tests.models.flow.stock import stock_class
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -102,3 +106,27 @@ def trainer(train, monkeypatch):
         return made[0]
 
     return prepare
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    """Makes the CPU a device with graphs."""
+    recorder = TapeRecorder()
+    monkeypatch.setattr(Runtime, "has_graphs", True)
+    monkeypatch.setattr(trainer_module, "CudaRecorder", lambda _: recorder)
+    return recorder
+
+
+@pytest.fixture(scope="session")
+def tiny_flow(tmp_path_factory):
+    """Returns the folder of a flow family's tiny random pipeline."""
+    root = tmp_path_factory.mktemp("flow")
+
+    def folder(family):
+        if not (root / family).exists():
+            with torch.random.fork_rng():
+                torch.manual_seed(0)
+                stock_class(family).build(root / family)
+        return root / family
+
+    return folder

@@ -79,9 +79,10 @@ def losses(run):
 
 
 def result(run):
-    """Every tensor of a run's LoRA, or of its UNet."""
+    """Every tensor of a run's LoRA, or of its denoiser."""
     lora = run / "lora.safetensors"
-    return load_file(lora if lora.exists() else run / "model/unet/diffusion_pytorch_model.safetensors")
+    denoiser = run / "model" / ("transformer" if (run / "model/transformer").exists() else "unet")
+    return load_file(lora if lora.exists() else denoiser / "diffusion_pytorch_model.safetensors")
 
 
 def identical(first, second):

@@ -11,7 +11,7 @@ import pytest
 
 from dreamtune import Settings
 from dreamtune.cli import main
-from dreamtune.models.family import FAMILIES
+from dreamtune.models.table import FAMILIES
 from dreamtune.settings.recipes import folder_name, resolve
 from tests.helpers import fingerprint, metrics
 

@@ -24,8 +24,8 @@ from benchmarks import standins
 from benchmarks.vram.card import Card, Trace
 from dreamtune import files
 from dreamtune.hub import pretrained
-from dreamtune.models.family import SDXL
 from dreamtune.models.sd.published import TOKENIZER
+from dreamtune.models.sd.rows import SDXL
 from dreamtune.models.sd.sd import StableDiffusion
 from dreamtune.models.source import Source
 from dreamtune.models.sources import loading

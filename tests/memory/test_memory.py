@@ -18,8 +18,8 @@ from dreamtune import DreamtuneError
 from dreamtune.memory import estimate, generation
 from dreamtune.memory.planner import Planner
 from dreamtune.models.memory_plan import MemoryPlan
-from dreamtune.models.sd.vae import decode_in_strips
 from dreamtune.models.sources.loading import load_network
+from dreamtune.models.strips import decode_in_strips
 from dreamtune.runtime import memory
 from dreamtune.runtime.abilities import ABILITIES
 from dreamtune.runtime.memory import GIB

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import torch
 
-from dreamtune.models.family import MINIATURE_FOLDER, SD2
 from dreamtune.models.registry import open_model
+from dreamtune.models.sd.rows import SD2
 from dreamtune.models.sources.locate import locate
+from dreamtune.models.table import MINIATURE_FOLDER
 from dreamtune.runtime.device import Runtime
 from dreamtune.settings import ModelChoice
 

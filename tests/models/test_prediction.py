@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 
 import dreamtune
 from dreamtune import DreamtuneError
-from dreamtune.models.family import SD2
 from dreamtune.models.sd import probe, single_file
+from dreamtune.models.sd.rows import SD2
 from dreamtune.models.sources.loading import load_network
 from dreamtune.models.sources.locate import SHORT_NAMES, locate
 from dreamtune.models.sources.prediction import with_prediction

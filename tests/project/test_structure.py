@@ -66,7 +66,7 @@ def test_no_imports_go_in_a_circle():
 
 
 def test_the_general_part_of_the_models_imports_no_family():
-    general = {module: imported for module, imported in imports().items() if module.startswith("dreamtune.models.")}
-    for module, imported in general.items():
-        if not module.startswith("dreamtune.models.sd"):
-            assert not any(name.startswith("dreamtune.models.sd") for name in imported), module
+    for package in ("dreamtune.models.sd", "dreamtune.models.flow"):
+        for module, imported in imports().items():
+            if module.startswith("dreamtune.models.") and not module.startswith((package, "dreamtune.models.table")):
+                assert not any(name.startswith(package) for name in imported), module

@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 
 import dreamtune
 from dreamtune.cli import main
-from dreamtune.models.family import SD1
+from dreamtune.models.sd.rows import SD1
 from dreamtune.models.sources.locate import SHORT_NAMES
 from dreamtune.report.charts import chart
 from dreamtune.report.usage import usage

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import dreamtune
 from dreamtune import DreamtuneError, Settings, cli
-from dreamtune.models.family import FAMILIES
+from dreamtune.models.table import FAMILIES
 from dreamtune.settings.command_line import native_command
 from dreamtune.settings.file import write_settings
 from dreamtune.settings.overrides import gather_settings

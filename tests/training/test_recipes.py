@@ -175,9 +175,9 @@ def test_a_prompts_length_does_not_change_its_neighbours_result(trainer, tiny, p
         sums.append(sum(ours._loss(batch) for batch in ours.batcher.batches(0)))
     assert relative_error(*sums) < 1e-5
     noisy, time, model = torch.randn(1, 4, 8, 8), torch.tensor([5]), ours.model
-    paired = Prompt.encode(model, LONG, "blurry").encoded["text"]
-    alone = model.predict(noisy, time, model.encode_prompts(["blurry"]))
-    assert relative_error(model.predict(noisy, time, {"text": paired[:1]}), alone) < 1e-5
+    prompt = Prompt.encode(model, LONG, "blurry")
+    cond, uncond = (model.predict(noisy, time, text) for text in (prompt.cond, prompt.uncond))
+    assert relative_error(model.guided(prompt.cond, prompt.uncond, 2)(noisy, time), 2 * cond - uncond) < 1e-5
     assert trainer(max_tokens=75).batcher.batches(0)[0]["text"].shape[1] == 77
     assert "Only the first 75 tokens are read of 1 caption" in listener.said
 

@@ -18,7 +18,7 @@ import dreamtune
 from dreamtune import DreamtuneError
 from dreamtune.data.views import Framing
 from dreamtune.files.records import read_record, write_record
-from dreamtune.models.family import SD1
+from dreamtune.models.sd.rows import SD1
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.ledger import LEDGER_FILE
 from dreamtune.run.state import KILLED, STATE_RECORD, holding, read_status, scoring

@@ -61,7 +61,8 @@ class ImageCache:
         folder = self._folder / f"step-{step:06d}"
         checkpoint_digest = file_digest(self.run.checkpoint(step) / STATE_FILE) if step else 0
         weights = (self.base.identity(), checkpoint_digest)
-        sampling = settings.part(SamplingOptions, count=1, seed=0).to_mapping()
+        steps = settings.steps or self.base.sampling.steps
+        sampling = settings.part(SamplingOptions, count=1, seed=0, steps=steps).to_mapping()
         seeds = range(settings.seed, settings.seed + settings.count)
         paths = {}
         for prompt in prompts:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from dreamtune.models.family import FAMILIES, Family
+from dreamtune.models.family import Family
+from dreamtune.models.table import FAMILIES
 from dreamtune.tensors.weight_files import WeightFile
 
 # Why diffusers cannot be given a method's file, by method.

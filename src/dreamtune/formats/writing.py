@@ -10,8 +10,8 @@ from dreamtune.formats.metadata import model_metadata
 from dreamtune.formats.names import DIFFUSERS_LORA_FILE, Format, is_file_name, text_encoder_half
 from dreamtune.formats.pipeline import write_network, write_pipeline
 from dreamtune.formats.single_file import MovingAverage, write_single_file
-from dreamtune.models.family import FAMILIES
 from dreamtune.models.source import Source
+from dreamtune.models.table import FAMILIES
 from dreamtune.tensors.named import Tensors, save_pickle, save_tensors
 from dreamtune.tensors.weight_files import WeightFile
 

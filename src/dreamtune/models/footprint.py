@@ -8,6 +8,7 @@ from functools import cached_property
 
 from dreamtune.data.images import Size
 from dreamtune.models.source import Source
+from dreamtune.models.strips import STRIP_ROWS
 from dreamtune.runtime.memory import GIB
 
 WORKSPACE = 0.15 * GIB  # cuBLAS's and cuDNN's
@@ -102,8 +103,14 @@ class Footprint(ABC):
         return 5 * self.blocks[0].inputs + max(block.working for block in self.blocks)
 
     def decoding(self, *, in_strips: bool) -> int:
-        widest = max(self.source.config("vae")["block_out_channels"][:2])  # at the image's own size
-        return int(4 * widest * math.prod(self.size))
+        widths = self.source.config("vae")["block_out_channels"]
+        widest = max(widths[:2])  # at the image's own size
+        pixels = math.prod(self.size)
+        if not in_strips:
+            return int(4 * widest * pixels)
+        # The last but one level's input and output are whole. A strip has margins, and copies in fp32.
+        whole = widest * pixels // 4 + max(widths[:3]) * pixels // 16
+        return int(whole + 6 * widest * self.size[0] * (STRIP_ROWS + 16))
 
     def encoding(self) -> int:
         return int(5 * self.source.config("vae")["block_out_channels"][0] * math.prod(self.size))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -14,7 +14,7 @@ from dreamtune.data.images import Size
 from dreamtune.files import digest
 from dreamtune.hub.silence import import_quietly
 from dreamtune.models.memory_plan import MemoryPlan
-from dreamtune.models.noise.process import NoiseProcess
+from dreamtune.models.noise.process import NoiseProcess, Predict
 from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import load_network
 from dreamtune.runtime.cpu_layers import choose_kernels
@@ -50,12 +50,12 @@ class Model(ABC):
         """Returns how many tokens the text has, as --max-tokens counts them."""
 
     @abstractmethod
-    def tokenize(self, text: str, max_tokens: int | None = None) -> Tensor:
-        """Returns token ids (tokenizers, chunks, tokens). Only texts of one shape share a batch."""
+    def text_length(self, text: str, max_tokens: int | None = None) -> int:
+        """Returns how many positions the encoded text has, with its padding. Only texts of one length share a batch."""
 
     @abstractmethod
-    def encode_text(self, batch: Tensors) -> dict[str, Tensor]:
-        """Returns the text's conditioning, batch first, from "tokens" (batch, tokenizers, chunks, tokens)."""
+    def encode_prompts(self, prompts: Sequence[str], max_tokens: int | None = None) -> dict[str, Tensor]:
+        """Returns the conditioning of prompts of one `text_length`, batch first."""
 
     @abstractmethod
     def encode_images(self, pixels: Tensor) -> dict[str, Tensor]:
@@ -81,9 +81,20 @@ class Model(ABC):
         """Returns the conditioning that guidance steers away from, as a batch of one."""
         return self.encode_prompts([negative_prompt])
 
-    def pair_text(self, uncond: Tensors, cond: Tensors) -> dict[str, Tensor]:
-        """Returns two batches of one as a batch of two. A family whose texts vary in length must even them out."""
-        return {name: torch.cat([uncond[name], cond[name]]) for name in cond}
+    def guided(self, cond: Tensors, uncond: Tensors, guidance: float) -> Predict:
+        """Returns `predict` under classifier-free guidance. Each has a pass of its own, as their lengths may differ."""
+
+        def predict(latents: Tensor, time: Tensor) -> Tensor:
+            with_text = self.predict(latents, time, cond)
+            if guidance == 1:
+                return with_text
+            return self.combine_guidance(with_text, self.predict(latents, time, uncond), guidance)
+
+        return predict
+
+    def combine_guidance(self, cond: Tensor, uncond: Tensor, guidance: float) -> Tensor:
+        """Returns the guided prediction from two that are each (batch, channels, height, width)."""
+        return uncond + guidance * (cond - uncond)
 
     def encode_geometry(self, original: Size, size: Size, left: int = 0, top: int = 0) -> dict[str, Tensor]:
         """Returns what the model is told about how one image was sized and cropped."""
@@ -115,8 +126,21 @@ class Model(ABC):
     def streamline(self, part: str, network: Any) -> None:  # noqa: B027
         """Changes a network that has just been loaded, so that it computes the same with less work."""
 
+    def trim(self, part: str, network: Any) -> None:  # noqa: B027
+        """Takes out of a network that has no weights yet whatever is never run, so that it is not loaded."""
+
+    # What a family provides if its row says `trains_text`
+
+    def tokenize(self, text: str, max_tokens: int | None = None) -> Tensor:
+        """Returns token ids (tokenizers, chunks, tokens)."""
+        raise NotImplementedError
+
+    def encode_text(self, batch: Tensors) -> dict[str, Tensor]:
+        """Returns the text's conditioning, batch first, from "tokens" (batch, tokenizers, chunks, tokens)."""
+        raise NotImplementedError
+
     def word_vectors(self, text: str) -> dict[str, Tensor]:
-        """Returns each text encoder's embeddings (tokens, width) of the text, if the row says `has_embeddings`."""
+        """Returns each text encoder's embeddings (tokens, width) of the text."""
         raise NotImplementedError
 
     def add_word(self, word: str, vectors: Tensors, *, learns: bool = False) -> dict[str, nn.Parameter]:
@@ -129,12 +153,6 @@ class Model(ABC):
     def noise_process(self) -> NoiseProcess:
         process: NoiseProcess = resolve_name(self.source.family.noise_class)(self.source.noise_schedule)
         return process
-
-    @torch.no_grad()
-    def encode_prompts(self, prompts: Sequence[str], max_tokens: int | None = None) -> dict[str, Tensor]:
-        """Returns the conditioning of prompts whose tokens are of one shape."""
-        tokens = torch.stack([self.tokenize(prompt, max_tokens) for prompt in prompts])
-        return self.encode_text(self.runtime.send({"tokens": tokens}))
 
     def latent_shape(self, size: Size) -> tuple[int, int, int]:
         """Returns the channels, height and width of the latents of an image of this width and height."""
@@ -193,6 +211,6 @@ class Model(ABC):
         network.enable_gradient_checkpointing(run)
 
     def _load(self, part: str, dtype: torch.dtype) -> Any:
-        network = load_network(self.source, part, dtype)
+        network = load_network(self.source, part, dtype, partial(self.trim, part))
         self.streamline(part, network)
         return network

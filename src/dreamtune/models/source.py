@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from dreamtune.data.views import on_grid
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
-from dreamtune.models.family import Family
+from dreamtune.models.family import Family, Sampling
 from dreamtune.models.sources.parts import Part
 from dreamtune.settings import ModelChoice, Resolved
 
@@ -124,6 +124,15 @@ class Source:
     def noise_schedule(self) -> dict[str, Any]:
         """What its noise process is made from: the scheduler's config, without the library's own entries."""
         return {key: value for key, value in self.scheduler.items() if not key.startswith("_")}
+
+    @property
+    def distilled(self) -> bool:
+        """Whether it is made to generate in a few steps."""
+        return bool(self.index.get("is_distilled"))
+
+    @property
+    def sampling(self) -> Sampling:
+        return (self.distilled and self.family.distilled_sampling) or self.family.sampling
 
     def describe(self) -> str:
         return f"{self.name} ({self.family.title})"

@@ -1,6 +1,7 @@
 """Carries out a plan: class images, then training under a memory plan that steps down if it must."""
 
 import heapq
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -191,7 +192,8 @@ def _planner(plan: Plan) -> Planner:
     captions = {caption for _, example in examples for caption in example.entry.captions}
     longest = heapq.nlargest(CAPTIONS_TO_TOKENIZE, captions, key=lambda caption: (len(caption.encode()), caption))
     model = open_model(plan.source, plan.runtime)
-    chunks = max(model.tokenize(caption, plan.settings.max_tokens).shape[1] for caption in longest)
+    text_length = max(model.text_length(caption, plan.settings.max_tokens) for caption in longest)
+    chunks = math.ceil(text_length / plan.source.family.text_tokens)
     return Planner(plan.source, plan.settings, plan.runtime, sorted(sizes), chunks)
 
 

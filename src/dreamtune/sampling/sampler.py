@@ -31,13 +31,12 @@ class Prompt:
 
     text: str
     negative: str
-    encoded: Tensors  # a batch of two: uncond, then cond
+    cond: Tensors  # each a batch of one
+    uncond: Tensors
 
     @classmethod
     def encode(cls, model: Model, text: str, negative: str = "") -> "Prompt":
-        uncond = model.encode_uncond(negative)
-        cond = model.encode_prompts([text])
-        return cls(text, negative, model.pair_text(uncond, cond))
+        return cls(text, negative, model.encode_prompts([text]), model.encode_uncond(negative))
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,11 @@ class Sampler:
 
     @property
     def guidance(self) -> float:
-        return self.model.source.family.guidance if self.options.guidance is None else self.options.guidance
+        return self.model.source.sampling.guidance if self.options.guidance is None else self.options.guidance
+
+    @property
+    def steps(self) -> int:
+        return self.options.steps or self.model.source.sampling.steps
 
     def generate(
         self, *prompts: Prompt, seeds: Sequence[int] = (), reporter: Reporter = QUIET
@@ -117,7 +120,7 @@ class Sampler:
         width, height = self.size
         parameters = (
             f"{prompt.text}\nNegative prompt: {prompt.negative}\n"
-            f"Steps: {self.options.steps}, Sampler: {self.model.noise_process.solver_title}, "
+            f"Steps: {self.steps}, Sampler: {self.model.noise_process.solver_title}, "
             f"CFG scale: {self.guidance:g}, Seed: {seed}, Size: {width}x{height}, Model: {self.model.source.title}"
         )
         return GeneratedImage(self._decode(latents), parameters)
@@ -133,17 +136,14 @@ class Sampler:
         device = model.runtime.device
         shape = model.latent_shape(self.size)
         noise = torch.stack([torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
-        geometry = {name: value.expand(2, -1) for name, value in model.encode_geometry(self.size, self.size).items()}
-        conditioning = {
-            name: pair.to(device).repeat_interleave(len(seeds), dim=0)
-            for name, pair in {**prompt.encoded, **geometry}.items()
-        }
+        geometry = {name: value[None] for name, value in model.encode_geometry(self.size, self.size).items()}
 
-        def guided(latents: Tensor, time: Tensor) -> Tensor:
-            uncond, cond = model.predict(latents.repeat(2, 1, 1, 1), time, conditioning).chunk(2)
-            return uncond + self.guidance * (cond - uncond)
+        def for_each_seed(text: Tensors) -> Tensors:
+            conditioning = {**text, **geometry}
+            return {name: one.to(device).repeat_interleave(len(seeds), dim=0) for name, one in conditioning.items()}
 
-        return model.noise_process.solve(guided, noise.to(device), self.options.steps)
+        guided = model.guided(for_each_seed(prompt.cond), for_each_seed(prompt.uncond), self.guidance)
+        return model.noise_process.solve(guided, noise.to(device), self.steps)
 
     def _decode(self, latents: Tensor) -> Image.Image:
         pixels = self._pixels(latents[None])[0]

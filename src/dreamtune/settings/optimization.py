@@ -87,6 +87,19 @@ class Optimization(Options):
     debiased: bool = option(False, LOSS, "Weight the loss by 1 / sqrt(SNR).")
     min_timestep: int = option(0, LOSS, "The least noise to train on.", least=0)
     max_timestep: int | None = option(None, LOSS, "Train below this timestep only.", least=1)
+    timestep_sampling: Literal["logit_normal", "uniform"] | None = option(
+        None, LOSS, "How a flow model's noise levels are spread. logit_normal prefers the middle ones."
+    )
+    logit_std: float = option(1.0, LOSS, "The width of logit_normal's spread.", above=0)
+    timestep_shift: float | None = option(
+        None, LOSS, "Above 1, a flow model trains more on strong noise. Default: the family's.", above=0
+    )
+    shift_by_resolution: bool | None = option(
+        None, LOSS, "Let that shift grow with each image's size. Default: the family's.", neutral=False
+    )
+    loss_weighting: Literal["none", "sigma_sqrt", "cosmap", "bell"] = option(
+        "none", LOSS, "A flow model's weight for each noise level."
+    )
     noise_offset: float = option(0.0, LOSS, "Shift the noise of each image and channel by this much.", least=0)
     multires_noise: int = option(0, LOSS, "Add this many ever coarser layers of noise; 6 is usual.", least=0)
     multires_discount: float = option(

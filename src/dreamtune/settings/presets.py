@@ -44,3 +44,9 @@ SDXL = {
     "character": Preset(16, "transformer", 5e-4, False, 4, (2000, 4000)),
     "style": Preset(16, "transformer", 3e-4, False, 4, (2000, 6000)),
 }
+FLOW = {
+    "object": Preset(16, "transformer", 2e-4, False, 1, (1500, 3000)),
+    "person": Preset(32, "transformer", 2e-4, False, 1, (2000, 3000)),
+    "character": Preset(16, "transformer", 2e-4, False, 1, (2000, 3000)),
+    "style": Preset(32, "transformer", 2e-4, False, 1, (2000, 4000)),
+}

@@ -49,12 +49,21 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class Timesteps:
+    """How a flow model's noise levels are spread in training."""
+
+    sampling: str = "logit_normal"
+    shift: float | None = None  # None lets it follow the resolution
+
+
+@dataclass(frozen=True)
 class FamilyRecipes:
     """The defaults that differ from one family of models to another. Each family's row holds one."""
 
     presets: Mapping[str, presets.Preset]
     plain_batch: int = 1  # the total batch of an adapter under the plain recipe
     plain_full: Recipe | None = None  # of a full fine-tune. Default: as in diffusers' DreamBooth examples
+    timesteps: Timesteps | None = None
 
 
 def preset_name(settings: Settings) -> str:
@@ -141,6 +150,8 @@ def resolve(
     if settings.has_adapter:
         defaults["rank"] = recipe.rank
         defaults["alpha"] = recipe.alpha_share * (settings.rank or recipe.rank)
+    if recipes.timesteps:
+        defaults |= _timestep_options(settings, recipes.timesteps)
     tables = _concept_tables(settings)
     if not settings.concepts:  # the one concept's options are the run's own
         defaults |= tables[0]
@@ -163,6 +174,17 @@ def _steps(settings: Settings, recipe: Recipe, epoch_steps: int, *, by_epochs: b
     if by_epochs:
         return max(recipe.steps, min(CAPTIONED_EPOCHS * epoch_steps, CAPTIONED_MOST_STEPS))
     return recipe.steps
+
+
+def _timestep_options(settings: Settings, usual: Timesteps) -> dict[str, Any]:
+    """Returns how the noise levels are spread and shifted, by the options' names."""
+    by_resolution = settings.shift_by_resolution
+    if by_resolution is None:
+        by_resolution = usual.shift is None and settings.timestep_shift is None
+    options: dict[str, Any] = {"timestep_sampling": usual.sampling, "shift_by_resolution": by_resolution}
+    if not by_resolution:
+        options["timestep_shift"] = usual.shift or 1.0
+    return options
 
 
 def _concept_tables(settings: Settings) -> list[dict[str, Any]]:

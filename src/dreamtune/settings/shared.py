@@ -48,8 +48,10 @@ class SamplingOptions(Options):
     negative_prompt: str = option("", GENERATION, "What to steer away from.")
     count: int = option(1, GENERATION, "Images of each prompt.", least=1)
     seed: int = option(0, GENERATION, "Of a prompt's first image; the next ones count up.", least=0, below=2**63)
-    steps: int = option(25, GENERATION, "Denoising steps.", least=1, below=1000)
-    guidance: float | None = option(None, GENERATION, "Default: 7.5, or 5 for SDXL.", least=0)
+    steps: int | None = option(None, GENERATION, "Denoising steps. Default: the model's.", least=1, below=1000)
+    guidance: float | None = option(
+        None, GENERATION, "Classifier-free guidance; 1 is none. Default: the model's.", least=0
+    )
     resolution: int | None = option(None, GENERATION, "Default: the run's or the model's.", least=64, below=8193)
     height: int | None = option(
         None, GENERATION, "Makes it an oblong, with --resolution as width.", least=64, below=8193

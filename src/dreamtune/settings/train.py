@@ -100,6 +100,10 @@ class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
             raise DreamtuneError("--token-lr has no effect without an adapter. Give --lr.")
         if self.max_timestep and self.min_timestep >= self.max_timestep:
             raise DreamtuneError("--min-timestep must be below --max-timestep.")
+        if self.timestep_sampling == "uniform":
+            self.refuse(["logit_std"], "with --timestep-sampling uniform")
+        if self.shift_by_resolution:
+            self.refuse(["timestep_shift"], "with --shift-by-resolution")
         self.check_method()
         self.points()  # these two raise if their text is malformed
         self.optimizer_arguments()

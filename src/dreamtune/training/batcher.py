@@ -26,11 +26,11 @@ class BatchShape(NamedTuple):
     samples: int
     width: int
     height: int
-    text_chunks: int
+    text_length: int
 
     def size(self) -> tuple[int, int]:
         """A key that sorts shapes by the memory that they need."""
-        return self.samples * self.width * self.height, self.text_chunks
+        return self.samples * self.width * self.height, self.text_length
 
 
 class ComingBatch(NamedTuple):
@@ -131,9 +131,9 @@ class Batcher:
         return split(share, self._model.plan.micro_batch, self._sample_shape)
 
     def _sample_shape(self, sample: Sample) -> tuple[int, int, int]:
-        """Width, height and chunks of text. Padding a caption to others' length would make its loss depend on them."""
+        """Width, height and length of text. Padding a caption to others' length would make its loss depend on them."""
         width, height = sample.view.size
-        return width, height, self._encodings.tokens(sample.caption).shape[1]
+        return width, height, self._encodings.text_length(sample.caption)
 
     def _batch(self, step: int, samples: list[Sample]) -> Tensors:
         return stack([self._training_inputs(step, sample) for sample in samples])

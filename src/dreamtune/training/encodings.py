@@ -36,7 +36,8 @@ class Encodings:
         self._max_tokens = settings.max_tokens
         self._image_key = model.image_key()
         self._text_key = digest(model.text_key(), settings.max_tokens)
-        self.tokens = lru_cache(TOKENIZED_IN_MEMORY)(partial(model.tokenize, max_tokens=settings.max_tokens))
+        self._tokens = lru_cache(TOKENIZED_IN_MEMORY)(partial(model.tokenize, max_tokens=settings.max_tokens))
+        self.text_length = lru_cache(TOKENIZED_IN_MEMORY)(partial(model.text_length, max_tokens=settings.max_tokens))
 
     def fill(self, samples: Iterable[Sample], reporter: Reporter) -> None:
         """Encodes what the cache lacks of these samples, and releases the encoders that the step has no use for."""
@@ -66,7 +67,7 @@ class Encodings:
     def text(self, caption: str) -> Tensors:
         """Returns the caption's conditioning, or its "tokens" if the step itself encodes text."""
         if self._encodes_text_live:
-            return {"tokens": self.tokens(caption)}
+            return {"tokens": self._tokens(caption)}
         return self._cache.get(self._caption_key(caption))
 
     def mask(self, view: View) -> Tensor:
@@ -83,7 +84,7 @@ class Encodings:
         return digest(self._text_key, caption)
 
     def _report_cut_captions(self, views: Iterable[View], reporter: Reporter) -> None:
-        limit = self._max_tokens
+        limit = min(filter(None, [self._max_tokens, self._model.source.family.max_text_tokens]), default=None)
         if not limit:
             return
         captions = dict.fromkeys(text for view in views for text in view.example.entry.captions)
@@ -116,7 +117,7 @@ class Encodings:
     def _encode_captions(self, captions: list[str]) -> Iterator[Tensors]:
         # Alone on the CPU, where a result must not depend on its neighbours down to the last bit.
         batch_size = 1 if self._model.runtime.device.type == "cpu" else CAPTIONS_AT_ONCE
-        for _, alike in groupby(captions, lambda caption: self.tokens(caption).shape):
+        for _, alike in groupby(captions, self.text_length):
             for batch in chunks(list(alike), batch_size):
                 yield from unstack(self._model.encode_prompts(batch, self._max_tokens))
 

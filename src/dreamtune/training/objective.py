@@ -17,7 +17,7 @@ def normal(rng: np.random.Generator, shape: Shape) -> Tensor:
 
 class Objective:
     def __init__(self, process: NoiseProcess, device: torch.device, settings: Settings) -> None:
-        self._process = process.between(settings.min_timestep, settings.max_timestep)
+        self._process = process.training_with(settings)
         self._settings = settings
         self._factors_at = self._process.for_step(self._factors, device)
 
@@ -53,7 +53,7 @@ class Objective:
 
     def _factors(self, at: Coefficients) -> Tensor:
         """Returns all in the loss that depends on the time, as (times, 6)."""
-        time_weight = self._process.loss_weights(at.snr, self._settings.min_snr, self._settings.debiased)
+        time_weight = self._process.loss_weights(at)
         columns = [at.signal, at.noise, at.signal_in_target, at.noise_in_target, time_weight, self._knee(at)]
         return torch.stack(columns, dim=1)
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from dreamtune.models.family import MINIATURE, NamedBase, published_bases
+from dreamtune.models.family import NamedBase
 from dreamtune.models.sources.locate import SHORT_NAMES
+from dreamtune.models.table import MINIATURE, published_bases
 from dreamtune.settings.method import PresetName
 
 

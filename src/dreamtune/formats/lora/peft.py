@@ -90,7 +90,9 @@ def _layer_id(name: str) -> LayerId:
     prefix = PREFIX.match(name)
     part = (prefix and prefix["part"]) or "unet"
     path = PREFIX.sub("", name, count=1).replace(".processor", "")
-    if part in ("unet", "transformer"):
+    if part == "transformer":
+        return part, path
+    if part == "unet":
         return part, re.sub(r"to_out$", "to_out.0", path)
     return part, re.sub(r"to_(\w+)$", r"\1_proj", path)
 

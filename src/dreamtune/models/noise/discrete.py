@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.models.noise.process import Coefficients, NoiseProcess, OfTimes, Predict, Shape
+from dreamtune.settings.optimization import Optimization
 
 MAX_SNR = 1000  # debiased weights are bounded as if the SNR lay between this and its inverse
 
@@ -18,11 +19,11 @@ class DiscreteProcess(NoiseProcess):
 
     solver_title = "DPM++ 2M"
 
-    def between(self, min_timestep: int | None, max_timestep: int | None) -> NoiseProcess:
+    def training_with(self, options: Optimization) -> NoiseProcess:
         count = len(self._alphas_cumprod)
-        if not range(count)[min_timestep:max_timestep]:
+        if not range(count)[options.min_timestep : options.max_timestep]:
             raise DreamtuneError(f"--min-timestep must be below {count}, this model's number of timesteps.")
-        return super().between(min_timestep, max_timestep)
+        return super().training_with(options)
 
     def sample_time(self, rng: np.random.Generator, shape: Shape) -> Tensor:
         return torch.tensor(self._timesteps[rng.integers(len(self._timesteps))])
@@ -43,14 +44,16 @@ class DiscreteProcess(NoiseProcess):
             progress=times / len(self._alphas_cumprod),
         )
 
-    def loss_weights(self, snr: Tensor, min_snr: float | None, debiased: bool) -> Tensor:
+    def loss_weights(self, at: Coefficients) -> Tensor:
+        snr = at.snr
+        min_snr = self.options.min_snr
         if not min_snr:
             weights = torch.ones_like(snr)
         elif self._predicts_velocity:
             weights = snr.clamp(max=min_snr) / (snr + 1)
         else:
             weights = (min_snr / snr).clamp(max=1)  # min(SNR, min_snr) / SNR, also where the SNR is 0
-        if debiased:
+        if self.options.debiased:
             bounded = snr.clamp(1 / MAX_SNR, MAX_SNR)
             weights = weights / (bounded + 1 if self._predicts_velocity else bounded.sqrt())
         return weights
@@ -85,4 +88,4 @@ class DiscreteProcess(NoiseProcess):
     @cached_property
     def _timesteps(self) -> range:
         """The timesteps that are trained on."""
-        return range(len(self._alphas_cumprod))[self.min_timestep : self.max_timestep]
+        return range(len(self._alphas_cumprod))[self.options.min_timestep : self.options.max_timestep]

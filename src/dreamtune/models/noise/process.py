@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from dreamtune.settings.optimization import Optimization
 
 Shape = tuple[int, ...]  # of one image's latents, on which a process may make its times depend
 OfTimes = Callable[[Tensor], Tensor]
@@ -32,14 +34,13 @@ class Coefficients(NamedTuple):
 @dataclass(frozen=True)
 class NoiseProcess(ABC):
     schedule: Mapping[str, Any]  # a Source's `noise_schedule`
-    min_timestep: int | None = None  # training's times lie in this range
-    max_timestep: int | None = None
+    options: Optimization = field(default_factory=Optimization)  # which times are trained on, and their weights
 
     solver_title: ClassVar[str]  # as A1111 names it in an image's parameters
 
-    def between(self, min_timestep: int | None, max_timestep: int | None) -> "NoiseProcess":
-        """Returns the process that trains only on this range of times."""
-        return replace(self, min_timestep=min_timestep, max_timestep=max_timestep)
+    def training_with(self, options: Optimization) -> "NoiseProcess":
+        """Returns the process that follows these options. Refuses a range of times that is empty."""
+        return replace(self, options=options)
 
     @abstractmethod
     def sample_time(self, rng: np.random.Generator, shape: Shape) -> Tensor:
@@ -54,8 +55,8 @@ class NoiseProcess(ABC):
         """Returns them on the device of `times` (times,)."""
 
     @abstractmethod
-    def loss_weights(self, snr: Tensor, min_snr: float | None, debiased: bool) -> Tensor:
-        """Returns what --min-snr and --debiased come to for this process's target, shaped as `snr`."""
+    def loss_weights(self, at: Coefficients) -> Tensor:
+        """Returns the weight (times,) that the options give to the loss at each time."""
 
     @abstractmethod
     def solve(self, predict: Predict, noise: Tensor, steps: int) -> Tensor:

@@ -5,22 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from dreamtune.models.footprint import Block, Footprint
-from dreamtune.models.sd.vae import STRIP_ROWS
 from dreamtune.runtime.attention import FEWEST_KEYS
 
 
 class UNetFootprint(Footprint):
     """Level 0 of a UNet is as large as the latents, and each later level has half the sides of the one before."""
-
-    def decoding(self, *, in_strips: bool) -> int:
-        if not in_strips:
-            return super().decoding(in_strips=False)
-        widths = self.source.config("vae")["block_out_channels"]
-        widest = max(widths[:2])
-        pixels = math.prod(self.size)
-        # The last but one level's input and output are whole. A strip has margins, and copies in fp32.
-        whole = widest * pixels // 4 + max(widths[:3]) * pixels // 16
-        return int(whole + 6 * widest * self.size[0] * (STRIP_ROWS + 16))
 
     def walk(self) -> Iterator[Block]:
         widths = self._config["block_out_channels"]

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from dreamtune.models.family import FAMILIES, MINIATURE_FOLDER, SDXL
+from dreamtune.models.sd.rows import SDXL
+from dreamtune.models.table import FAMILIES, MINIATURE_FOLDER
 
 Config = dict[str, Any]
 

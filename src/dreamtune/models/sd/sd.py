@@ -1,6 +1,7 @@
 """Stable Diffusion 1.x and 2.x."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,9 +11,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from dreamtune.hub.silence import quiet
 from dreamtune.models.model import Model
+from dreamtune.models.noise.process import Predict
 from dreamtune.models.sd import clip, unet
 from dreamtune.models.sd.tokens import CHUNK, ExtendedEmbedding, Tokenizer
-from dreamtune.models.sd.vae import decode_in_strips
+from dreamtune.models.strips import decode_in_strips
 from dreamtune.runtime.attention import attend_in_chunks
 from dreamtune.tensors.named import Tensors
 
@@ -28,6 +30,9 @@ class StableDiffusion(Model):
 
     def count_tokens(self, text: str) -> int:
         return len(self.tokenizers[0].ids(text))
+
+    def text_length(self, text: str, max_tokens: int | None = None) -> int:
+        return self.tokenize(text, max_tokens)[0].numel()
 
     def tokenize(self, text: str, max_tokens: int | None = None) -> Tensor:
         """Returns token ids (tokenizers, chunks, 77), in as many chunks as the text needs."""
@@ -45,15 +50,24 @@ class StableDiffusion(Model):
         text = clip.text_model(encoder).final_layer_norm(last)
         return {"text": text.reshape(len(tokens), -1, text.shape[-1])}
 
-    def pair_text(self, uncond: Tensors, cond: Tensors) -> dict[str, Tensor]:
-        """Repeats each text to a common length. Cross-attention gives the same for a text and for its repetition."""
+    @torch.no_grad()
+    def encode_prompts(self, prompts: Sequence[str], max_tokens: int | None = None) -> dict[str, Tensor]:
+        tokens = torch.stack([self.tokenize(prompt, max_tokens) for prompt in prompts])
+        return self.encode_text(self.runtime.send({"tokens": tokens}))
+
+    def guided(self, cond: Tensors, uncond: Tensors, guidance: float) -> Predict:
+        """Makes one pass of both. Cross-attention gives the same for a text and for its repetition."""
         length = math.lcm(uncond["text"].shape[1], cond["text"].shape[1])
+        both = {name: torch.cat([uncond[name], cond[name]]) for name in cond if name != "text"}
+        both["text"] = torch.cat(
+            [text.repeat(1, length // text.shape[1], 1) for text in (uncond["text"], cond["text"])]
+        )
 
-        def repeated(encoded: Tensors) -> Tensors:
-            text = encoded["text"]
-            return {**encoded, "text": text.repeat(1, length // text.shape[1], 1)}
+        def predict(latents: Tensor, time: Tensor) -> Tensor:
+            without_text, with_text = self.predict(latents.repeat(2, 1, 1, 1), time, both).chunk(2)
+            return self.combine_guidance(with_text, without_text, guidance)
 
-        return super().pair_text(repeated(uncond), repeated(cond))
+        return predict
 
     @torch.no_grad()
     def encode_images(self, pixels: Tensor) -> dict[str, Tensor]:

@@ -6,13 +6,14 @@ from dataclasses import replace
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, check_format, digest, read_text, read_yaml, replacing
 from dreamtune.hub import repository
-from dreamtune.models.family import FAMILIES, SD1, family_of, family_titles
 from dreamtune.models.sd import edm
 from dreamtune.models.sd.original import PREFIXES, UNET, has_ema
 from dreamtune.models.sd.published import CONFIGS, SCHEDULER, TOKENIZER, Config, pipeline_index
+from dreamtune.models.sd.rows import SD1
 from dreamtune.models.sd.source import PLAIN_NOTE, StableDiffusionSource
 from dreamtune.models.source import Source
 from dreamtune.models.sources.parts import TOKENIZER_FILES, VOCABULARY, FilePart, FolderPart, Part
+from dreamtune.models.table import FAMILIES, family_of, family_titles
 from dreamtune.tensors.weight_files import WeightFile
 
 EMBEDDED = "dreamtune.pipeline"  # the header entry in which our own files carry their configs

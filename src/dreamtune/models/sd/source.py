@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.models.family import SD2
 from dreamtune.models.sd import edm, original
 from dreamtune.models.sd.published import V_PREDICTION_UNET
+from dreamtune.models.sd.rows import SD2
 from dreamtune.models.source import Source
 from dreamtune.models.sources.parts import FilePart
 from dreamtune.models.sources.prediction import UnclearPredictionError

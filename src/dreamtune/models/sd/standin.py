@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from dreamtune.hub.silence import import_quietly, quiet
-from dreamtune.models.family import SD1, SDXL
 from dreamtune.models.sd.published import CONFIGS, SCHEDULER, TOKENIZER, Config, pipeline_index
+from dreamtune.models.sd.rows import SD1, SDXL
 
 import_quietly("bitsandbytes")  # before diffusers does, and it asks the Hub for kernels
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamtune.data.wording import word_pattern
-from dreamtune.models.family import SD1
+from dreamtune.models.sd.rows import SD1
 
 CHUNK = SD1.text_tokens - 2  # each also has a start and an end
 

@@ -1,11 +1,13 @@
 """Builds a network from wherever its weights are stored."""
 
 import re
+from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.hub.silence import import_quietly, quiet
@@ -19,17 +21,21 @@ TEXT_MODEL = "text_model."  # a level that CLIP's files have, and that transform
 OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
-def load_network(source: Source, part: str, dtype: torch.dtype) -> Any:
+Trim = Callable[[Any], None]
+
+
+def load_network(source: Source, part: str, dtype: torch.dtype, trim: Trim | None = None) -> Any:
     """Returns the network, frozen and on the CPU."""
-    network, weights = open_network(source, part, dtype)
+    network, weights = open_network(source, part, dtype, trim)
     network.load_state_dict(weights, assign=True)
     return network
 
 
-def open_network(source: Source, part: str, dtype: torch.dtype) -> tuple[Any, Tensors]:
+def open_network(source: Source, part: str, dtype: torch.dtype, trim: Trim | None = None) -> tuple[Any, Tensors]:
     """Returns a frozen network without its weights, and those weights, each read and cast when it is asked for.
 
-    diffusers' `from_pretrained` would either map the file, or hold all of it in RAM beside the cast copy.
+    `trim` may first take modules out of the network. diffusers' `from_pretrained` would either map the file, or hold
+    all of it in RAM beside the cast copy.
     """
     path = source.parts[part].paths()[-1]
     try:
@@ -37,19 +43,30 @@ def open_network(source: Source, part: str, dtype: torch.dtype) -> tuple[Any, Te
         stored = source.stored_tensors(part, network)
     except (OSError, RuntimeError, ValueError, KeyError) as error:
         raise DreamtuneError(f"The {part} in {path} cannot be loaded: {first_line(error)}") from error
+    stored_names = _stored_names(network, stored)
+    if trim:
+        trim(network)
     shapes = {name: weight.shape for name, weight in network.state_dict().items()}
-    stored_names = {_plain_name(name): name for name in stored}
-    if missing := [name for name in shapes if _plain_name(name) not in stored_names]:
+    if missing := [name for name in shapes if name not in stored_names]:
         raise DreamtuneError(f"{path} lacks {len(missing)} tensors of its {part}, such as {min(missing)}.")
 
     def read(name: str) -> Tensor:
-        tensor = stored[stored_names[_plain_name(name)]]
+        tensor = stored[stored_names[name]]
         if tensor.shape != shapes[name]:
             reason = f"{name} has the shape {list(tensor.shape)}, not {list(shapes[name])}"
             raise DreamtuneError(f"The {part} in {path} cannot be loaded: {reason}.")
-        return tensor.to(dtype).contiguous()
+        return tensor.to(dtype).contiguous() if tensor.is_floating_point() else tensor
 
     return network, LazyTensors(shapes, read)
+
+
+def _stored_names(network: Any, stored: Tensors) -> dict[str, str]:
+    """Returns the name in the file of each of the network's tensors that it has. Tied weights are stored only once."""
+    by_plain_name = {_plain_name(name): name for name in stored}
+    tensors = network.state_dict(keep_vars=True)
+    found = {name: by_plain_name[_plain_name(name)] for name in tensors if _plain_name(name) in by_plain_name}
+    by_identity = {id(tensors[name]): stored_name for name, stored_name in found.items()}
+    return {name: by_identity[id(tensor)] for name, tensor in tensors.items() if id(tensor) in by_identity} | found
 
 
 def skeleton(network_class: str, config: dict[str, Any]) -> Any:
@@ -57,17 +74,28 @@ def skeleton(network_class: str, config: dict[str, Any]) -> Any:
     import_quietly("bitsandbytes")
     with quiet():
         kind = resolve_name(network_class)
-    # torch's device context holds for this thread alone. accelerate's `init_empty_weights` patches every thread.
-    with quiet(), torch.device("meta"):
+    with quiet(), _WithoutWeights():
         if hasattr(kind, "from_config"):  # diffusers'
             return kind.from_config(config)
         text_config = kind.config_class.from_dict(config)
-        text_config.dtype = None  # transformers would make it the default of the whole process
-        encoder = kind(text_config)
-    for module in encoder.modules():
-        if hasattr(module, "position_ids"):  # no file holds this buffer
-            module.position_ids = torch.arange(text_config.max_position_embeddings)[None]
-    return encoder
+        for each in (text_config, *(getattr(text_config, name) for name in text_config.sub_configs)):
+            each.dtype = None  # transformers would make it the default of the whole process
+        return kind(text_config)
+
+
+class _WithoutWeights(TorchFunctionMode):
+    """Puts weights on the meta device, but computes the tables of positions and frequencies that no file holds.
+
+    It holds for this thread alone. accelerate's `init_empty_weights` patches every thread.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.empty, torch.rand, torch.randn):
+            return function(*args, **kwargs | {"device": "meta"})
+        if getattr(function, "__module__", None) == "torch.nn.init" and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]  # initialising it would only take time
+        return function(*args, **kwargs)
 
 
 def stored_weights(source: Source, part: str, dtype: torch.dtype | None = None) -> Tensors:
@@ -114,4 +142,4 @@ def _plain_name(name: str) -> str:
     """Returns the same for every name that versions of the libraries have given to one tensor."""
     if old := re.fullmatch(r"(.*\.attentions\.\d+)\.(query|key|value|proj_attn)\.(\w+)", name):
         return f"{old[1]}.{OLD_ATTENTION[old[2]]}.{old[3]}"
-    return name.removeprefix(TEXT_MODEL)
+    return re.sub(r"^((text_|language_)?model\.)+", "", name)

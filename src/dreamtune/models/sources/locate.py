@@ -9,16 +9,30 @@ from typing import Any, TypeVar
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import may_be_hub_id, user_path
 from dreamtune.hub.repository import FP16, Repository, find
-from dreamtune.models.family import FAMILIES, MINIATURE, Family, family_of, family_titles, mirror_of, published_bases
+from dreamtune.models.family import Family
 from dreamtune.models.source import INDEX, Source
 from dreamtune.models.sources.parts import FilePart, FolderPart, Part
+from dreamtune.models.table import (
+    FAMILIES,
+    MINIATURE,
+    family_named,
+    family_of,
+    family_titles,
+    mirror_of,
+    published_bases,
+)
 from dreamtune.settings import ConvertSettings, HardwareSettings, ModelChoice, Settings
+from dreamtune.settings.options import flag, is_set
 from dreamtune.settings.presets import PLAIN
 from dreamtune.tensors.weight_files import WeightFile
 
 T = TypeVar("T")
 
 SHORT_NAMES = {base.short_name: base.location for base in (*published_bases(), MINIATURE)}
+TEXT_OPTIONS = (
+    *("token", "embedding", "freeze_unet", "train_text_encoder"),
+    *("text_encoder_lr", "text_encoder_steps", "text_encoder_weight_decay"),
+)
 AS_IT_IS = ModelChoice()
 USUAL_SCALING_FACTOR = 0.18215  # diffusers' default, for a VAE whose config states none
 
@@ -26,6 +40,8 @@ USUAL_SCALING_FACTOR = 0.18215  # diffusers' default, for a VAE whose config sta
 def locate(model: str, choice: ModelChoice = AS_IT_IS) -> Source:
     """Returns the model, with no weight downloaded or read. A short name wins over a folder, which ./ selects."""
     location = SHORT_NAMES.get(model, model)
+    if known := family_named(model):
+        _refuse_unsupported(choice, known)
     if user_path(location).is_file():
         source = identify(user_path(location), choice.prediction_type)
     else:
@@ -60,8 +76,10 @@ def identify(path: Path, prediction_type: str | None) -> Source:
 
 def _refuse_unsupported(choice: ModelChoice, family: Family) -> None:
     """Refuses the command's options for which the family's row has nothing."""
-    if not family.has_embeddings:
-        choice.refuse([name for name in ("token", "embedding") if hasattr(choice, name)], f"on {family.title}")
+    refused = family.refuses if family.trains_text else (*family.refuses, *TEXT_OPTIONS)
+    for declared, _ in choice.declarations():
+        if declared.name in refused and is_set(declared, getattr(choice, declared.name)):
+            raise DreamtuneError(f"{flag(declared.name)} has no effect on {family.title}.")
     if not isinstance(choice, Settings):
         return
     offered = {"method": family.methods, "layers": family.layer_sets, "preset": [*family.recipes.presets, PLAIN]}

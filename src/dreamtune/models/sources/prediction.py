@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, digest, replacing
-from dreamtune.models.family import MINIATURE
 from dreamtune.models.source import Source
 from dreamtune.models.sources.locate import SHORT_NAMES
+from dreamtune.models.table import MINIATURE
 from dreamtune.progress.reporter import Reporter
 
 VERSION = 1  # raise it when a probe could judge the same weights otherwise

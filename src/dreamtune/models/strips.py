@@ -25,7 +25,9 @@ class _Block(NamedTuple):
 def decode_in_strips(vae: Any, latents: Tensor) -> Tensor:
     """Returns the pixels (images, 3, height, width) of latents that are no longer scaled."""
     decoder = vae.decoder
-    features: Tensor = decoder.mid_block(decoder.conv_in(vae.post_quant_conv(latents)))
+    if vae.post_quant_conv is not None:
+        latents = vae.post_quant_conv(latents)
+    features: Tensor = decoder.mid_block(decoder.conv_in(latents))
     for resnet in decoder.up_blocks[0].resnets:
         features = resnet(features, None)
     for smaller, level in pairwise(decoder.up_blocks):

@@ -1,0 +1,58 @@
+"""The flow-matching transformers' rows in the table of families. docs/models.md cites the source of each default."""
+
+from functools import partial
+
+from dreamtune.models.family import Family, NamedBase, Sampling
+from dreamtune.settings import presets
+from dreamtune.settings.recipes import FamilyRecipes, Recipe, Timesteps
+
+_flow_family = partial(
+    Family,
+    denoiser="transformer",
+    denoiser_title="transformer",
+    footprint_class="dreamtune.models.flow.footprint:TransformerFootprint",
+    noise_class="dreamtune.models.noise.flow:FlowProcess",
+    source_class="dreamtune.models.flow.source:FlowSource",
+    resolution=1024,
+    latent_scale=8,
+    size_multiple=16,
+    methods=("lora", "dora", "lokr", "full"),
+    refuses=("min_snr", "debiased", "conv_rank", "conv_alpha", "prediction_type", "clip_skip", "zero_terminal_snr"),
+)
+
+
+def _recipes(shift: float | None) -> FamilyRecipes:
+    """Returns the defaults of a family that trains with this shift, or with one that follows the resolution."""
+    return FamilyRecipes(presets.FLOW, plain_full=Recipe(steps=2000, lr=1e-5), timesteps=Timesteps(shift=shift))
+
+
+_JOINT_ATTENTION = r"blocks\.\d+\.attn\.(to_[qkv]|to_out\.0|add_[qkv]_proj|to_add_out)"
+
+# A single-stream block's attention and feed-forward layers are one layer.
+_KLEIN_ATTENTION = rf"{_JOINT_ATTENTION}|single_transformer_blocks\.\d+\.attn\.(to_qkv_mlp_proj|to_out)"
+KLEIN = _flow_family(
+    name="klein",
+    title="FLUX.2 klein",
+    bases=(
+        NamedBase("klein-4b", "black-forest-labs/FLUX.2-klein-base-4B", "FLUX.2 klein 4B", "Small, and edits", 1024),
+        NamedBase("klein-9b", "black-forest-labs/FLUX.2-klein-base-9B", "FLUX.2 klein 9B", "Finer, and edits", 1024),
+    ),
+    networks={
+        "transformer": "diffusers:Flux2Transformer2DModel",
+        "vae": "diffusers:AutoencoderKLFlux2",
+        "text_encoder": "transformers:Qwen3ForCausalLM",
+    },
+    pipeline_class="Flux2KleinPipeline",
+    model_class="dreamtune.models.flow.klein:Klein",
+    noise_class="dreamtune.models.flow.klein:KleinProcess",
+    latent_channels=128,
+    latent_scale=16,
+    text_tokens=512,
+    max_text_tokens=512,
+    sampling=Sampling(steps=50, guidance=4),
+    distilled_sampling=Sampling(steps=4, guidance=1),
+    recipes=_recipes(shift=None),
+    layer_sets={"attention": _KLEIN_ATTENTION, "transformer": rf"{_KLEIN_ATTENTION}|ff(_context)?\.linear_(in|out)"},
+)
+
+FLOW_FAMILIES = (KLEIN,)

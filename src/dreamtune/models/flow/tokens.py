@@ -1,0 +1,25 @@
+"""Between latents, and the tokens and positions that a transformer takes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+
+
+def to_tokens(latents: Tensor, patch: int = 1) -> Tensor:
+    """Returns (batch, channels, height, width) as (batch, patches, channels x patch x patch), row by row."""
+    return pixel_unshuffle(latents, patch).flatten(2).transpose(1, 2)
+
+
+def to_latents(tokens: Tensor, shape: Sequence[int], patch: int = 1) -> Tensor:
+    """Undoes `to_tokens` for latents of this shape. Any later tokens are left out."""
+    height = shape[2] // patch
+    width = shape[3] // patch
+    return pixel_shuffle(tokens[:, : height * width].transpose(1, 2).unflatten(2, (height, width)), patch)
+
+
+def positions(device: torch.device, *axes: range) -> Tensor:
+    """Returns every combination of the axes' values as (combinations, axes) in fp32. The last changes fastest."""
+    values = [torch.arange(axis.start, axis.stop, axis.step, dtype=torch.float32, device=device) for axis in axes]
+    return torch.stack(torch.meshgrid(*values, indexing="ij"), dim=-1).flatten(0, -2)

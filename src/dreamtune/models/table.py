@@ -1,0 +1,52 @@
+"""The table of families, and the ways to look one up. It needs no torch."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dreamtune.models.family import Family, NamedBase
+from dreamtune.models.flow.rows import FLOW_FAMILIES
+from dreamtune.models.sd.rows import SD1, SD2, SDXL
+
+FAMILIES = {family.name: family for family in (SD1, SD2, SDXL, *FLOW_FAMILIES)}
+
+MINIATURE_FOLDER = Path(__file__).parents[1] / "miniature" / "model"
+MINIATURE = NamedBase("miniature", str(MINIATURE_FOLDER), "Miniature", "A toy to try things out, with no download", 64)
+
+
+def published_bases() -> list[NamedBase]:
+    return [base for family in FAMILIES.values() for base in family.bases]
+
+
+def family_of(denoiser_class: str, config: Mapping[str, Any]) -> Family:
+    """Returns the last row that has this class of denoiser, and either no marks or one that its config holds."""
+    fitting = []
+    for family in FAMILIES.values():
+        marked = any(config.get(key) == value for key, value in family.config_marks.items())
+        if family.class_name(family.denoiser) == denoiser_class and (marked or not family.config_marks):
+            fitting.append(family)
+    return fitting[-1]
+
+
+def family_titles(conjunction: str) -> str:
+    """Returns them all for a message, as in "SD 1.x, SD 2.x and SDXL"."""
+    *others, last = (family.title for family in FAMILIES.values())
+    return f"{', '.join(others)} {conjunction} {last}"
+
+
+def mirror_of(hub_id: str) -> str | None:
+    """Returns where a repository that was withdrawn from the Hub can still be had, or None for any other."""
+    for family in FAMILIES.values():
+        for withdrawn, mirror in family.mirrors.items():
+            if re.fullmatch(withdrawn, hub_id):
+                return re.sub(withdrawn, mirror, hub_id)
+    return None
+
+
+def family_named(model: str) -> Family | None:
+    """Returns the family of a short name or a published Hub id, which is known without asking the Hub."""
+    for family in FAMILIES.values():
+        if any(model in (base.short_name, base.location) for base in family.bases):
+            return family
+    return None

@@ -1,0 +1,46 @@
+"""Tiny random parts that several families share."""
+
+import torch
+from diffusers import AutoencoderKLFlux2
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import Qwen2Tokenizer, Qwen3Config, Qwen3ForCausalLM
+
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+VOCABULARY = 256 + len(SPECIAL_TOKENS)
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}{% endif %}"
+)
+KL_VAE = {"block_out_channels": [8] * 4, "norm_num_groups": 2, "layers_per_block": 1}
+KL_VAE |= {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+LANGUAGE_MODEL = {"vocab_size": VOCABULARY, "hidden_size": 8, "intermediate_size": 16, "head_dim": 8}
+LANGUAGE_MODEL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.2}
+
+
+def qwen_tokenizer(**options):
+    """Every byte is a token."""
+    vocabulary = {token: number for number, token in enumerate([*sorted(ByteLevel.alphabet()), *SPECIAL_TOKENS])}
+    return Qwen2Tokenizer(
+        vocabulary, [], extra_special_tokens=SPECIAL_TOKENS[1:], chat_template=CHAT_TEMPLATE, **options
+    )
+
+
+def qwen3(layers):
+    return Qwen3ForCausalLM(Qwen3Config(**LANGUAGE_MODEL, num_hidden_layers=layers, tie_word_embeddings=True))
+
+
+def flux2_vae():
+    vae = AutoencoderKLFlux2(**KL_VAE, latent_channels=2)
+    vae.bn.running_mean.normal_()
+    vae.bn.running_var.uniform_(0.2, 3)
+    return vae
+
+
+@torch.no_grad()
+def unsettled(network):
+    """Moves the weights that start as constants, such as norms and gates, so that each of them matters."""
+    for weight in network.parameters():
+        if (weight == weight.flatten()[0]).all():
+            weight.add_(0.2 * torch.randn_like(weight))
+    return network
