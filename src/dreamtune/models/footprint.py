@@ -102,8 +102,14 @@ class Footprint(ABC):
         """What one pass without gradients holds: any skip connections, and the widest feed-forward layer."""
         return 5 * self.blocks[0].inputs + max(block.working for block in self.blocks)
 
+    @cached_property
+    def _vae_widths(self) -> list[int]:
+        """The channels of each level of the VAE, from the image's own size down."""
+        config = self.source.config("vae")
+        return config.get("block_out_channels") or [config["base_dim"] * factor for factor in config["dim_mult"]]
+
     def decoding(self, *, in_strips: bool) -> int:
-        widths = self.source.config("vae")["block_out_channels"]
+        widths = self._vae_widths
         widest = max(widths[:2])  # at the image's own size
         pixels = math.prod(self.size)
         if not in_strips:
@@ -113,4 +119,5 @@ class Footprint(ABC):
         return int(whole + 6 * widest * self.size[0] * (STRIP_ROWS + 16))
 
     def encoding(self) -> int:
-        return int(5 * self.source.config("vae")["block_out_channels"][0] * math.prod(self.size))
+        copies = 5 if "block_out_channels" in self.source.config("vae") else 7  # a video VAE normalises in fp32
+        return copies * self._vae_widths[0] * math.prod(self.size)

@@ -78,6 +78,10 @@ class FlowModel(Model):
             return str(self.tokenizer.decode(self._ids(text)[:max_tokens]))
         return text
 
+    def streamline(self, part: str, network: Any) -> None:
+        if part == "vae":
+            self.codec.streamline(network)
+
     @torch.no_grad()
     def encode_images(self, pixels: Tensor) -> dict[str, Tensor]:
         vae = self.network("vae")

@@ -9,6 +9,9 @@ from dreamtune.models.strips import decode_in_strips
 
 
 class Codec(Protocol):
+    def streamline(self, vae: Any) -> None:
+        """Changes a VAE that has just been loaded, so that it computes the same with less work."""
+
     def encode(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the mean and the std of the latents, each (batch, channels, height, width) in fp32."""
 
@@ -16,7 +19,7 @@ class Codec(Protocol):
         """Returns the pixels (batch, 3, height, width) of fp32 latents."""
 
 
-class ShiftedCodec:
+class ShiftedCodec(Codec):
     """For `AutoencoderKL` with one shift and one scale for all channels."""
 
     def encode(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -27,7 +30,7 @@ class ShiftedCodec:
         return _pixels(vae, latents / vae.config.scaling_factor + vae.config.shift_factor, in_strips)
 
 
-class PatchCodec:
+class PatchCodec(Codec):
     """For `AutoencoderKLFlux2`, whose latents are joined into patches of 2 x 2, and then pass a batch norm."""
 
     def encode(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,9 +1,9 @@
 """Tiny random parts that several families share."""
 
 import torch
-from diffusers import AutoencoderKLFlux2
+from diffusers import AutoencoderKLFlux2, AutoencoderKLQwenImage
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import Qwen2Tokenizer, Qwen3Config, Qwen3ForCausalLM
+from transformers import Qwen2Tokenizer, Qwen3Config, Qwen3ForCausalLM, Qwen3VLConfig, Qwen3VLModel
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 VOCABULARY = 256 + len(SPECIAL_TOKENS)
@@ -16,6 +16,9 @@ KL_VAE = {"block_out_channels": [8] * 4, "norm_num_groups": 2, "layers_per_block
 KL_VAE |= {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
 LANGUAGE_MODEL = {"vocab_size": VOCABULARY, "hidden_size": 8, "intermediate_size": 16, "head_dim": 8}
 LANGUAGE_MODEL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.2}
+VISION_TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 8}
+VISION_TOWER |= {"initializer_range": 0.2}
+VISION_TOKEN_IDS = {"vision_start_token_id": 259, "image_token_id": 260, "vision_end_token_id": 261}
 
 
 def qwen_tokenizer(**options):
@@ -28,6 +31,25 @@ def qwen_tokenizer(**options):
 
 def qwen3(layers):
     return Qwen3ForCausalLM(Qwen3Config(**LANGUAGE_MODEL, num_hidden_layers=layers, tie_word_embeddings=True))
+
+
+def qwen3_vl(layers, kind=Qwen3VLModel):
+    """`kind` may also be Qwen3VLForConditionalGeneration."""
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+    text = LANGUAGE_MODEL | {"num_hidden_layers": layers, "rope_parameters": rope}
+    vision = VISION_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    return kind(Qwen3VLConfig(text_config=text, vision_config=vision, **VISION_TOKEN_IDS))
+
+
+def qwen_vae(channels=4):
+    statistics = {"latents_mean": torch.randn(channels).tolist(), "latents_std": (torch.rand(channels) + 2).tolist()}
+    return AutoencoderKLQwenImage(base_dim=4, z_dim=channels, num_res_blocks=1, **statistics)
+
+
+def qwen_latents(vae, pixels):
+    """The normalised mean of the posterior of `qwen_vae`, without its axis of frames."""
+    mean, std = (torch.tensor(vae.config[name]).view(-1, 1, 1) for name in ("latents_mean", "latents_std"))
+    return (vae.encode(pixels[:, :, None]).latent_dist.mode()[:, :, 0] - mean) / std
 
 
 def flux2_vae():
