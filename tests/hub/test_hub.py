@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import math
 import os
 import re
 import shutil
@@ -33,7 +34,7 @@ COMMIT = "c" * 40
 def sibling(item):
     name, file = item
     large = {"size": file.stat().st_size, "sha256": hashlib.sha256(file.read_bytes()).hexdigest(), "pointerSize": 130}
-    return {"rfilename": name, "lfs": large if name.endswith(".safetensors") else None}
+    return {"rfilename": name, "size": large["size"], "lfs": large if name.endswith(".safetensors") else None}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -58,6 +59,7 @@ class Hub(BaseHTTPRequestHandler):
             ]
         elif api and files:
             body = {"id": f"{owner}/{name}", "sha": COMMIT, "siblings": list(map(sibling, files.items()))}
+            body["cardData"] = {"license": "other", "license_name": "maker-non-commercial"}
         content = json.dumps(body).encode() if body else b""
         if not api and (file := files.get("/".join(rest[2:]))):
             content = file.read_bytes()
@@ -253,7 +255,12 @@ def test_a_cached_copy_of_a_withdrawn_id_comes_first_and_a_mirrors_pickles_never
 @pytest.mark.parametrize(
     ("request_", "status", "headers", "message"),
     [
-        ("/resolve/", 401, {"X-Error-Code": "GatedRepo"}, r"gated\. Accept its terms at \S+/maker/model .*auth login"),
+        (
+            "/resolve/",
+            401,
+            {"X-Error-Code": "GatedRepo"},
+            r"commercial.*gated\. Accept its terms at \S+/maker/model .*auth login",
+        ),
         ("/resolve/", 403, {"X-Error-Code": "GatedRepo"}, "has no access yet"),
         ("/api/models", 401, {"X-Error-Code": "RepoNotFound"}, "nothing of that name. Check the spelling"),
         ("/api/models", 401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "wrong or expired"),
@@ -277,6 +284,22 @@ def test_no_connection_is_reported_at_once(connected):
     with pytest.raises(DreamtuneError, match="cannot be reached"):
         locate("maker/model")
     assert connected.pauses == []
+
+
+def test_size_and_licence_are_told_before_any_weights_are_fetched(connected, train, listener):
+    repo = shutil.copytree(SHORT_NAMES["miniature"], connected.root / "maker/model")
+    megabytes = sum(file.stat().st_size for file in repo.rglob("*.*")) / 1e6
+    fetched_before = {}
+    listener.say = lambda message: fetched_before.setdefault(message, [*connected.asked])
+    train(model="maker/model", steps=1)
+    (notice,) = [message for message in fetched_before if "Downloading" in message]
+    assert notice.startswith(
+        f"Downloading {math.ceil(megabytes)} MB of maker/model. Its licence is maker-non-commercial"
+    )
+    assert not any(path.endswith(".safetensors") for path in fetched_before[notice])
+    fetched_before.clear()
+    train(model="maker/model", steps=2)
+    assert not any("Downloading" in message for message in fetched_before)
 
 
 def test_a_gated_dataset_says_how_to_log_in(connected, train):

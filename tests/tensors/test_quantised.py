@@ -1,6 +1,8 @@
 """Quantised files, written here by their formats' rules, against the weights that they were made from."""
 
 import json
+import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from dreamtune import DreamtuneError
+from dreamtune.models.table import MINIATURE_FOLDER
 from dreamtune.tensors.quantised import open_weights
 from tests.helpers import relative_error
 
@@ -108,3 +111,11 @@ def test_gguf_gives_its_weights_in_their_first_shapes(tmp_path, kind, error):
     (tmp_path / "cut.gguf").write_bytes(path.read_bytes()[:-100])
     with pytest.raises(DreamtuneError, match="damaged"):
         open_weights(tmp_path / "cut.gguf").tensors()
+
+
+def test_a_quantised_pipeline_folder_is_refused(train):
+    model = shutil.copytree(MINIATURE_FOLDER, Path("model"))
+    config = json.loads((model / "unet/config.json").read_text())
+    (model / "unet/config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "sdnq"}}))
+    with pytest.raises(DreamtuneError, match=r"unet of .* is quantised as sdnq"):
+        train(model=model)

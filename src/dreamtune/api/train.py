@@ -82,7 +82,7 @@ def _as_main_process(plan: Plan, reporter: Reporter) -> None:
                 from dreamtune.run.upload import Upload
 
                 upload = Upload(plan, settings.push_to_hub, plan.layout.hub_token)
-            plan.source.download()
+            plan.source.download(watch)
             check_disk_space(plan)
             from dreamtune.run.execution import carry_out
 
@@ -102,5 +102,5 @@ def _as_other_process(plan: Plan, reporter: Reporter) -> None:
 
     watch = Watch([], reporter)
     with watch.listening():
-        plan.source.download()
+        plan.source.download(watch)
         carry_out(plan, watch, lambda _: None)

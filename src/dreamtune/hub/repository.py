@@ -1,7 +1,8 @@
 """A set of model files: a folder here, or a repository on the Hub that is fetched file by file."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -27,7 +28,8 @@ class Repository:
     hub_id: str | None = None
     pickles: bool = True  # whether .bin weights may be used
     notes: tuple[str, ...] = ()
-    remote: Collection[str] = ()  # those of the files that `fetch` would have to download
+    remote: Mapping[str, int] = field(default_factory=dict)  # the bytes of each file that `fetch` would download
+    licence: str = ""  # as the Hub names it
     checksums: Mapping[str, str] = field(default_factory=dict)  # the SHA-256 of files, where the Hub lists it
     upstream: Callable[[], "Repository | None"] | None = None  # of a copy in the cache: asks the Hub for its files
 
@@ -36,6 +38,14 @@ class Repository:
         if self.upstream and (listed := self.upstream()):
             return replace(listed, name=self.name, pickles=self.pickles, notes=self.notes)
         return self
+
+    def announce_download(self, files: Iterable[str]) -> str | None:
+        """Returns what to tell the user before these files are fetched, or None if they are all here."""
+        size = sum(self.remote.get(file, 0) for file in files)
+        if not size or not self.hub_id:
+            return None
+        amount = f"{size / 1e9:.1f} GB" if size >= 1e8 else f"{math.ceil(size / 1e6)} MB"
+        return f"Downloading {amount} of {self.hub_id}. {hub.terms(self.hub_id, self.licence)}"
 
     def digest(self, file: str) -> str:
         """Returns the file's SHA-256, if possible without downloading it."""
@@ -119,30 +129,32 @@ def _online(repo: str, revisions: list[str | None]) -> tuple[Repository, str | N
 
     revision, *fallbacks = revisions
     try:
-        files = hub.list_files(repo, revision)
+        listing = hub.list_model(repo, revision)
     except Exception as error:  # HTTP, connection and offline-mode errors share no base class
         if fallbacks and isinstance(error, RevisionNotFoundError):
             return _online(repo, fallbacks)
         reason = hub.explain(error, repo)
         raise DreamtuneError(f"{repo} is not a folder here, and the Hub did not supply it. {reason}") from error
     # Such a branch often holds only pickles, where the main one has the same weights as safetensors.
-    if fallbacks and not any(file.endswith(".safetensors") for file in files):
+    if fallbacks and not any(file.endswith(".safetensors") for file in listing.sizes):
         return _online(repo, fallbacks)
     repository = Repository(
         repo,
-        files,
-        cache(partial(_download, repo, revision)),
+        listing.sizes.keys(),
+        cache(partial(_download, repo, revision, listing.licence)),
         hub_id=repo,
-        remote={file for file in files if not _in_cache(repo, revision, file)},
-        checksums={file: checksum for file, checksum in files.items() if checksum},
+        remote={file: size for file, size in listing.sizes.items() if not _in_cache(repo, revision, file)},
+        licence=listing.licence,
+        checksums=listing.checksums,
     )
     return repository, revision
 
 
-def _download(repo: str, revision: str | None, file: str) -> Path:
+def _download(repo: str, revision: str | None, licence: str, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
         return Path(hub.retried(lambda: hf_hub_download(repo, file, revision=revision)))
     except Exception as error:
-        raise DreamtuneError(f"Could not download {file} of {repo}. {hub.explain(error, repo)}") from error
+        model = f"{repo} (licence: {licence})" if licence else repo
+        raise DreamtuneError(f"Could not download {file} of {model}. {hub.explain(error, repo)}") from error

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -14,8 +15,16 @@ BUSY = (429, 500, 502, 503, 504)
 LOG_IN = "log in with `hf auth login`, or put an access token in the variable HF_TOKEN"
 
 
-def list_files(repo: str, revision: str | None) -> dict[str, str | None]:
-    """Returns a model's files by name, each with its SHA-256 if the Hub knows that, as it does of the large ones."""
+@dataclass(frozen=True)
+class Listing:
+    """What the Hub says of a model before anything is downloaded."""
+
+    sizes: dict[str, int]  # of each file, in bytes
+    checksums: dict[str, str]  # the SHA-256 of the large ones
+    licence: str  # its name, or empty if the model states none
+
+
+def list_model(repo: str, revision: str | None) -> Listing:
     from huggingface_hub import constants
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
 
@@ -29,7 +38,22 @@ def list_files(repo: str, revision: str | None) -> dict[str, str | None]:
         retry_on_exceptions=(),
     )
     hf_raise_for_status(response)
-    return {file["rfilename"]: (file.get("lfs") or {}).get("sha256") for file in response.json().get("siblings", [])}
+    model = response.json()
+    files = {file["rfilename"]: file for file in model.get("siblings", [])}
+    card = model.get("cardData") or {}
+    licence = card.get("license_name") or card.get("license") or ""
+    return Listing(
+        sizes={name: file.get("size") or 0 for name, file in files.items()},
+        checksums={name: file["lfs"]["sha256"] for name, file in files.items() if file.get("lfs")},
+        licence=", ".join(licence) if isinstance(licence, list) else str(licence),
+    )
+
+
+def terms(repo: str, licence: str) -> str:
+    """Returns a sentence that names the model's licence, and where to read it."""
+    from huggingface_hub import constants
+
+    return f"Its licence is {licence or 'not stated'}; see {constants.ENDPOINT}/{repo}"
 
 
 def retried(request: Callable[[], T]) -> T:

@@ -9,7 +9,8 @@ from dreamtune.data.views import on_grid
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
 from dreamtune.models.family import Family, Sampling
-from dreamtune.models.sources.parts import Part
+from dreamtune.models.sources.parts import Part, download_notices
+from dreamtune.progress.reporter import Reporter
 from dreamtune.settings import ModelChoice, Resolved
 
 if TYPE_CHECKING:
@@ -95,8 +96,10 @@ class Source:
     def parameter_count(self, part: str) -> int:
         return self.parts[part].parameter_count()
 
-    def download(self) -> None:
-        """Fetches whatever is not here yet. Reading the headers shows whether all of it is whole."""
+    def download(self, reporter: Reporter) -> None:
+        """Says what is not here yet, and fetches it. Reading the headers shows whether all of it is whole."""
+        for notice in download_notices(self.parts.values()):
+            reporter.say(notice)
         for part in self.parts:
             self.parameter_count(part)
 

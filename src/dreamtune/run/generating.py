@@ -38,7 +38,7 @@ def generating_with(
     lora = read_lora(selected.lora_files, source, reporter)
     embedding = read_embedding(selected.embedding, source) if selected.embedding else None
     trained = trained_weights(selected.checkpoint)
-    source.download()
+    source.download(reporter)
     budget = budget_bytes(runtime, hardware.memory_gb)
     adapter_parameters = sum(tensor.numel() for layer in lora.values() for tensor in tensors_of(layer).values())
     plan = Generation(source, runtime, size).choose(budget, adapter_bytes=ADAPTER_BYTES * adapter_parameters)

@@ -21,7 +21,7 @@ def merged_model(
     lora = read_lora(selected.lora_files, source, reporter)
     if missing := {part for part, _ in lora} - set(source.networks):
         raise DreamtuneError(f"The LoRA was made for another model: this one has no {min(missing)}.")
-    source.download()
+    source.download(reporter)
     trained = trained_weights(selected.checkpoint)
 
     def weights(part: str) -> Tensors:

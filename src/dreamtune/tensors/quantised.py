@@ -45,9 +45,9 @@ def open_weights(path: Path) -> WeightFile:
     return scaled if scaled.layers or scaled.shapes != file.shapes else file
 
 
-def refuse_quantisation(path: Path, kind: str) -> NoReturn:
+def refuse_quantisation(model: Path | str, kind: str) -> NoReturn:
     raise DreamtuneError(
-        f"{path} is quantised as {kind}, which dreamtune cannot decode. Give a copy in bf16, scaled fp8, int8 or GGUF."
+        f"{model} is quantised as {kind}, which dreamtune cannot decode. Give a copy in bf16, scaled fp8, int8 or GGUF."
     )
 
 

@@ -1,7 +1,8 @@
 """Where one component of a model is stored."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.files import file_digest
 from dreamtune.hub.repository import FP16, Repository
 from dreamtune.tensors.lazy import LazyTensors
+from dreamtune.tensors.quantised import refuse_quantisation
 from dreamtune.tensors.weight_files import WeightFile
 
 if TYPE_CHECKING:
@@ -52,7 +54,10 @@ class FolderPart:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return self.repository.read_json(f"{self.prefix}config.json")
+        config = self.repository.read_json(f"{self.prefix}config.json")
+        if quantisation := config.get("quantization_config"):
+            refuse_quantisation(f"The {self.name} of {self.repository.name}", str(quantisation.get("quant_method")))
+        return config
 
     @cached_property
     def files(self) -> list[str]:
@@ -146,3 +151,15 @@ class FilePart:
 
 
 Part = FolderPart | FilePart
+
+
+def download_notices(parts: Iterable[Part]) -> list[str]:
+    """Returns the size and the licence of what these parts still need, in a sentence for each repository."""
+    repositories = {}
+    files = defaultdict(list)
+    for part in parts:
+        if isinstance(part, FolderPart):
+            repositories[part.repository.name] = part.repository
+            files[part.repository.name] += [part.prefix + file for file in part.files]
+    notices = [repository.announce_download(files[name]) for name, repository in repositories.items()]
+    return [notice for notice in notices if notice]
