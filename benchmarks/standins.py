@@ -1,9 +1,14 @@
-"""The stand-ins of the benchmarks and tests: each kind of model with random weights, at full size or tiny."""
+"""The stand-ins of the benchmarks and tests: each kind of model with random weights, at full size or tiny.
 
+python -m benchmarks.standins KIND FOLDER
+"""
+
+import argparse
 from pathlib import Path
 
 import torch
 
+from benchmarks import flow_standins
 from dreamtune.models.sd.published import CONFIGS, V_PREDICTION_UNET, Config
 from dreamtune.models.sd.standin import network, write_standin
 
@@ -44,8 +49,24 @@ def _narrow(parts: dict[str, Config], family: str) -> None:
 
 
 def build(kind: str, folder: Path, *, tiny: bool = False) -> Path:
-    """Writes a pipeline folder, unless it is already there."""
-    if not (folder / "model_index.json").exists():
+    """Writes a pipeline folder, unless it is already there. Only Stable Diffusion's can be tiny."""
+    if (folder / "model_index.json").exists():
+        return folder
+    if kind in flow_standins.KINDS and not tiny:
+        flow_standins.write_standin(kind, folder)
+    else:
         device = "cuda" if torch.cuda.is_available() and not tiny else "cpu"
         write_standin(folder, *KINDS[kind], configs(kind, tiny=tiny), device=device)
     return folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Writes a full-size model with random weights.")
+    parser.add_argument("kind", choices=[*KINDS, *flow_standins.KINDS])
+    parser.add_argument("folder", type=Path)
+    options = parser.parse_args()
+    build(options.kind, options.folder)
+
+
+if __name__ == "__main__":
+    main()
