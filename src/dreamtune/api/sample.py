@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from dreamtune.data.edits import Edit, read_references
+from dreamtune.models.table import check_references
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.wording import counted
 from dreamtune.run.folder import SAMPLES
-from dreamtune.run.selection import select
+from dreamtune.run.selection import Selected, select
 from dreamtune.settings import SampleSettings
 
 
@@ -18,13 +20,32 @@ def sample(source: str | Path = "", *, reporter: Reporter | None = None, **optio
         selected = select(settings)
         for note in selected.notes:
             reporter.say(note)
+        edits = [_edit(selected, settings, reporter)] * len(settings.prompt)
         workplace = selected.run.workplace if selected.run else Path()
         folder = settings.output or workplace / SAMPLES
         from dreamtune.run.generating import write_samples  # after the checks, as it imports torch
 
-        paths = list(write_samples(selected, settings, folder, reporter))
+        paths = list(write_samples(selected, settings, edits, folder, reporter))
         if len(paths) == 1:
             reporter.say(f"Wrote {paths[0]}")
         else:
             reporter.say(f"Wrote {counted(len(paths), 'image')} to {folder}")
         return paths
+
+
+def _edit(selected: Selected, settings: SampleSettings, reporter: Reporter) -> Edit | None:
+    """Returns what --reference asks for, and tells if the run learnt from another number of references."""
+    source = selected.source
+    given = len(settings.reference)
+    check_references(source.family, "--reference", given=given > 0)
+    if selected.run:
+        learnt = {len(concept.references) for concept in selected.run.settings().each_concept()}
+        if any(learnt) and given not in learnt:
+            reporter.say(
+                f"This run learnt an edit from {counted(max(learnt), 'reference')}, and is given {given or 'none'}. "
+                "Name each image to edit with --reference."
+            )
+    if not given:
+        return None
+    references = read_references(settings.reference)
+    return Edit.of(references, selected.size(settings), source.size_multiple, exact=settings.height is not None)

@@ -28,12 +28,14 @@ class Dataset:
     notes: list[str]
 
     def digest(self) -> str:
-        """Returns a digest of the images, their captions and their masks. Runs store it, so it must never change."""
+        """Returns a digest of the images, captions, masks and references. Runs store it, so it must never change."""
         contents = []
         for example in self.examples:
             content = [example.digest, example.entry.captions]
             if example.mask_digest:
                 content.append(example.mask_digest)
+            if example.references:
+                content.append(example.reference_digests)
             contents.append(content)
         return digest(contents)
 
@@ -64,17 +66,20 @@ class Dataset:
         """Yields what may surprise the user, though it does not stop training."""
         concept = self.concept
         examples = self.examples
+        with_references = [each for example in examples for each in (example, *example.references)]
         yield from self.notes
         if duplicates := self._duplicates():
             yield f"Duplicates, which are all trained on:{listed(duplicates, most=5)}"
-        if transparent := [example for example in examples if example.transparent]:
+        if transparent := [example for example in with_references if example.transparent]:
             yield _remark(f"Transparent, so laid on {concept.background}", transparent)
-        if animated := [example for example in examples if example.animated]:
+        if animated := [example for example in with_references if example.animated]:
             yield _remark("Animated or of several pages, so only the first is used", animated)
         if unmasked := self.unmasked():
             yield _remark("Without a mask, so learnt whole", unmasked)
         if blank := [example for example in examples if example.blank]:
             yield _remark("Of one flat colour", blank)
+        if unedited := [example for example in examples if example.digest in example.reference_digests]:
+            yield _remark("The same file as its reference, so it teaches no edit", unedited)
         empty = sum(example.entry.captions == ("",) for example in examples)
         if empty and not concept.ignore_captions:
             yield f"Trained with no text, as the caption is empty: {counted(empty, 'image')}"
@@ -98,7 +103,7 @@ class Dataset:
         """Returns a line of names for each set of identical files."""
         names_by_digest = defaultdict(list)
         for example in self.examples:
-            names_by_digest[example.digest].append(example.entry.name)
+            names_by_digest[example.digest, example.reference_digests].append(example.entry.name)
         return [" = ".join(names) for names in names_by_digest.values() if len(names) > 1]
 
 

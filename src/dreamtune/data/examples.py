@@ -22,6 +22,7 @@ class Entry:
     read: Callable[[], bytes]
     captions: tuple[str, ...] = ()  # with several, training picks one each time
     mask: Callable[[], bytes] | None = None  # reads its mask file
+    references: tuple["Entry", ...] = ()  # what it was edited from
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,11 @@ class Example:
     animated: bool = False
     blank: bool = False
     mask_digest: str = ""
+    references: tuple["Example", ...] = ()
+
+    @property
+    def reference_digests(self) -> tuple[str, ...]:
+        return tuple(reference.digest for reference in self.references)
 
     def read(self) -> bytes:
         return self._unchanged(self.entry.read(), self.digest)
@@ -69,6 +75,11 @@ def inspect(entries: Sequence[Entry], reporter: Reporter, task: str) -> tuple[li
     return examples, broken
 
 
+def same_shape(first: Size, second: Size) -> bool:
+    """Whether two sizes have one aspect ratio, but for what rounding their sides would do."""
+    return math.isclose(first[0] / first[1], second[0] / second[1], rel_tol=0.02)
+
+
 def _inspect(entry: Entry) -> Example | Skipped:
     try:
         content = entry.read()
@@ -76,13 +87,29 @@ def _inspect(entry: Entry) -> Example | Skipped:
         transparent = image.has_transparency_data and image.convert("RGBA").getchannel("A").getextrema()[0] != 255
         animated = image.format != "MPO" and getattr(image, "is_animated", False)  # MPO: a JPEG with a depth map
         mask = _inspect_mask(entry.mask(), size) if entry.mask else ""
-        return Example(entry, hashlib.sha256(content).hexdigest(), size, transparent, animated, is_blank(image), mask)
+        references = tuple(_inspect_reference(reference, size) for reference in entry.references)
+        digest = hashlib.sha256(content).hexdigest()
+        return Example(entry, digest, size, transparent, animated, is_blank(image), mask, references)
     except UnidentifiedImageError:
         return Skipped(entry.name, "not an image in any known format", broken=True)
     except Exception as error:  # each decoder has failures of its own
         if out_of_system_memory(error):
             raise
         return Skipped(entry.name, first_line(error), broken=True)
+
+
+def _inspect_reference(entry: Entry, image: Size) -> Example:
+    """Returns the reference, or refuses one that cannot be laid over an image of this size."""
+    reference = _inspect(entry)
+    if isinstance(reference, Skipped):
+        raise DreamtuneError(f"its reference {reference}")
+    if not same_shape(reference.size, image):
+        width, height = reference.size
+        raise DreamtuneError(
+            f"it is {image[0]}x{image[1]}, and its reference {entry.name} is of another shape: {width}x{height}. "
+            "Crop or pad one of them"
+        )
+    return reference
 
 
 def _inspect_mask(content: bytes, image: Size) -> str:
@@ -93,7 +120,7 @@ def _inspect_mask(content: bytes, image: Size) -> str:
         if out_of_system_memory(error):
             raise
         raise DreamtuneError("its mask is damaged, or not an image") from error
-    if not math.isclose(width / height, image[0] / image[1], rel_tol=0.02):
+    if not same_shape((width, height), image):
         raise DreamtuneError(f"it is {image[0]}x{image[1]}, and its mask is of another shape: {width}x{height}")
     if np.asarray(mask_levels(mask)).max() <= 2:  # as are masks of 0 and 1, and black paint on a transparent layer
         raise DreamtuneError("its mask is all black. What is to be learnt must be white")

@@ -12,7 +12,7 @@ from dreamtune.progress.wording import listed
 from dreamtune.settings import Concept
 
 DATASET_SUFFIXES = {".parquet", ".arrow", ".tar"}
-FOLDER_OPTIONS = ("skip_subfolders", "extension", "caption_extension", "metadata")
+FOLDER_OPTIONS = ("skip_subfolders", "extension", "caption_extension", "metadata", "references")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Finds the images in a folder, and the caption and mask that belong to each."""
+"""Finds the images in a folder, and the caption, mask and references that belong to each."""
 
 import re
 from collections import Counter, defaultdict
@@ -10,6 +10,7 @@ from dreamtune.data.captions import READERS, TABLES, as_captions, read_table
 from dreamtune.data.examples import Entry, Skipped
 from dreamtune.data.images import EXTENSIONS, read_image
 from dreamtune.data.listing import Listing, lookup_key
+from dreamtune.data.references import ReferenceFolders
 from dreamtune.data.side_cars import (
     CAPTION_SUFFIXES,
     DOUBLED_SUFFIX,
@@ -34,7 +35,8 @@ class Folder:
         self.root = root
         self._concept = concept
         self._listing = Listing(root)
-        self.files = self._listing.files
+        self._references = ReferenceFolders(concept.references, root)
+        self.files = [path for path in self._listing.files if not self._references.hold(path)]
         self._uses: Counter[Path] = Counter()
         self._skipped: dict[Path, Skipped] = {}
         for path in self._listing.litter:
@@ -49,7 +51,7 @@ class Folder:
     def entries(self) -> list[Entry]:
         """Returns an entry for each image, without captions."""
         self._uses.update(self.images)
-        return [self._entry(path) for path in self.images]
+        return [entry for path in self.images if (entry := self._entry(path))]
 
     def captioned_entries(self) -> list[Entry]:
         """Returns an entry for each image, with its captions. A `--metadata` table alone names both."""
@@ -65,13 +67,16 @@ class Folder:
                 self._skip(image, f"its captions disagree: {texts}", broken=True)
             else:
                 self._uses[image] += 1
-                entries.append(self._entry(image, next(iter(versions), ())))
+                if entry := self._entry(image, next(iter(versions), ())):
+                    entries.append(entry)
         return entries
 
     def skipped(self) -> list[Skipped]:
         """Returns every file that the entries asked for so far do not use."""
         for path in self._unused():
             self._skip(path, self._why_unused(path))
+        for path in self._references.unpaired([*filter(_is_image, self.files)]):
+            self._skip(path, "the reference of no image")
         return [self._skipped[path] for path in sorted(self._skipped)]
 
     def side_cars(self, image: Path) -> list[Path]:
@@ -122,9 +127,17 @@ class Folder:
                     self._skip(path, f"{table.name} names it, but there is no such image", broken=True)
         return captions
 
-    def _entry(self, image: Path, captions: tuple[str, ...] = ()) -> Entry:
+    def _entry(self, image: Path, captions: tuple[str, ...] = ()) -> Entry | None:
+        """Returns the image's entry, or None if it lacks a reference, which is then noted."""
+        try:
+            partners = self._references.of(image, self._listing)
+        except DreamtuneError as error:
+            self._skip(image, str(error), broken=True)
+            return None
+        references = tuple(Entry(str(path), partial(read_image, path)) for path in partners)
         mask = self._mask(image) if self._concept.mask == "files" else None
-        return Entry(str(image), partial(read_image, image), captions, partial(read_image, mask) if mask else None)
+        read_mask = partial(read_image, mask) if mask else None
+        return Entry(str(image), partial(read_image, image), captions, read_mask, references)
 
     def _captions_ending(self, image: Path, suffixes: Sequence[str]) -> list[Path]:
         by_stem, by_name = zip(*(caption_paths(image, suffix) for suffix in suffixes), strict=True)

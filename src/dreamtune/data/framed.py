@@ -10,6 +10,7 @@ from dreamtune.data.order import TrainingSet, epoch_length
 from dreamtune.data.views import Framing, View
 from dreamtune.data.wording import completed
 from dreamtune.progress.reporter import Reporter
+from dreamtune.progress.wording import counted
 from dreamtune.settings import Concept
 
 
@@ -50,6 +51,8 @@ class FramedDataset:
         if len(buckets) > max_shapes:
             sizes.append(f"and {len(buckets) - max_shapes} more shapes")
         phrases = [f"{len(examples):,} ({', '.join(sizes)})"]
+        if concept.references:
+            phrases.append(f"each edited from {counted(len(concept.references), 'reference')}")
         if concept.repeats != 1:
             phrases.append(f"{concept.repeats:g} times an epoch")
         if concept.weight != 1:

@@ -13,7 +13,7 @@ from dreamtune.data.cycle import Cycle, Indices, permutation
 from dreamtune.data.examples import Example
 from dreamtune.data.samples import Sample, unmasked_weight
 from dreamtune.data.seeds import Stream, generator
-from dreamtune.data.views import Framing
+from dreamtune.data.views import Framing, View
 from dreamtune.settings import Concept
 
 MIN_VALIDATION_SAMPLES = 8
@@ -80,6 +80,19 @@ class SampleOrder:
             unmasked = unmasked_weight(view, framing.concept)
             samples.append(Sample(view, image.entry.captions[0], 1 / count, position, unmasked))
         return samples
+
+    def pair_to_preview(self, prompt: str) -> View | None:
+        """Returns the view whose references a preview of this prompt edits, or None if it is to edit nothing.
+
+        That is the first image with this caption, or else the first that has references. Held-out ones come first.
+        """
+        pool = [(each.framing, image) for each in self._sets for image in each.held_out]
+        pool += [(each.framing, image) for each in self._sets for image in each.images]
+        with_caption = [(framing, image) for framing, image in pool if prompt in image.entry.captions]
+        for framing, image in with_caption or pool:
+            if image.references:
+                return framing.typical_view(image)
+        return None
 
     def _cycles_of(self, training_set: TrainingSet, number: int, token: str | None) -> list[Cycle]:
         """Returns the cycle of the set's images, and then that of its class images if it has any."""

@@ -1,7 +1,7 @@
 """How an image is sized, mirrored and cropped before it is encoded."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -32,10 +32,16 @@ class View:
     interpolation: str
     background: str
     latent_scale: int
+    scaled_as: Size | None = None  # of a reference: the size of its target, which it must match to the pixel
+
+    @property
+    def references(self) -> tuple["View", ...]:
+        """The same view of each image that this one was edited from."""
+        return tuple(replace(self, example=each, scaled_as=self.example.size) for each in self.example.references)
 
     def recipe(self) -> tuple[object, ...]:
         """Returns everything that decides the rendered pixels, for a cache key."""
-        return (
+        recipe = (
             VERSION,
             self.example.digest,
             self.size,
@@ -45,6 +51,7 @@ class View:
             self.interpolation,
             self.background,
         )
+        return (*recipe, self.scaled_as) if self.scaled_as else recipe
 
     def render(self) -> Image.Image:
         image = to_srgb(self._decoded(self.example.read()), self.background)
@@ -58,13 +65,17 @@ class View:
             levels = self._decoded(self.example.read()).convert("RGBA").getchannel("A")
         return self._framed(levels, "box").convert("F").reduce(self.latent_scale)
 
+    @property
+    def _scaled(self) -> Size:
+        return covering(self.scaled_as or self.example.size, self.size)
+
     def _decoded(self, content: bytes) -> Image.Image:
         """Decodes at no less than twice the final size, which leaves the filter enough to work with."""
-        image, _ = decode(content, 2 * min(covering(self.example.size, self.size)))
+        image, _ = decode(content, 2 * min(self._scaled))
         return image
 
     def _framed(self, image: Image.Image, interpolation: str) -> Image.Image:
-        scaled = covering(self.example.size, self.size)
+        scaled = self._scaled
         if interpolation == "area":  # averaging areas can only shrink
             interpolation = "box" if scaled[0] < image.width else "lanczos"
         image = image.resize(scaled, Image.Resampling[interpolation.upper()])

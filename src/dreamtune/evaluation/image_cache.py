@@ -81,7 +81,7 @@ class ImageCache:
         reporter = _ProgressOnly(self.reporter, step_name(step, "the base model"))
         targets = [path for files in paths.values() for path in files]
         with scratch(self._folder) as draft_folder:
-            drafts = list(write_samples(self._selected(step), settings, draft_folder, reporter))
+            drafts = list(write_samples(self._selected(step), settings, [None] * len(paths), draft_folder, reporter))
             targets[0].parent.mkdir(parents=True, exist_ok=True)
             for draft, target in zip(drafts, targets, strict=True):
                 draft.replace(target)

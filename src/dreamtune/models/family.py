@@ -82,6 +82,7 @@ class Family:
     has_clip_skip: bool = False
     trains_text: bool = False  # whether its text encoders can run in the step, and they or a new token learn
     edits: bool = False  # whether it takes --references
+    only_edits: bool = False  # whether it needs them
     text_sees_references: bool = False  # whether they go to its text encoder too
     refuses: tuple[str, ...] = ()  # the options that have no meaning for it
 

@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -145,6 +146,18 @@ class Model(ABC):
 
     def add_word(self, word: str, vectors: Tensors, *, learns: bool = False) -> dict[str, nn.Parameter]:
         """Makes the word stand for these vectors in each text encoder, and returns them as they lie there."""
+        raise NotImplementedError
+
+    # What a family provides if its row says `text_sees_references`
+
+    def instruction_length(self, text: str, references: Sequence[Size], max_tokens: int | None = None) -> int:
+        """Returns what `text_length` does, for a text that is encoded with references of these sizes."""
+        raise NotImplementedError
+
+    def encode_instruction(
+        self, text: str, references: Sequence[Image.Image], max_tokens: int | None = None
+    ) -> dict[str, Tensor]:
+        """Returns the conditioning of a text together with the images that it speaks of, as a batch of one."""
         raise NotImplementedError
 
     # What is the same for all

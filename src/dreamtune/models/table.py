@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from dreamtune.errors import DreamtuneError
 from dreamtune.models.family import Family, NamedBase
 from dreamtune.models.flow.rows import FLOW_FAMILIES
 from dreamtune.models.sd.rows import SD1, SD2, SDXL
@@ -33,6 +34,15 @@ def family_titles(conjunction: str) -> str:
     """Returns them all for a message, as in "SD 1.x, SD 2.x and SDXL"."""
     *others, last = (family.title for family in FAMILIES.values())
     return f"{', '.join(others)} {conjunction} {last}"
+
+
+def check_references(family: Family, flag: str, *, given: bool) -> None:
+    """Refuses references for a family that does not edit, and their lack for one that does nothing else."""
+    if given and not family.edits:
+        editors = ", ".join(other.title for other in FAMILIES.values() if other.edits)
+        raise DreamtuneError(f"{flag} is not for {family.title}, which does not edit images. These do: {editors}.")
+    if family.only_edits and not given:
+        raise DreamtuneError(f"{family.title} only edits images. Give it the images to edit with {flag}.")
 
 
 def mirror_of(hub_id: str) -> str | None:

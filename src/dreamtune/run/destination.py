@@ -32,6 +32,7 @@ def check_inputs_are_safe(settings: Settings, layout: Layout | None) -> None:
     concepts = settings.each_concept()
     data = [("the data", Path(concept.data)) for concept in concepts]
     data += [("the masks", concept.mask_dir) for concept in concepts if concept.mask_dir]
+    data += [("the references", folder) for concept in concepts for folder in concept.references]
     models = [("the base model", user_path(name)) for name in (settings.model, settings.vae) if name]
     classes = [("the class folder", concept.class_dir) for concept in concepts if concept.class_dir]
     inputs = [(name, path) for name, path in data + models if path.exists()]

@@ -1,12 +1,14 @@
 """Generating images with a selected run, checkpoint or model."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from dreamtune.adapters.lora import apply_lora
+from dreamtune.data.edits import Edit
 from dreamtune.data.images import Size
 from dreamtune.files import check_writable
 from dreamtune.files.paths import first_free
@@ -62,19 +64,23 @@ def generating_with(
             model.release(*source.networks)
 
 
-def write_samples(selected: Selected, settings: SampleSettings, folder: Path, reporter: Reporter) -> Iterator[Path]:
-    """Generates the images, prompt by prompt, and yields each PNG file as it is written."""
-    if selected.run and not settings.resolution:
-        trained = selected.run.settings()
-        settings = replace(settings, resolution=trained.resolution, height=settings.height or trained.height)
+def write_samples(
+    selected: Selected, settings: SampleSettings, edits: Sequence[Edit | None], folder: Path, reporter: Reporter
+) -> Iterator[Path]:
+    """Generates the images, prompt by prompt, and yields each PNG file as it is written. Each prompt has its edit."""
     check_writable(folder)
-    size = selected.source.size(settings.resolution, settings.height)
+    width, height = selected.size(settings)
+    settings = replace(settings, resolution=width, height=height)
+    size = max((edit.size if edit else (width, height) for edit in edits), key=math.prod)
     with (
         memory_advice("Close other programs, or try a smaller --resolution."),
         generating_with(selected, settings, size, reporter, settings.strength) as model,
     ):
-        prompts = [Prompt.encode(model, text, settings.negative_prompt) for text in settings.prompt]
-        model.release(*selected.source.text_encoders)
+        prompts = [
+            Prompt.encode(model, text, settings.negative_prompt, edit)
+            for text, edit in zip(settings.prompt, edits, strict=True)
+        ]
+        model.release("vae", *selected.source.text_encoders)
         images = Sampler(model, settings).generate(*prompts, reporter=reporter)
         # One iterator serves all images, so that each search goes on where the last one ended.
         numbered_paths = (folder / f"{number:04d}.png" for number in count(1))

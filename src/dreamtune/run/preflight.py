@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dreamtune.data.dataset import Dataset, read_dataset, refuse_broken
+from dreamtune.data.edits import read_references
 from dreamtune.data.framed import FramedDataset
 from dreamtune.data.order import epoch_length
 from dreamtune.data.views import Framing
@@ -26,8 +28,10 @@ from dreamtune.run.plan import Plan
 from dreamtune.run.starting import read_start, review_start, settings_from_start, starting_files
 from dreamtune.settings import Concept, Resolved, Settings
 from dreamtune.settings.engines import ENGINES
+from dreamtune.settings.options import flag
 from dreamtune.settings.presets import PLAIN
 from dreamtune.settings.recipes import held_out, resolve
+from dreamtune.settings.values import to_declared
 
 if TYPE_CHECKING:
     from dreamtune.distributed.world import World
@@ -35,6 +39,7 @@ if TYPE_CHECKING:
 
 MIN_PRODIGY_LR = 0.1
 PATHS = ("class_dir", "mask_dir", "metadata", "dataset_cache", "log_dir")
+PATH_LISTS = ("references", "reference")
 PATHS_OR_IDS = ("data", "vae", "tokenizer")
 
 
@@ -44,13 +49,16 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, world:
     `given` holds what the user gave, with None for what is left open. `layout` names an old command's files.
     """
     concepts = tuple(table | _absolute_paths(table) for table in given.concepts)
-    given = replace(given, **_absolute_paths(vars(given)), concepts=concepts)
+    previews = tuple(table | _absolute_paths(table) for table in given.previews)
+    given = replace(given, **_absolute_paths(vars(given)), concepts=concepts, previews=previews)
     run = folder_for(given)
     start_from = starting_files(given, run, world, reporter, with_halves=layout is None)
     given = replace(given, output=run.path, start_from=start_from)
     check_inputs_are_safe(given, layout)
     datasets = [read_dataset(concept, given.seed, reporter) for concept in given.each_concept()]
     _review_data(datasets, given, reporter)
+    for preview in given.each_preview():
+        read_references(preview.reference)
     source = locate(given.model, given)
     for note in source.notes:
         reporter.say(note)
@@ -143,7 +151,7 @@ def _settle(
         resolution=source.size(given.resolution)[0],
         images=images_an_epoch,
         captioned=any(dataset.captioned for dataset in datasets),
-        prompts=[_own_prompt(dataset) for dataset in datasets],
+        prompts=[_own_prompt(dataset, given.seed) for dataset in datasets],
     )
     framed_datasets = [
         FramedDataset(replace(dataset, concept=concept), _framing(source, concept))
@@ -158,8 +166,11 @@ def _framing(source: Source, concept: Concept) -> Framing:
     return Framing(size, concept, latent_scale=source.latent_scale, size_multiple=source.size_multiple)
 
 
-def _own_prompt(dataset: Dataset) -> str:
-    """The prompt as it is trained on or, if there is none, the first caption."""
+def _own_prompt(dataset: Dataset, seed: int) -> str:
+    """The prompt as it is trained on or, if there is none, the first caption. An edit takes that of an unseen pair."""
+    if dataset.concept.references:
+        trained, unseen = dataset.parted(seed)
+        return (unseen or trained)[0].entry.captions[0]
     if dataset.concept.prompt:
         return completed(dataset.concept.prompt, dataset.concept)
     return next((text for example in dataset.examples for text in example.entry.captions if text), "")
@@ -192,4 +203,10 @@ def _review_learning_rate(settings: Resolved, reporter: Reporter) -> None:
 def _absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
     """The options that name files or folders, made absolute so that the saved settings work from any folder."""
     paths = {name: user_path(values[name]) for name in (*PATHS, *PATHS_OR_IDS) if values.get(name)}
-    return {name: str(path.absolute()) for name, path in paths.items() if name in PATHS or path.exists()}
+    absolute: dict[str, Any] = {
+        name: str(path.absolute()) for name, path in paths.items() if name in PATHS or path.exists()
+    }
+    for name in PATH_LISTS:
+        if values.get(name):
+            absolute[name] = [str(path.absolute()) for path in to_declared(flag(name), values[name], tuple[Path, ...])]
+    return absolute

@@ -19,6 +19,7 @@ from dreamtune.run.ledger import read_ledger
 from dreamtune.run.weights import Weights, checkpoint_weights, result_weights, weights_of_file
 from dreamtune.settings import ModelChoice
 from dreamtune.settings.commands import Selection
+from dreamtune.settings.shared import SamplingOptions
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,13 @@ class Selected:
         if self.weights and self.weights.note:
             return [self.weights.note, *self.source.notes]
         return list(self.source.notes)
+
+    def size(self, options: SamplingOptions) -> tuple[int, int]:
+        """The width and height to generate at: as the options say, or else the run's, or else the model's."""
+        if self.run and not options.resolution:
+            trained = self.run.settings()
+            return self.source.size(trained.resolution, options.height or trained.height)
+        return self.source.size(options.resolution, options.height)
 
 
 class FoundLora(NamedTuple):

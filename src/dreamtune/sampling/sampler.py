@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from io import BytesIO
-from itertools import islice, product, starmap
+from itertools import islice, starmap
 from pathlib import Path
 
 import torch
@@ -11,6 +11,8 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
+from dreamtune.data.edits import Edit
+from dreamtune.data.images import Size
 from dreamtune.data.samples import chunks
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import replacing
@@ -33,10 +35,23 @@ class Prompt:
     negative: str
     cond: Tensors  # each a batch of one
     uncond: Tensors
+    size: Size | None = None  # of the image, if an edit decides that
 
     @classmethod
-    def encode(cls, model: Model, text: str, negative: str = "") -> "Prompt":
-        return cls(text, negative, model.encode_prompts([text]), model.encode_uncond(negative))
+    def encode(cls, model: Model, text: str, negative: str = "", edit: Edit | None = None) -> "Prompt":
+        """An edit needs the VAE too. Its references go into both conditionings, so guidance weighs only the text."""
+        images = [reference.render() for reference in edit.references] if edit else []
+        if images and model.source.family.text_sees_references:
+            cond = model.encode_instruction(text, images)
+            uncond = model.encode_instruction(negative, images)
+        else:
+            cond = model.encode_prompts([text])
+            uncond = model.encode_uncond(negative)
+        if not edit:
+            return cls(text, negative, cond, uncond)
+        latents = [model.encode_images(as_pixels(image))["mean"] for image in images]
+        references = {"references": torch.stack(latents, dim=1)}
+        return cls(text, negative, cond | references, uncond | references, edit.size)
 
 
 @dataclass(frozen=True)
@@ -76,9 +91,8 @@ class Sampler:
     options: SamplingOptions
     for_training: bool = False  # whether a run will learn from the images
 
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.model.source.size(self.options.resolution, self.options.height)
+    def size(self, prompt: Prompt) -> Size:
+        return prompt.size or self.model.source.size(self.options.resolution, self.options.height)
 
     @property
     def guidance(self) -> float:
@@ -109,15 +123,16 @@ class Sampler:
 
     def _each_denoised(self, prompts: Sequence[Prompt], seeds: Sequence[int]) -> Iterator[tuple[Prompt, int, Tensor]]:
         """Yields each image's prompt, seed and latents (channels, height, width)."""
-        at_once = min(MAX_BATCH, self.model.plan.batch_to_generate(self.size))
-        if self.for_training and self.model.runtime.device.type == "cpu":
-            at_once = 1  # there an image must not depend on its neighbours, down to the last bit
-        for prompt, batch in product(prompts, chunks(list(seeds), at_once)):
-            for seed, latents in zip(batch, self._denoise(prompt, batch), strict=True):
-                yield prompt, seed, latents
+        for prompt in prompts:
+            at_once = min(MAX_BATCH, self.model.plan.batch_to_generate(self.size(prompt)))
+            if self.for_training and self.model.runtime.device.type == "cpu":
+                at_once = 1  # there an image must not depend on its neighbours, down to the last bit
+            for batch in chunks(list(seeds), at_once):
+                for seed, latents in zip(batch, self._denoise(prompt, batch), strict=True):
+                    yield prompt, seed, latents
 
     def _image(self, prompt: Prompt, seed: int, latents: Tensor) -> GeneratedImage:
-        width, height = self.size
+        width, height = self.size(prompt)
         parameters = (
             f"{prompt.text}\nNegative prompt: {prompt.negative}\n"
             f"Steps: {self.steps}, Sampler: {self.model.noise_process.solver_title}, "
@@ -134,9 +149,10 @@ class Sampler:
         """Returns the finished latents (seeds, channels, height, width)."""
         model = self.model
         device = model.runtime.device
-        shape = model.latent_shape(self.size)
+        size = self.size(prompt)
+        shape = model.latent_shape(size)
         noise = torch.stack([torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
-        geometry = {name: value[None] for name, value in model.encode_geometry(self.size, self.size).items()}
+        geometry = {name: value[None] for name, value in model.encode_geometry(size, size).items()}
 
         def for_each_seed(text: Tensors) -> Tensors:
             conditioning = {**text, **geometry}

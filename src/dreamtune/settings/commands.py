@@ -32,6 +32,7 @@ class Selection(ModelChoice):
 @dataclass(frozen=True, kw_only=True)
 class SampleSettings(MemorySettings, SamplingOptions, Selection):
     prompt: tuple[str, ...] = option((), GENERATION, "What to generate. Repeatable.")
+    reference: tuple[Path, ...] = option((), GENERATION, "An image to edit; the result takes its shape. Repeatable.")
     output: Path | None = option(None, OUTPUT, "Folder for the PNGs. Default: the run's samples folder, or samples.")
 
     def __post_init__(self) -> None:

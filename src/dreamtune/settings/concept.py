@@ -19,6 +19,9 @@ class Concept(Options):
     data: str = option("", DATA, "A folder of images, or a Hugging Face dataset by id or path.", free=True)
     prompt: str | None = option(None, DATA, "The caption of every image that has none of its own.", free=True)
     ignore_captions: bool = option(False, DATA, "Train every image on the prompt.", free=True, needs="prompt")
+    references: tuple[Path, ...] = option(
+        (), DATA, "Teach an edit: a folder with each image as it was before, under its name. Repeatable.", free=True
+    )
     repeats: float = option(1.0, DATA, "How often an epoch shows each image.", above=0, below=100_000)
     weight: float = option(1.0, DATA, "Weight of these images' loss.", least=0)
     hold_out: int | None = option(
@@ -92,6 +95,8 @@ class Concept(Options):
             raise DreamtuneError("--class-prompt is empty.")
         if self.trigger is not None and not self.trigger.strip():
             raise DreamtuneError("--trigger is empty.")
+        if self.references and self.class_prompt:
+            raise DreamtuneError("Class images have no references, so they cannot keep an edit. Drop --class-prompt.")
         try:
             ImageColor.getrgb(self.background)
         except ValueError as error:

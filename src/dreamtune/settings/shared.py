@@ -1,6 +1,7 @@
 """Sets of options that several commands have."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from dreamtune.settings.groups import GENERATION, HARDWARE, MODEL
@@ -61,3 +62,6 @@ class SamplingOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class Preview(SamplingOptions):
     prompt: str = option("", GENERATION, "What to generate.")
+    reference: tuple[Path, ...] = option(
+        (), GENERATION, "The images to edit. Default: those of one of the run's pairs."
+    )

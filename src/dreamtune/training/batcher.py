@@ -27,10 +27,11 @@ class BatchShape(NamedTuple):
     width: int
     height: int
     text_length: int
+    references: int
 
     def size(self) -> tuple[int, int]:
         """A key that sorts shapes by the memory that they need."""
-        return self.samples * self.width * self.height, self.text_length
+        return self.samples * self.width * self.height * (1 + self.references), self.text_length
 
 
 class ComingBatch(NamedTuple):
@@ -42,8 +43,8 @@ class Batcher:
     """Builds batches on the host. Steps are counted from 0.
 
     A batch holds, for B samples: `latents` and `noise` (B, channels, height, width), `timesteps` and the loss `weight`
-    (B,), the text as tokens or encoded, `mask` (B, 1, height, width) if the run has masks, and whatever else the
-    objective, the model and the adapter need.
+    (B,), the text as tokens or encoded, `mask` (B, 1, height, width) if the run has masks, `references`
+    (B, references, channels, height, width) in an edit, and whatever else the objective, model and adapter need.
     """
 
     def __init__(
@@ -130,10 +131,10 @@ class Batcher:
         share = samples[rank :: self._world.size]
         return split(share, self._model.plan.micro_batch, self._sample_shape)
 
-    def _sample_shape(self, sample: Sample) -> tuple[int, int, int]:
-        """Width, height and length of text. Padding a caption to others' length would make its loss depend on them."""
+    def _sample_shape(self, sample: Sample) -> tuple[int, int, int, int]:
+        """Its part of a `BatchShape`. Padding a caption to others' length would make its loss depend on them."""
         width, height = sample.view.size
-        return width, height, self._encodings.text_length(sample.caption)
+        return width, height, self._encodings.text_length(sample), len(sample.view.example.references)
 
     def _batch(self, step: int, samples: list[Sample]) -> Tensors:
         return stack([self._training_inputs(step, sample) for sample in samples])
@@ -159,7 +160,9 @@ class Batcher:
         view = sample.view
         posterior = self._encodings.posterior(view)
         latents = posterior["mean"] + posterior["std"] * normal(rng, posterior["mean"].shape)
-        inputs = {"latents": latents, "weight": torch.tensor(sample.weight), **self._encodings.text(sample.caption)}
+        inputs = {"latents": latents, "weight": torch.tensor(sample.weight), **self._encodings.text(sample)}
+        if view.example.references:
+            inputs["references"] = self._encodings.references(view)
         if self._masked:
             inside = self._encodings.mask(view) if sample.unmasked < 1 else torch.ones_like(latents[:1])
             inputs["mask"] = sample.unmasked + (1 - sample.unmasked) * inside

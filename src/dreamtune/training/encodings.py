@@ -1,9 +1,9 @@
-"""What a sample is made of: its image, caption and mask, each encoded once and kept in the cache."""
+"""What a sample is made of: its image, caption, mask and references, each encoded once and kept in the cache."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import groupby
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -28,6 +28,13 @@ TOKENIZED_IN_MEMORY = 2**14  # captions
 CAPTIONS_AT_ONCE = 32
 
 
+class Text(NamedTuple):
+    """All that the text encoders are given for one sample."""
+
+    caption: str
+    references: tuple[View, ...] = ()
+
+
 class Encodings:
     def __init__(self, model: Model, cache: Cache, settings: Resolved) -> None:
         self._model = model
@@ -37,26 +44,27 @@ class Encodings:
         self._image_key = model.image_key()
         self._text_key = digest(model.text_key(), settings.max_tokens)
         self._tokens = lru_cache(TOKENIZED_IN_MEMORY)(partial(model.tokenize, max_tokens=settings.max_tokens))
-        self.text_length = lru_cache(TOKENIZED_IN_MEMORY)(partial(model.text_length, max_tokens=settings.max_tokens))
+        self._length = lru_cache(TOKENIZED_IN_MEMORY)(self._measure)
 
     def fill(self, samples: Iterable[Sample], reporter: Reporter) -> None:
         """Encodes what the cache lacks of these samples, and releases the encoders that the step has no use for."""
         # Sets that keep their order, so that all processes share out the same lists.
         views: dict[View, None] = {}
         masked_views: dict[View, None] = {}
-        captions: dict[str, None] = {}
+        texts: dict[Text, None] = {}
         for sample in samples:
             views[sample.view] = None
             if sample.unmasked < 1:
                 masked_views[sample.view] = None
             if not self._encodes_text_live:
-                captions[sample.caption] = None
+                texts[self._text_of(sample)] = None
 
         self._report_cut_captions(views, reporter)
         if not self._encodes_text_live:
-            self._encode_missing("Encoding captions", captions, self._caption_key, self._encode_captions, reporter)
+            self._encode_missing("Encoding captions", texts, self._caption_key, self._encode_texts, reporter)
             self._model.release(*self._model.source.text_encoders)
-        self._encode_missing("Encoding images", views, self._view_key, self._encode_views, reporter)
+        references = [reference for view in views for reference in view.references]
+        self._encode_missing("Encoding images", [*views, *references], self._view_key, self._encode_views, reporter)
         self._encode_missing("Reading masks", masked_views, self._mask_key, self._encode_masks, reporter)
         self._model.release("vae")
 
@@ -64,11 +72,21 @@ class Encodings:
         """Returns the "mean" and "std" of the view's latents (channels, height, width)."""
         return self._cache.get(self._view_key(view))
 
-    def text(self, caption: str) -> Tensors:
+    def references(self, view: View) -> Tensor:
+        """Returns the latents (references, channels, height, width) of the view's references.
+
+        They are the posterior's mean, as when an image is generated.
+        """
+        return torch.stack([self.posterior(reference)["mean"] for reference in view.references])
+
+    def text_length(self, sample: Sample) -> int:
+        return self._length(self._text_of(sample))
+
+    def text(self, sample: Sample) -> Tensors:
         """Returns the caption's conditioning, or its "tokens" if the step itself encodes text."""
         if self._encodes_text_live:
-            return {"tokens": self._tokens(caption)}
-        return self._cache.get(self._caption_key(caption))
+            return {"tokens": self._tokens(sample.caption)}
+        return self._cache.get(self._caption_key(self._text_of(sample)))
 
     def mask(self, view: View) -> Tensor:
         """Returns the share (1, height, width) of each latent that lies within the view's mask."""
@@ -80,8 +98,19 @@ class Encodings:
     def _mask_key(self, view: View) -> str:
         return digest("mask", view.example.mask_digest, view.latent_scale, view.recipe())
 
-    def _caption_key(self, caption: str) -> str:
-        return digest(self._text_key, caption)
+    def _caption_key(self, text: Text) -> str:
+        return digest(self._text_key, text.caption, *(reference.recipe() for reference in text.references))
+
+    def _text_of(self, sample: Sample) -> Text:
+        if self._model.source.family.text_sees_references:
+            return Text(sample.caption, sample.view.references)
+        return Text(sample.caption)
+
+    def _measure(self, text: Text) -> int:
+        if text.references:
+            sizes = [reference.size for reference in text.references]
+            return self._model.instruction_length(text.caption, sizes, self._max_tokens)
+        return self._model.text_length(text.caption, self._max_tokens)
 
     def _report_cut_captions(self, views: Iterable[View], reporter: Reporter) -> None:
         limit = min(filter(None, [self._max_tokens, self._model.source.family.max_text_tokens]), default=None)
@@ -114,10 +143,22 @@ class Encodings:
         for name, content in reporter.track(task, encoded, len(missing)):
             self._cache.put(name, load(content))
 
+    def _encode_texts(self, texts: list[Text]) -> Iterator[Tensors]:
+        for has_references, alike in groupby(texts, lambda text: bool(text.references)):
+            if has_references:
+                yield from self._encode_instructions(list(alike))
+            else:
+                yield from self._encode_captions([text.caption for text in alike])
+
+    def _encode_instructions(self, texts: list[Text]) -> Iterator[Tensors]:
+        rendered = in_threads(lambda text: [reference.render() for reference in text.references], texts)
+        for text, images in zip(texts, rendered, strict=True):
+            yield from unstack(self._model.encode_instruction(text.caption, images, self._max_tokens))
+
     def _encode_captions(self, captions: list[str]) -> Iterator[Tensors]:
         # Alone on the CPU, where a result must not depend on its neighbours down to the last bit.
         batch_size = 1 if self._model.runtime.device.type == "cpu" else CAPTIONS_AT_ONCE
-        for _, alike in groupby(captions, self.text_length):
+        for _, alike in groupby(captions, lambda caption: self._length(Text(caption))):
             for batch in chunks(list(alike), batch_size):
                 yield from unstack(self._model.encode_prompts(batch, self._max_tokens))
 

@@ -4,12 +4,14 @@ from dataclasses import replace
 from statistics import fmean
 from time import perf_counter
 
+from dreamtune.data.edits import Edit, read_references
+from dreamtune.data.order import SampleOrder
 from dreamtune.errors import DreamtuneError, first_line
 from dreamtune.models.model import Model
 from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.memory import out_of_memory
 from dreamtune.sampling.sampler import GeneratedImage, Prompt, Sampler
-from dreamtune.settings import Resolved
+from dreamtune.settings import Preview, Resolved
 from dreamtune.training.bookkeeping import Records
 
 MAX_SHARE = 0.1  # of a run's time, for previews that nobody asked for
@@ -25,11 +27,12 @@ def affordable(cost: float, earlier: int, step: int, steps: int) -> bool:
 
 
 class Previews:
-    def __init__(self, model: Model, settings: Resolved, reporter: Reporter) -> None:
+    def __init__(self, model: Model, order: SampleOrder, settings: Resolved, reporter: Reporter) -> None:
         self._model = model
         self._settings = settings
         self._reporter = reporter
         self._previews = settings.each_preview() if model.plan.previews else []
+        self._edits = [self._edit(preview, order) for preview in self._previews]
         self._encoded_once = None if settings.learns_text else self._encode()
         self._seconds: list[float] = []  # that each round of previews has taken
 
@@ -96,4 +99,25 @@ class Previews:
         return affordable(cost, max(len(previewed), len(self._seconds)), step, self._settings.steps)
 
     def _encode(self) -> list[Prompt]:
-        return [Prompt.encode(self._model, preview.prompt, preview.negative_prompt) for preview in self._previews]
+        prompts = [
+            Prompt.encode(self._model, preview.prompt, preview.negative_prompt, edit)
+            for preview, edit in zip(self._previews, self._edits, strict=True)
+        ]
+        if any(self._edits):
+            self._model.release("vae")
+        return prompts
+
+    def _edit(self, preview: Preview, order: SampleOrder) -> Edit | None:
+        """Returns what the preview edits: its own references, or else those of one of the run's pairs."""
+        settings = self._settings
+        source = self._model.source
+        references = read_references(preview.reference)
+        if not references:
+            pair = order.pair_to_preview(preview.prompt)
+            if not pair:
+                return None
+            if (preview.resolution, preview.height) == (settings.resolution, settings.height):
+                return Edit.towards(pair)
+            references = list(pair.example.references)
+        size = source.size(preview.resolution, preview.height)
+        return Edit.of(references, size, source.size_multiple, exact=preview.height != settings.height)

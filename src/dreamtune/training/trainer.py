@@ -63,7 +63,7 @@ class Trainer:
         self._owes_validation, self._owes_files = self._world.any(records.lacks_validation(start), records.due(start))
 
         # All that needs a frozen encoder comes first, as those are released before the denoiser is loaded.
-        self._previews = Previews(model, settings, watch)
+        self._previews = Previews(model, order, settings, watch)
         objective = Objective(model.noise_process, model.runtime.device, settings)
         encodings = Encodings(model, cache, settings)
         encodings.fill(self._samples_to_encode(order), watch)

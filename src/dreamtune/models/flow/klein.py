@@ -17,6 +17,7 @@ from dreamtune.models.noise.process import Shape
 from dreamtune.tensors.named import Tensors
 
 TEXT_LAYERS = (9, 18, 27)
+FRAME_GAP = 10  # on the first axis of the positions, from the image to its first reference and on to each next
 
 
 class Klein(FlowModel):
@@ -42,11 +43,20 @@ class Klein(FlowModel):
     def velocity(self, transformer: Any, noisy: Tensor, times: Tensor, conditioning: Tensors) -> Tensor:
         text = conditioning["text"]
         _, _, height, width = noisy.shape
+        image = to_tokens(noisy)
+        image_positions = positions(noisy.device, range(1), range(height), range(width), range(1))
+        if "references" in conditioning:
+            references = conditioning["references"]
+            _, count, _, rows, columns = references.shape
+            frames = range(FRAME_GAP, FRAME_GAP * (count + 1), FRAME_GAP)
+            image = torch.cat([image, *map(to_tokens, references.unbind(dim=1))], dim=1)
+            reference_positions = positions(noisy.device, frames, range(rows), range(columns), range(1))
+            image_positions = torch.cat([image_positions, reference_positions])
         (tokens,) = transformer(
-            hidden_states=to_tokens(noisy),
+            hidden_states=image,
             encoder_hidden_states=text,
             timestep=times,
-            img_ids=positions(noisy.device, range(1), range(height), range(width), range(1)),
+            img_ids=image_positions,
             txt_ids=positions(noisy.device, range(1), range(1), range(1), range(text.shape[1])),
             return_dict=False,
         )

@@ -69,6 +69,15 @@ class FlowModel(Model):
         encoded = [self.encode_prompt(self._cut(prompt, max_tokens)) for prompt in prompts]
         return {name: torch.cat([each[name] for each in encoded]) for name in encoded[0]}
 
+    def instruction_length(self, text: str, references: Sequence[Size], max_tokens: int | None = None) -> int:
+        return self.encoded_length(self._cut(text, max_tokens), references)
+
+    @torch.no_grad()
+    def encode_instruction(
+        self, text: str, references: Sequence[Image.Image], max_tokens: int | None = None
+    ) -> dict[str, Tensor]:
+        return self.encode_prompt(self._cut(text, max_tokens), references)
+
     def _ids(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         return ids
@@ -95,6 +104,8 @@ class FlowModel(Model):
     def predict(self, noisy: Tensor, timesteps: Tensor, conditioning: Tensors) -> Tensor:
         transformer = self.network_for_pass(self.source.denoiser, conditioning)
         times = timesteps.expand(len(noisy))
+        if "references" in conditioning:
+            conditioning = {**conditioning, "references": conditioning["references"].to(self.runtime.dtype)}
         return self.velocity(transformer, noisy.to(self.runtime.dtype), times, conditioning).float()
 
     @cached_property

@@ -53,6 +53,7 @@ KLEIN = _flow_family(
     distilled_sampling=Sampling(steps=4, guidance=1),
     recipes=_recipes(shift=None),
     layer_sets={"attention": _KLEIN_ATTENTION, "transformer": rf"{_KLEIN_ATTENTION}|ff(_context)?\.linear_(in|out)"},
+    edits=True,
 )
 
 FLOW_FAMILIES = (KLEIN,)

@@ -15,13 +15,14 @@ from dreamtune.models.sources.parts import FilePart, FolderPart, Part
 from dreamtune.models.table import (
     FAMILIES,
     MINIATURE,
+    check_references,
     family_named,
     family_of,
     family_titles,
     mirror_of,
     published_bases,
 )
-from dreamtune.settings import ConvertSettings, HardwareSettings, ModelChoice, Settings
+from dreamtune.settings import ConvertSettings, HardwareSettings, ModelChoice, SampleSettings, Settings
 from dreamtune.settings.options import flag, is_set
 from dreamtune.settings.presets import PLAIN
 from dreamtune.tensors.weight_files import WeightFile
@@ -80,8 +81,14 @@ def _refuse_unsupported(choice: ModelChoice, family: Family) -> None:
     for declared, _ in choice.declarations():
         if declared.name in refused and is_set(declared, getattr(choice, declared.name)):
             raise DreamtuneError(f"{flag(declared.name)} has no effect on {family.title}.")
+    if isinstance(choice, SampleSettings):
+        check_references(family, "--reference", given=bool(choice.reference))
     if not isinstance(choice, Settings):
         return
+    for concept in choice.each_concept():
+        check_references(family, "--references", given=bool(concept.references))
+    if any(preview.reference for preview in choice.each_preview()):
+        check_references(family, "A preview's reference", given=True)
     offered = {"method": family.methods, "layers": family.layer_sets, "preset": [*family.recipes.presets, PLAIN]}
     for option, values in offered.items():
         value = getattr(choice, option)

@@ -1,6 +1,7 @@
 """Each flow family as diffusers has it: a tiny random pipeline, and how to ask that for what the tests compare.
 
 A family's module is named as its row, and holds a subclass `Oracle`. None of it uses dreamtune's code.
+Only the oracle of a family that edits is given `references`: RGB images of one size, to be used at that size.
 """
 
 from importlib import import_module
@@ -14,6 +15,7 @@ from dreamtune.models.flow.rows import FLOW_FAMILIES
 FAMILIES = [
     pytest.param(family.name, marks=[pytest.mark.slow] if number else []) for number, family in enumerate(FLOW_FAMILIES)
 ]
+EDITING_FAMILIES = [param for param, family in zip(FAMILIES, FLOW_FAMILIES, strict=True) if family.edits]
 
 
 def stock_class(family):
@@ -38,7 +40,7 @@ class Stock:
     def transformer(self):
         return self.pipeline.transformer
 
-    def text(self, prompt):
+    def text(self, prompt, references=()):
         """The pipeline's conditioning of one prompt, under the names that dreamtune has for it."""
         raise NotImplementedError
 
@@ -50,11 +52,11 @@ class Stock:
         """The normalised mean of the posterior, as (batch, channels, height, width)."""
         raise NotImplementedError
 
-    def velocity(self, noisy, time, prompt):
+    def velocity(self, noisy, time, prompt, references=()):
         """The transformer's noise minus latents for one image (1, channels, height, width), at a time (1,)."""
         raise NotImplementedError
 
-    def image(self, prompt, *, steps, guidance, size, seed):
+    def image(self, prompt, *, steps, guidance, size, seed, references=()):
         """The pipeline's image. `guidance` is classifier-free against the empty prompt, and 1 means none."""
         raise NotImplementedError
 

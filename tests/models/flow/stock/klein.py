@@ -31,22 +31,29 @@ class Oracle(Stock):
             unsettled(transformer),
         ).save_pretrained(folder)
 
-    def text(self, prompt):
+    def text(self, prompt, references=()):
         return {"text": self.pipeline.encode_prompt(prompt)[0]}
 
     def latents(self, pixels):
         return self.pipeline._encode_vae_image(pixels, None)
 
-    def velocity(self, noisy, time, prompt):
+    def velocity(self, noisy, time, prompt, references=()):
         pipeline = self.pipeline
         with torch.no_grad():
             text, text_ids = pipeline.encode_prompt(prompt)
         ids = pipeline._prepare_latent_ids(noisy)
-        tokens = pipeline.transformer(pipeline._pack_latents(noisy), text, time, ids, text_ids).sample
-        return pipeline._unpack_latents_with_ids(tokens, ids)
+        tokens, all_ids = pipeline._pack_latents(noisy), ids
+        if references:
+            pixels = [pipeline.image_processor.preprocess(image) for image in references]
+            with torch.no_grad():
+                clean, clean_ids = pipeline.prepare_image_latents(pixels, 1, None, "cpu", torch.float32)
+            tokens, all_ids = torch.cat([tokens, clean], dim=1), torch.cat([ids, clean_ids], dim=1)
+        tokens = pipeline.transformer(tokens, text, time, all_ids, text_ids).sample
+        return pipeline._unpack_latents_with_ids(tokens[:, : ids.shape[1]], ids)
 
-    def image(self, prompt, *, steps, guidance, size, seed):
+    def image(self, prompt, *, steps, guidance, size, seed, references=()):
         return self.pipeline(
+            image=list(references) or None,
             prompt=prompt,
             num_inference_steps=steps,
             guidance_scale=guidance,
