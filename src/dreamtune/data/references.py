@@ -22,7 +22,7 @@ class ReferenceFolders:
             if folder.samefile(root):
                 raise DreamtuneError(f"{folder} is the data itself. --references takes the images before the edit.")
         self._is_one = cache(lambda path: any(folder.samefile(path) for folder in folders))
-        self._by_stem = defaultdict(list)
+        self._by_stem: dict[str, list[Path]] = defaultdict(list)
         for folder in folders:
             for file in Listing(folder).files:
                 if file.suffix.casefold() in EXTENSIONS and file not in self._by_stem[_stem_key(file)]:
