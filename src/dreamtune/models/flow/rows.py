@@ -55,4 +55,32 @@ KLEIN = _flow_family(
     layer_sets={"attention": _KLEIN_ATTENTION, "transformer": rf"{_KLEIN_ATTENTION}|ff(_context)?\.linear_(in|out)"},
 )
 
-FLOW_FAMILIES = (KLEIN,)
+_Z_IMAGE_ATTENTION = r"layers\.\d+\.attention\.(to_[qkv]|to_out\.0)"  # not the refiners'
+Z_IMAGE = _flow_family(
+    name="z_image",
+    title="Z-Image",
+    bases=(
+        NamedBase("z-image", "Tongyi-MAI/Z-Image", "Z-Image", "Good at photos, and free to use", 1024),
+        NamedBase("z-image-turbo", "Tongyi-MAI/Z-Image-Turbo", "Z-Image Turbo", "Generates in 8 steps", 1024),
+    ),
+    networks={
+        "transformer": "diffusers:ZImageTransformer2DModel",
+        "vae": "diffusers:AutoencoderKL",
+        "text_encoder": "transformers:Qwen3Model",
+    },
+    pipeline_class="ZImagePipeline",
+    model_class="dreamtune.models.flow.z_image:ZImage",
+    source_class="dreamtune.models.flow.variants:ZImageSource",
+    latent_channels=16,
+    text_tokens=32,
+    max_text_tokens=512,
+    sampling=Sampling(steps=30, guidance=4),
+    distilled_sampling=Sampling(steps=8, guidance=1),
+    recipes=_recipes(shift=2),
+    layer_sets={
+        "attention": _Z_IMAGE_ATTENTION,
+        "transformer": rf"{_Z_IMAGE_ATTENTION}|layers\.\d+\.feed_forward\.w[123]",
+    },
+)
+
+FLOW_FAMILIES = (KLEIN, Z_IMAGE)

@@ -126,7 +126,7 @@ def _recognise(repository: Repository, index: dict[str, Any], variant: str | Non
 
     def lists(family: Family, part: str) -> bool:
         *_, listed_class = index.get(part) or [None]
-        return bool(listed_class == family.class_name(part))
+        return _without_head(str(listed_class)) == _without_head(family.class_name(part))
 
     described = f"{repository.name} is a {index.get('_class_name')}"
     advice = f"dreamtune takes {family_titles('and')} base models."
@@ -139,6 +139,11 @@ def _recognise(repository: Repository, index: dict[str, Any], variant: str | Non
         if not lists(family, part):
             raise DreamtuneError(f"{described} without a {family.class_name(part)} as its {part}. {advice}")
     return family
+
+
+def _without_head(class_name: str) -> str:
+    """Returns the class of a language model's body. No head is ever loaded, so a pipeline may list either."""
+    return class_name.replace("ForCausalLM", "Model")
 
 
 def _needs_fp32(choice: ModelChoice) -> bool:

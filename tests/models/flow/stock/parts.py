@@ -1,7 +1,7 @@
 """Tiny random parts that several families share."""
 
 import torch
-from diffusers import AutoencoderKLFlux2, AutoencoderKLQwenImage
+from diffusers import AutoencoderKL, AutoencoderKLFlux2, AutoencoderKLQwenImage
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import Qwen2Tokenizer, Qwen3Config, Qwen3ForCausalLM, Qwen3VLConfig, Qwen3VLModel
 
@@ -50,6 +50,16 @@ def qwen_latents(vae, pixels):
     """The normalised mean of the posterior of `qwen_vae`, without its axis of frames."""
     mean, std = (torch.tensor(vae.config[name]).view(-1, 1, 1) for name in ("latents_mean", "latents_std"))
     return (vae.encode(pixels[:, :, None]).latent_dist.mode()[:, :, 0] - mean) / std
+
+
+def shifted_vae():
+    """As FLUX.1, Z-Image and SD 3 have it."""
+    without_convolutions = {"use_quant_conv": False, "use_post_quant_conv": False}
+    return AutoencoderKL(**KL_VAE, **without_convolutions, latent_channels=3, scaling_factor=0.4, shift_factor=0.7)
+
+
+def shifted_latents(vae, pixels):
+    return (vae.encode(pixels).latent_dist.mode() - vae.config.shift_factor) * vae.config.scaling_factor
 
 
 def flux2_vae():
