@@ -11,7 +11,9 @@ import dreamtune
 
 ROOT = Path(dreamtune.__file__).parent
 MAY_NAME_FAMILIES = ("models", "formats", "dropin", "settings")
-FAMILY_WORDS = re.compile(r"u-?net|sdxl|\bsd ?(\d|xl)|stable.?diffusion|models\.sd\b", re.IGNORECASE)
+FAMILY_WORDS = re.compile(
+    r"u-?net|sdxl|\bsd ?(\d|xl)|stable.?diffusion|models\.sd\b|\bz.?image|flux|klein", re.IGNORECASE
+)
 OPTION = "freeze_unet"  # users type it, and stored runs hold it
 # What a file may say all the same.
 EXCEPTIONS = {
