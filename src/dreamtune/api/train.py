@@ -82,10 +82,11 @@ def _as_main_process(plan: Plan, reporter: Reporter) -> None:
                 from dreamtune.run.upload import Upload
 
                 upload = Upload(plan, settings.push_to_hub, plan.layout.hub_token)
+            from dreamtune.run.execution import carry_out, refuse_if_too_large
+
+            refuse_if_too_large(plan)
             plan.source.download(watch)
             check_disk_space(plan)
-            from dreamtune.run.execution import carry_out
-
             carry_out(plan, watch, partial(refresh_report, reporter=watch))
             choose_result(plan, watch)
         result = read_ledger(run).result
@@ -98,9 +99,10 @@ def _as_main_process(plan: Plan, reporter: Reporter) -> None:
 
 
 def _as_other_process(plan: Plan, reporter: Reporter) -> None:
-    from dreamtune.run.execution import carry_out
+    from dreamtune.run.execution import carry_out, refuse_if_too_large
 
     watch = Watch([], reporter)
     with watch.listening():
+        refuse_if_too_large(plan)
         plan.source.download(watch)
         carry_out(plan, watch, lambda _: None)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import product
 
 from dreamtune.data.images import Size
+from dreamtune.memory.generation import can_encode_text_on_cpu
 from dreamtune.models.memory_plan import STANDARD_PIXELS, MemoryPlan
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime
@@ -49,6 +50,8 @@ class Candidates:
                 decode_in_strips=True,
             )
             yield from self._variants(plain)
+            if can_encode_text_on_cpu(self._source, self._runtime):
+                yield from self._variants(replace(plain, text_on_cpu=True))
 
     def _variants(self, plain: MemoryPlan) -> Iterator[MemoryPlan]:
         """Yields the plan as it is, and with each of sharding, graphs, kept attention and offload that it allows."""

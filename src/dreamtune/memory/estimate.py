@@ -8,11 +8,14 @@ numbers in activations, for one image).
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+from dreamtune.adapters.methods import make_trainable
 from dreamtune.data.images import Size
-from dreamtune.memory.generation import Generation
-from dreamtune.models.footprint import SLACK, WORKSPACE
+from dreamtune.memory.generation import Generation, text_encoding_bytes
+from dreamtune.models.footprint import SLACK, WORKSPACE, Learning
 from dreamtune.models.memory_plan import MemoryPlan
+from dreamtune.models.model import Model
 from dreamtune.models.registry import footprint_of
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime
@@ -21,11 +24,7 @@ from dreamtune.settings.optimization import MOMENT_BYTES
 
 FP32_BYTES = 4
 BF16_BYTES = 2
-# Activations beyond those of a plain LoRA, as a share of them.
-DORA_SHARE = 0.3  # DoRA keeps its layers' outputs
-CONVOLUTION_SHARE = 0.1  # adapted convolutions keep their inputs
 CAST_ADAPTER_GROWTH = 1.25  # layers that are joined into one take more room
-ASSUMED_LOKR_FACTOR = 16  # where none is given, and each layer takes one near the square root of its width
 GATHERED_SHARE = 1 / 8  # of a sharded model, a few blocks at a time are whole
 # Bounds on the parameters in a network's largest tensor.
 LARGEST_TENSOR_DIVISOR = 16
@@ -36,7 +35,13 @@ class Estimate:
     """The memory that one run takes, under any plan."""
 
     def __init__(
-        self, source: Source, settings: Resolved, runtime: Runtime, sizes: Sequence[Size], chunks: int
+        self,
+        source: Source,
+        settings: Resolved,
+        runtime: Runtime,
+        sizes: Sequence[Size],
+        chunks: int,
+        references: int = 0,
     ) -> None:
         """`sizes` are the image sizes that will be trained on, and `chunks` the text chunks of the longest caption."""
         self._source = source
@@ -46,15 +51,24 @@ class Estimate:
         self._vae_value_bytes = runtime.wide_dtype.itemsize
 
         all_layers = self._full or not settings.layers.endswith("attention")
-        self.footprint = footprint_of(source, max(sizes, key=math.prod), all_layers, chunks)
+        self.footprint = footprint_of(
+            source,
+            max(sizes, key=math.prod),
+            all_layers,
+            chunks,
+            references=references,
+            precision=runtime.precision,
+            attach_adapter=None if self._full else partial(_attach_adapter, settings),
+        )
         self._pass_values = self.footprint.training_peaks()  # for 0, 1, 2... recomputed blocks
 
-        self._parameters = {part: source.parameter_count(part) for part in source.networks}
+        self._parameters = {part: self.footprint.parameters(part) for part in source.networks}
         self._text_parameters = sum(self._parameters[part] for part in source.text_encoders)
         self._trained_parameters = self._count_trained_parameters()
 
         preview_sizes = {source.size(preview.resolution, preview.height) for preview in settings.each_preview()}
-        self._previews = [Generation(source, runtime, size) for size in preview_sizes]
+        self._previews = [Generation(source, runtime, size, references) for size in preview_sizes]
+        self._text_encoding_bytes = text_encoding_bytes(self.footprint, runtime)
         self._preparation_bytes = self._peak_bytes_before_training(runtime)
 
     @property
@@ -64,9 +78,10 @@ class Estimate:
     def of(self, plan: MemoryPlan) -> MemoryPlan:
         """Returns the plan with `peak`, `training_peak` and `host` filled in."""
         training_bytes = WORKSPACE + self._resident_bytes(plan) + self._working_bytes(plan) + plan.outside_allocator
+        text_bytes = 0 if plan.text_on_cpu else self._text_encoding_bytes
         return replace(
             plan,
-            peak=max(training_bytes, self._preparation_bytes),
+            peak=max(training_bytes, self._preparation_bytes, text_bytes),
             training_peak=training_bytes,
             host=self._state_bytes(plan) if plan.offload else 0,
         )
@@ -75,25 +90,16 @@ class Estimate:
         settings = self._settings
         if self._full:
             return sum(self._parameters[part] for part in self._source.trained_parts(settings))
-        rank = settings.rank or 0
-        parameters = rank * self.footprint.lora_width(text=settings.train_text_encoder)
-        if settings.layers == "all":
-            conv_rank = settings.conv_rank or rank
-            parameters += conv_rank * self.footprint.convolution_width()
-        if settings.method == "lokr":  # it is never larger than its whole inner matrices
-            factor = settings.lokr_factor or ASSUMED_LOKR_FACTOR
-            return min(parameters, sum(self._parameters.values()) // factor**2)
-        return parameters
+        return self.footprint.adapter_parameters(settings)
 
     def _peak_bytes_before_training(self, runtime: Runtime) -> float:
-        """Returns the most that encoding captions, encoding images or generating class images takes."""
+        """Returns the most that encoding images or generating class images takes."""
         source = self._source
-        text_encoder_bytes = self._value_bytes * self._text_parameters
         image_encoding_bytes: float = self._vae_value_bytes * self._parameters["vae"]
         if self._settings.encodes_text_live:
-            image_encoding_bytes += text_encoder_bytes
+            image_encoding_bytes += self._value_bytes * self._text_parameters
         image_encoding_bytes += SLACK * self._vae_value_bytes * self.footprint.encoding()
-        peak_bytes = WORKSPACE + max(text_encoder_bytes, image_encoding_bytes)
+        peak_bytes = WORKSPACE + image_encoding_bytes
         if any(concept.class_prompt for concept in self._settings.each_concept()):
             leanest = Generation(source, runtime, source.size(None)).choose(budget=0)
             peak_bytes = max(peak_bytes, leanest.peak)
@@ -141,7 +147,8 @@ class Estimate:
             return eager_bytes
         # The graphs' pool stays taken while anything else runs. It gives nothing back, so it has more gaps.
         gap_bytes = plan.micro_batch * self._value_bytes * self.footprint.denoising
-        pool_bytes = pass_bytes + gap_bytes
+        input_bytes = plan.graphs * plan.micro_batch * self._value_bytes * self.footprint.conditioning()
+        pool_bytes = pass_bytes + gap_bytes + input_bytes
         return pool_bytes + (eager_bytes if plan.eager_beside_graphs else between_bytes)
 
     def _pass_bytes(self, plan: MemoryPlan) -> float:
@@ -163,12 +170,7 @@ class Estimate:
 
     def _activation_bytes(self, plan: MemoryPlan) -> float:
         settings = self._settings
-        growth = 1.0
-        if settings.method == "dora":
-            growth += DORA_SHARE
-        if settings.layers == "all":
-            growth += CONVOLUTION_SHARE
-        values = growth * self._pass_values[plan.recomputed]
+        values = self.footprint.adapter_growth(settings) * self._pass_values[plan.recomputed]
         if settings.learns_text:
             values += self.footprint.text_training(recomputed=plan.recomputed == self.recomputable_blocks)
         if plan.keep_attention:
@@ -191,3 +193,9 @@ class Estimate:
         if self._full:
             return 0
         return CAST_ADAPTER_GROWTH * self._value_bytes * self._trained_parameters
+
+
+def _attach_adapter(settings: Resolved, model: Model) -> Learning:
+    """Attaches a new adapter to every layer of its set. The model may lack the blocks that a pattern names."""
+    trainable = make_trainable(model, replace(settings, only_layers=(), skip_layers=(), start_from=()), model.plan)
+    return Learning(trainable.weights, list(trainable.leaves.values()))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dreamtune.data.images import Size
-from dreamtune.models.footprint import SLACK, WORKSPACE
+from dreamtune.models.footprint import SLACK, WORKSPACE, Footprint
 from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.registry import footprint_of
 from dreamtune.models.source import Source
@@ -16,12 +16,13 @@ IMAGES_AT_ONCE = (8, 4, 1)  # the choices for a plan, fastest first
 class Generation:
     """The memory that generating images of one size takes, under any plan."""
 
-    def __init__(self, source: Source, runtime: Runtime, size: Size) -> None:
-        self._footprint = footprint_of(source, size, all_layers=False)
+    def __init__(self, source: Source, runtime: Runtime, size: Size, references: int = 0) -> None:
+        self._footprint = footprint_of(source, size, False, references=references, precision=runtime.precision)
+        self._runtime = runtime
         self._value_bytes = runtime.dtype.itemsize  # of one weight or activation in the denoiser
         self._vae_value_bytes = runtime.wide_dtype.itemsize
-        self._denoiser_bytes = self._value_bytes * source.parameter_count(source.denoiser)
-        self._vae_bytes = self._vae_value_bytes * source.parameter_count("vae")
+        self._denoiser_bytes = self._value_bytes * self._footprint.parameters(source.denoiser)
+        self._vae_bytes = self._vae_value_bytes * self._footprint.parameters("vae")
 
     def bytes_beside_denoiser(self, plan: MemoryPlan) -> float:
         """Returns the most that generating takes on top of the denoiser's weights."""
@@ -30,10 +31,11 @@ class Generation:
     def choose(self, budget: float, *, adapter_bytes: int = 0) -> MemoryPlan:
         """Returns the fastest plan that fits in `budget` bytes, or else the leanest."""
         plans = [replace(plan, peak=self._peak_bytes(plan, adapter_bytes)) for plan in _plans()]
-        for plan in plans:
-            if plan.peak <= budget:
-                return plan
-        return min(plans, key=lambda plan: (plan.peak, plan.images_at_once))
+        leanest = min(plans, key=lambda plan: (plan.peak, plan.images_at_once))
+        chosen = next((plan for plan in plans if plan.peak <= budget), leanest)
+        if not can_encode_text_on_cpu(self._footprint.source, self._runtime):
+            return chosen
+        return replace(chosen, text_on_cpu=text_encoding_bytes(self._footprint, self._runtime) > budget)
 
     def _peak_bytes(self, plan: MemoryPlan, adapter_bytes: int) -> float:
         weight_bytes = self._denoiser_bytes + adapter_bytes
@@ -44,11 +46,24 @@ class Generation:
         return WORKSPACE + max(while_denoising, while_decoding)
 
     def _denoising_bytes(self, plan: MemoryPlan) -> float:
-        batch_size = 2 * plan.batch_to_generate(self._footprint.size)  # a cond and an uncond for each image
+        batch_size = self._footprint.guided_batch * plan.batch_to_generate(self._footprint.size)
         return SLACK * batch_size * self._value_bytes * self._footprint.denoising
 
     def _decoding_bytes(self, plan: MemoryPlan) -> float:
         return SLACK * self._vae_value_bytes * self._footprint.decoding(in_strips=plan.decode_in_strips)
+
+
+def text_encoding_bytes(footprint: Footprint, runtime: Runtime) -> float:
+    """Returns the most that encoding a text takes on the device, with the encoders' weights."""
+    source = footprint.source
+    parameters = sum(map(footprint.parameters, source.text_encoders))
+    weight_type = runtime.dtype if source.family.text_in_fp16 else runtime.wide_dtype
+    return WORKSPACE + weight_type.itemsize * parameters + SLACK * runtime.dtype.itemsize * footprint.text_encoding()
+
+
+def can_encode_text_on_cpu(source: Source, runtime: Runtime) -> bool:
+    """Returns whether the text encoders may stay in system memory. They must never run in the step."""
+    return runtime.can.own_memory and not source.family.trains_text
 
 
 def _plans() -> Iterator[MemoryPlan]:

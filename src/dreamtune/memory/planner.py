@@ -8,7 +8,7 @@ from dreamtune.data.images import Size
 from dreamtune.errors import DreamtuneError
 from dreamtune.memory.candidates import Candidates, Numerics
 from dreamtune.memory.estimate import Estimate
-from dreamtune.memory.generation import IMAGES_AT_ONCE
+from dreamtune.memory.generation import IMAGES_AT_ONCE, can_encode_text_on_cpu
 from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.model import Model
 from dreamtune.models.source import Source
@@ -21,7 +21,7 @@ STEP_DOWN = 0.85  # after a plan has run out of memory, the next should take at 
 # What each measure does to the time of a step, where a plain step takes 1. They only rank plans, and are not measured.
 RECOMPUTING_TIME = 0.4  # with every block recomputed
 PASS_OVERHEAD_TIME = 0.1  # which the images of a pass share
-SPEED_UP_FACTOR = 0.85  # from graphs, or from kept attention
+KEPT_ATTENTION_FACTOR = 0.85
 SHARDING_TIME = 0.5
 ADAPTER_OFFLOAD_TIME = 0.5
 FULL_OFFLOAD_TIME = 4
@@ -30,14 +30,25 @@ NO_PREVIEWS_FACTOR = 1.25  # so previews that nobody asked for may cost the grap
 
 class Planner:
     def __init__(
-        self, source: Source, settings: Resolved, runtime: Runtime, sizes: Sequence[Size], chunks: int = 1
+        self,
+        source: Source,
+        settings: Resolved,
+        runtime: Runtime,
+        sizes: Sequence[Size],
+        chunks: int = 1,
+        references: int = 0,
     ) -> None:
-        """`sizes` are the image sizes that will be trained on, and `chunks` the text chunks of the longest caption."""
+        """`sizes` are the image sizes that will be trained on, and `chunks` the text chunks of the longest caption.
+
+        `references` is the most that an image has.
+        """
         self._settings = settings
         self._device = runtime.device
+        self._text_may_move = can_encode_text_on_cpu(source, runtime)
+        self._lacks_bf16 = runtime.can.own_memory and runtime.precision == "fp32" and not source.family.runs_in_fp16
         self._full = settings.method == "full"
         self._candidates = Candidates(source, settings, runtime, sizes, chunks)
-        self._estimate = Estimate(source, settings, runtime, sizes, chunks)
+        self._estimate = Estimate(source, settings, runtime, sizes, chunks, references)
 
     def choose(self, budget: float, host: float, fixed: Numerics | None = None, leeway: float = 1) -> MemoryPlan:
         """Returns the best plan that fits in `budget` on the device and `host` in system memory.
@@ -59,7 +70,11 @@ class Planner:
 
     def leaner(self, failed: MemoryPlan, host: float, fixed: Numerics | None) -> MemoryPlan:
         """Returns the plan to try after one that ran out. The last try is the leanest, however little it saves."""
-        within_host = [plan for plan in self._estimated_plans(fixed) if plan.host <= host]
+        moved_text = self._estimate.of(replace(failed, text_on_cpu=True))
+        if self._text_may_move and moved_text.peak < failed.peak:  # the text encoders took the most
+            return moved_text
+        plans = self._estimated_plans(fixed)
+        within_host = [plan for plan in plans if plan.host <= host and plan.text_on_cpu == failed.text_on_cpu]
         leaner = [plan for plan in within_host if plan.training_peak < failed.training_peak]
         if not leaner:
             needs = f"{_needed_gib(failed)} GiB on {self._device}"
@@ -78,6 +93,8 @@ class Planner:
     def _advice(self) -> str:
         if self._full:
             return "Close other programs, or try --method lora or a smaller --resolution."
+        if self._lacks_bf16:
+            return "This model overflows in fp16. In bf16, which needs an RTX 30-series card or later, it takes half."
         if self._settings.train_text_encoder:
             return "Close other programs, or try --no-train-text-encoder, or a smaller --resolution or --rank."
         return "Close other programs, or try a smaller --resolution or --rank."
@@ -94,17 +111,19 @@ class Planner:
                 return faster
         return plan
 
-    def _cost(self, plan: MemoryPlan) -> tuple[bool, bool, bool, float]:
+    def _cost(self, plan: MemoryPlan) -> tuple[bool, bool, bool, float, bool]:
         """Returns a key that sorts the best plan first. Whatever changes the result is a last resort."""
         lacks_asked_previews = self._settings.asks_for_previews and not plan.previews
-        return plan.bf16_weights, plan.eight_bit, lacks_asked_previews, self._step_time(plan)
+        return plan.bf16_weights, plan.eight_bit, lacks_asked_previews, self._step_time(plan), plan.text_on_cpu
 
     def _step_time(self, plan: MemoryPlan) -> float:
         recomputing = RECOMPUTING_TIME * plan.recomputed / (self._estimate.recomputable_blocks + 1)
         overhead = PASS_OVERHEAD_TIME / plan.micro_batch
         time = (1 + recomputing) * (1 + overhead)
-        if plan.graphs or plan.keep_attention:
-            time *= SPEED_UP_FACTOR
+        if plan.graphs:
+            time *= self._estimate.footprint.graph_time
+        if plan.keep_attention:
+            time *= KEPT_ATTENTION_FACTOR
         if plan.sharded:
             time += SHARDING_TIME
         if plan.offload and self._full:

@@ -2,17 +2,34 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor
 
 from dreamtune.data.images import Size
+from dreamtune.models.model import Model
 from dreamtune.models.source import Source
 from dreamtune.models.strips import STRIP_ROWS
 from dreamtune.runtime.memory import GIB
+from dreamtune.settings import Precision, Resolved
+from dreamtune.tensors.named import Tensors
 
 WORKSPACE = 0.15 * GIB  # cuBLAS's and cuDNN's
 SLACK = 1.1  # for the blocks that the allocator holds but cannot use
+# Activations beyond those of a plain LoRA, as a share of them.
+DORA_SHARE = 0.3  # DoRA keeps its layers' outputs
+CONVOLUTION_SHARE = 0.1  # adapted convolutions keep their inputs
+ASSUMED_LOKR_FACTOR = 16  # where none is given, and each layer takes one near the square root of its width
+
+
+class Learning(NamedTuple):
+    """What an adapter adds to a model."""
+
+    weights: Tensors  # each named by its network and its path there
+    leaves: Sequence[Tensor]  # that autograd fills
 
 
 @dataclass(frozen=True)
@@ -36,6 +53,13 @@ class Footprint(ABC):
     size: Size
     all_layers: bool  # whether the feed-forward layers learn too, and so must keep their inputs
     chunks: int = 1  # of text
+    references: int = 0  # images of the same size, which an edit sees beside its own
+    precision: Precision = "bf16"
+    attach_adapter: Callable[[Model], Learning] | None = None  # for a family that counts by running its model
+
+    guided_batch: ClassVar[int] = 2  # 2 if an image's cond and uncond share a pass, or else 1
+    from_configs: ClassVar[bool] = False  # whether it needs none of the model's weight files
+    graph_time: ClassVar[float] = 0.85  # of a captured step, where an eager one takes 1; a guess, to rank plans
 
     @abstractmethod
     def walk(self) -> Iterator[Block]:
@@ -48,6 +72,38 @@ class Footprint(ABC):
     @property
     def text_length(self) -> int:
         return self.chunks * self.source.family.text_tokens
+
+    def parameters(self, part: str) -> int:
+        """Returns how many of a network's parameters are loaded."""
+        return self.source.parameter_count(part)
+
+    def adapter_parameters(self, settings: Resolved) -> int:
+        rank = settings.rank or 0
+        parameters = rank * self.lora_width(text=settings.train_text_encoder)
+        if settings.layers == "all":
+            conv_rank = settings.conv_rank or rank
+            parameters += conv_rank * self.convolution_width()
+        if settings.method == "lokr":  # it is never larger than its whole inner matrices
+            factor = settings.lokr_factor or ASSUMED_LOKR_FACTOR
+            return min(parameters, sum(map(self.parameters, self.source.networks)) // factor**2)
+        return parameters
+
+    def adapter_growth(self, settings: Resolved) -> float:
+        """Returns the factor by which this adapter's activations exceed `training_peaks`."""
+        growth = 1.0
+        if settings.method == "dora":
+            growth += DORA_SHARE
+        if settings.layers == "all":
+            growth += CONVOLUTION_SHARE
+        return growth
+
+    def text_encoding(self) -> int:
+        """Returns what the frozen text encoders hold beside their weights, if that is enough to matter."""
+        return 0
+
+    def conditioning(self) -> int:
+        """Returns the size of an encoded text and the references' latents, if that is enough to matter."""
+        return 0
 
     def by_size(self) -> list[str]:
         """Returns the names of the blocks, those first whose recomputing saves most. It costs about the same in all."""

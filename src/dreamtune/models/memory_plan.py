@@ -23,6 +23,8 @@ class MemoryPlan:
     bf16_weights: bool = False  # the weights learn in bf16, with no fp32 copy
     previews: bool = True  # whether there is room for them
 
+    text_on_cpu: bool = False  # the frozen text encoders run there, as the card cannot hold them
+
     # Generating
     images_at_once: int = 4  # counted in images of STANDARD_PIXELS
     decode_in_strips: bool = False
@@ -50,6 +52,8 @@ class MemoryPlan:
             measures.append("CUDA graphs")
         if self.recomputed:
             measures.append(f"{counted(self.recomputed, 'block')} recomputed")
+        if self.text_on_cpu:
+            measures.append("captions encoded on the CPU")
         if self.sharded:
             measures.append("weights and optimizer sharded")
         if not self.previews:

@@ -18,6 +18,7 @@ from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.noise.process import NoiseProcess, Predict
 from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import load_network
+from dreamtune.runtime.abilities import abilities
 from dreamtune.runtime.cpu_layers import choose_kernels
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.modules import move_as_one_block
@@ -105,7 +106,7 @@ class Model(ABC):
         """Returns a digest of all that shapes an encoded text, but for the text. A template would belong in it."""
         source = self.source
         files = source.digest(*source.tokenizers, *source.text_encoders)
-        return digest(source.family.name, files, source.clip_skip, self.runtime.dtype, self.runtime.device.type)
+        return digest(source.family.name, files, source.clip_skip, self.runtime.dtype, self.device("text_encoder").type)
 
     def image_key(self) -> str:
         """Returns a digest of all that shapes an encoded image, but for its pixels."""
@@ -174,16 +175,17 @@ class Model(ABC):
         return self.source.latent_channels, height // scale, width // scale
 
     def dtype(self, part: str) -> torch.dtype:
-        return self.runtime.wide_dtype if part == "vae" else self.runtime.dtype
+        overflows = part == "vae" or (part != self.source.denoiser and not self.source.family.text_in_fp16)
+        return self.runtime.wide_dtype if overflows else self.runtime.dtype
+
+    def device(self, part: str) -> torch.device:
+        is_text = part not in (self.source.denoiser, "vae")
+        return torch.device("cpu") if is_text and self.plan.text_on_cpu else self.runtime.device
 
     def network(self, part: str) -> Any:
         """Returns the network on the device, and loads it first if need be."""
         if part not in self.loaded:
-            network = self._load(part, self.dtype(part))
-            if self.runtime.can.weights_in_one_block:
-                move_as_one_block(network, self.runtime.device, self.runtime.layout)
-            else:
-                network.to(self.runtime.device, memory_format=self.runtime.layout)
+            network = self._load_onto_device(part)
             if part == self.source.denoiser and self.runtime.device.type == "cpu":
                 choose_kernels(network)
             self.loaded[part] = network
@@ -222,6 +224,15 @@ class Model(ABC):
             return recomputed(block, *inputs) if block in chosen else block(*inputs)
 
         network.enable_gradient_checkpointing(run)
+
+    def _load_onto_device(self, part: str) -> Any:
+        device = self.device(part)
+        network = self._load(part, self.dtype(part))
+        if abilities(device).weights_in_one_block:
+            move_as_one_block(network, device, self.runtime.layout)
+        else:
+            network.to(device, memory_format=self.runtime.layout)
+        return network
 
     def _load(self, part: str, dtype: torch.dtype) -> Any:
         network = load_network(self.source, part, dtype, partial(self.trim, part))

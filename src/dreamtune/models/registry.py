@@ -1,6 +1,7 @@
 """Makes the objects whose classes a family's row names."""
 
 from pkgutil import resolve_name
+from typing import Any
 
 from dreamtune.data.images import Size
 from dreamtune.models.footprint import Footprint
@@ -16,6 +17,11 @@ def open_model(source: Source, runtime: Runtime, plan: MemoryPlan = ROOMY) -> Mo
     return model
 
 
-def footprint_of(source: Source, size: Size, all_layers: bool, chunks: int = 1) -> Footprint:
-    footprint: Footprint = resolve_name(source.family.footprint_class)(source, size, all_layers, chunks)
-    return footprint
+def footprint_class(source: Source) -> type[Footprint]:
+    kind: type[Footprint] = resolve_name(source.family.footprint_class)
+    return kind
+
+
+def footprint_of(source: Source, size: Size, all_layers: bool, chunks: int = 1, **more: Any) -> Footprint:
+    """Returns the family's footprint. `more` holds any of `Footprint`'s other fields."""
+    return footprint_class(source)(source, size, all_layers, chunks, **more)

@@ -9,7 +9,7 @@ from dreamtune.data.views import on_grid
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
 from dreamtune.models.family import Family, Sampling
-from dreamtune.models.sources.parts import Part, download_notices
+from dreamtune.models.sources.parts import FolderPart, Part, download_notices
 from dreamtune.progress.reporter import Reporter
 from dreamtune.settings import ModelChoice, Resolved
 
@@ -95,6 +95,10 @@ class Source:
 
     def parameter_count(self, part: str) -> int:
         return self.parts[part].parameter_count()
+
+    @property
+    def downloaded(self) -> bool:
+        return all(part.downloaded for part in self.parts.values() if isinstance(part, FolderPart))
 
     def download(self, reporter: Reporter) -> None:
         """Says what is not here yet, and fetches it. Reading the headers shows whether all of it is whole."""

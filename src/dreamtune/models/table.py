@@ -9,6 +9,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.models.family import Family, NamedBase
 from dreamtune.models.flow.rows import FLOW_FAMILIES
 from dreamtune.models.sd.rows import SD1, SD2, SDXL
+from dreamtune.settings import HardwareSettings
 
 FAMILIES = {family.name: family for family in (SD1, SD2, SDXL, *FLOW_FAMILIES)}
 
@@ -43,6 +44,11 @@ def check_references(family: Family, flag: str, *, given: bool) -> None:
         raise DreamtuneError(f"{flag} is not for {family.title}, which does not edit images. These do: {editors}.")
     if family.only_edits and not given:
         raise DreamtuneError(f"{family.title} only edits images. Give it the images to edit with {flag}.")
+
+
+def check_precision(hardware: HardwareSettings, family: Family) -> None:
+    if hardware.precision == "fp16" and not family.runs_in_fp16:
+        raise DreamtuneError(f"--precision fp16 is not for {family.title}, which overflows in it. Leave it at auto.")
 
 
 def mirror_of(hub_id: str) -> str | None:

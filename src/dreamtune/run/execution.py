@@ -18,7 +18,7 @@ from dreamtune.memory.candidates import Numerics
 from dreamtune.memory.generation import Generation
 from dreamtune.memory.planner import STEP_DOWN, Planner
 from dreamtune.models.memory_plan import MemoryPlan
-from dreamtune.models.registry import open_model
+from dreamtune.models.registry import footprint_class, open_model
 from dreamtune.models.sources.prediction import check_prediction
 from dreamtune.progress.stopping import Watch
 from dreamtune.run.branching import changed_since
@@ -75,6 +75,21 @@ def carry_out(plan: Plan, watch: Watch, on_change: Callable[[RunFolder], None]) 
                 within_cap = not isinstance(error, torch.OutOfMemoryError)
             attempt.step_down(within_cap=within_cap)  # outside the handler, whose traceback still holds the tensors
             watch.say("The device ran out of memory. Going on with a leaner plan.")
+
+
+def refuse_if_too_large(plan: Plan) -> None:
+    """Refuses a run that no memory plan fits, if that is known before its model downloads."""
+    source = plan.source
+    if footprint_class(source).from_configs and not source.downloaded:
+        # Not `budget_bytes`, which would wait for processes whose machines have the model already.
+        limit = (plan.settings.memory_gb or math.inf) * GIB
+        budget = min(free_bytes(plan.runtime), limit)
+        _planner(plan).choose(budget, free_host_bytes(plan.runtime), leeway=_leeway(plan))
+
+
+def _leeway(plan: Plan) -> float:
+    hard_limit = plan.settings.memory_gb or plan.runtime.can.own_memory
+    return 1 if hard_limit else LEEWAY
 
 
 class _Attempt:
@@ -161,8 +176,7 @@ class _Attempt:
     def _choose(self, fixed: Numerics | None) -> MemoryPlan:
         if self._failed:
             return self._planner.leaner(self._failed, self._host, fixed)
-        hard_limit = self._plan.settings.memory_gb or self._plan.runtime.can.own_memory
-        return self._planner.choose(self._budget, self._host, fixed, 1 if hard_limit else LEEWAY)
+        return self._planner.choose(self._budget, self._host, fixed, _leeway(self._plan))
 
     def _class_images(self) -> list[list[Example]]:
         """Returns each concept's class images. If memory runs out, the rest are generated the leanest way."""

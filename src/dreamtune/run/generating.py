@@ -10,6 +10,7 @@ from pathlib import Path
 from dreamtune.adapters.lora import apply_lora
 from dreamtune.data.edits import Edit
 from dreamtune.data.images import Size
+from dreamtune.errors import DreamtuneError
 from dreamtune.files import check_writable
 from dreamtune.files.paths import first_free
 from dreamtune.formats.embedding import read_embedding
@@ -17,11 +18,13 @@ from dreamtune.formats.lora.layers import tensors_of
 from dreamtune.formats.lora.reading import read_lora
 from dreamtune.memory.generation import Generation
 from dreamtune.models.model import Model
-from dreamtune.models.registry import open_model
+from dreamtune.models.registry import footprint_class, footprint_of, open_model
+from dreamtune.models.source import Source
+from dreamtune.models.table import check_precision
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.selection import Selected
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.memory import budget_bytes, capped, memory_advice
+from dreamtune.runtime.memory import GIB, budget_bytes, capped, memory_advice
 from dreamtune.sampling.sampler import Prompt, Sampler
 from dreamtune.settings import MemorySettings, SampleSettings
 from dreamtune.tensors.named import overwrite
@@ -36,10 +39,12 @@ def generating_with(
 ) -> Iterator[Model]:
     """Yields the model, planned for images of this size. Each network gets its trained weights as it loads."""
     source = selected.source
-    runtime = Runtime.choose(hardware)
+    check_precision(hardware, source.family)
+    runtime = Runtime.choose(hardware, fp16=source.family.runs_in_fp16)
     lora = read_lora(selected.lora_files, source, reporter)
     embedding = read_embedding(selected.embedding, source) if selected.embedding else None
     trained = trained_weights(selected.checkpoint)
+    _refuse_if_too_large(source, runtime, hardware)
     source.download(reporter)
     budget = budget_bytes(runtime, hardware.memory_gb)
     adapter_parameters = sum(tensor.numel() for layer in lora.values() for tensor in tensors_of(layer).values())
@@ -62,6 +67,19 @@ def generating_with(
             yield model
         finally:
             model.release(*source.networks)
+
+
+def _refuse_if_too_large(source: Source, runtime: Runtime, hardware: MemorySettings) -> None:
+    """Refuses a model whose denoiser alone overfills the card, if that is known before it downloads."""
+    if not (runtime.can.own_memory and footprint_class(source).from_configs):
+        return
+    footprint = footprint_of(source, source.size(None), False, precision=runtime.precision)
+    needed = runtime.dtype.itemsize * footprint.parameters(source.denoiser)
+    if needed > (budget := budget_bytes(runtime, hardware.memory_gb)):
+        raise DreamtuneError(
+            f"In {runtime.precision}, the {source.family.denoiser_title} of {source.title} alone needs "
+            f"{needed / GIB:.1f} GiB on {runtime.device}, and it has {max(budget, 0) / GIB:.1f}. Take a smaller model."
+        )
 
 
 def write_samples(

@@ -62,7 +62,7 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, world:
     source = locate(given.model, given)
     for note in source.notes:
         reporter.say(note)
-    runtime = _runtime(given, world)
+    runtime = _runtime(given, source, world)
     given = replace(given, model=source.name)
     start = read_start(source, given, reporter)
 
@@ -109,9 +109,10 @@ def _patterns_leave_out_text(source: Source, settings: Resolved) -> bool:
     return set(source.text_encoders) <= bare_parts(source, settings)
 
 
-def _runtime(given: Settings, world: "World | None") -> "Runtime":
+def _runtime(given: Settings, source: Source, world: "World | None") -> "Runtime":
     """Returns the device and precision to train with, once the optimizer is known to run there."""
     # Importing torch takes seconds, so the likelier mistakes are reported first.
+    from dreamtune.distributed.world import ALONE
     from dreamtune.engines.registry import start_engine
     from dreamtune.runtime.device import Runtime
     from dreamtune.runtime.installation import eight_bit_problem, idle_card_problem
@@ -122,7 +123,7 @@ def _runtime(given: Settings, world: "World | None") -> "Runtime":
     # It tries the first card, on which the other processes must leave no context.
     if given.device == "auto" and not (world and world.local_rank) and (problem := idle_card_problem()):
         raise DreamtuneError(f"{problem}\nOr add --device cpu to train without the card, which is far slower.")
-    runtime = Runtime.choose(given, world) if world else Runtime.choose(given)
+    runtime = Runtime.choose(given, world or ALONE, fp16=source.family.runs_in_fp16)
     if given.optimizer == "adamw8bit" and (problem := eight_bit_problem(runtime.device)):
         raise DreamtuneError(problem)
     if given.optimizer_arg:

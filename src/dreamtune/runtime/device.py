@@ -33,11 +33,14 @@ class Runtime:
     world: World = ALONE
 
     @classmethod
-    def choose(cls, settings: HardwareSettings, world: World = ALONE) -> "Runtime":
+    def choose(cls, settings: HardwareSettings, world: World = ALONE, *, fp16: bool = True) -> "Runtime":
+        """Without `fp16`, for a model that overflows in it, a card that lacks bf16 takes fp32."""
         device = _device_of_process(settings.device, world)
         if abilities(device).own_memory:
             torch.get_device_module(device).set_device(device)
         fastest = _fastest_safe(device)
+        if fastest == "fp16" and not fp16:
+            fastest = "fp32"
         runtime = cls(device, fastest if settings.precision == "auto" else settings.precision, world)
         if runtime.precision == "bf16" and fastest != "bf16" and runtime.can.own_memory:
             raise DreamtuneError(f"{runtime.describe()} has no bf16. Leave --precision at auto.")

@@ -1,7 +1,7 @@
 """Changes how a network lies in memory and which code runs it, but not what it computes."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
@@ -46,6 +46,18 @@ def move_as_one_block(network: nn.Module, device: torch.device, layout: torch.me
     """
     weights = dict(network.named_parameters())
     (dtype,) = {weight.dtype for weight in weights.values()}
+    load_as_one_block(network, weights, dtype, device, layout)
+
+
+def load_as_one_block(
+    network: nn.Module,
+    values: Mapping[str, Tensor],
+    dtype: torch.dtype,
+    device: torch.device,
+    layout: torch.memory_format,
+) -> None:
+    """Does what `move_as_one_block` does, with the values of the weights and of any buffers looked up one at a time."""
+    weights = dict(network.named_parameters())
     aligned_values = ALIGNMENT // dtype.itemsize
     starts = {}
     end = 0
@@ -53,12 +65,17 @@ def move_as_one_block(network: nn.Module, device: torch.device, layout: torch.me
         starts[name] = end
         end += math.ceil(weight.numel() / aligned_values) * aligned_values
     block = torch.empty(end, dtype=dtype, device=device)
+    moved = {}
     for name, weight in weights.items():
         view = _shaped_like(weight, block.narrow(0, starts[name], weight.numel()), layout)
         # `data` gives it a version counter of its own, so that changing one weight does not mark them all.
-        moved = view.data.copy_(weight.detach())
+        moved[weight] = nn.Parameter(view.data.copy_(values[name].detach()), weight.requires_grad)
+    # A tied weight has several names.
+    state = {name: moved[weight] for name, weight in network.named_parameters(remove_duplicate=False)}
+    buffers = {name: values[name] for name, _ in network.named_buffers() if name in values}
+    for name, tensor in (state | buffers).items():
         owner, _, attribute = name.rpartition(".")
-        setattr(network.get_submodule(owner), attribute, nn.Parameter(moved, weight.requires_grad))
+        setattr(network.get_submodule(owner), attribute, tensor)
     network.to(device)  # its buffers
 
 

@@ -21,6 +21,7 @@ from dreamtune.settings import Resolved
 class TransformerFootprint(Footprint):
     guided_batch = 1
     from_configs = True
+    graph_time = 0.97  # its kernels are few and long, so launching them takes little of a step
 
     def parameters(self, part: str) -> int:
         return self._outline.parameters[part]

@@ -16,6 +16,9 @@ _flow_family = partial(
     resolution=1024,
     latent_scale=8,
     size_multiple=16,
+    runs_in_fp16=False,
+    text_in_fp16=False,
+    engines=("torch",),
     methods=("lora", "dora", "lokr", "full"),
     refuses=("min_snr", "debiased", "conv_rank", "conv_alpha", "prediction_type", "clip_skip", "zero_terminal_snr"),
 )

@@ -15,6 +15,7 @@ from dreamtune.models.sources.parts import FilePart, FolderPart, Part
 from dreamtune.models.table import (
     FAMILIES,
     MINIATURE,
+    check_precision,
     check_references,
     family_named,
     family_of,
@@ -83,6 +84,8 @@ def _refuse_unsupported(choice: ModelChoice, family: Family) -> None:
             raise DreamtuneError(f"{flag(declared.name)} has no effect on {family.title}.")
     if isinstance(choice, SampleSettings):
         check_references(family, "--reference", given=bool(choice.reference))
+    if isinstance(choice, HardwareSettings):
+        check_precision(choice, family)
     if not isinstance(choice, Settings):
         return
     for concept in choice.each_concept():
@@ -90,6 +93,7 @@ def _refuse_unsupported(choice: ModelChoice, family: Family) -> None:
     if any(preview.reference for preview in choice.each_preview()):
         check_references(family, "A preview's reference", given=True)
     offered = {"method": family.methods, "layers": family.layer_sets, "preset": [*family.recipes.presets, PLAIN]}
+    offered["engine"] = family.engines
     for option, values in offered.items():
         value = getattr(choice, option)
         if value and value not in values:
