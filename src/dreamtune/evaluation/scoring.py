@@ -34,6 +34,7 @@ def score_run(run: RunFolder, settings: EvaluateSettings, reporter: Reporter) ->
     """Writes scores.json and tells its content. The caller holds the run folder."""
     steps = _steps_to_score(run, settings)
     base = with_prediction(base_of(run, ModelChoice()))
+    base.check_sampling(settings)
     if settings.keep:
         check_replaceable(run)
     prompts = prompts_to_score(run, settings, reporter)

@@ -29,6 +29,7 @@ class Sampling:
 
     steps: int
     guidance: float  # classifier-free, where 1 means none
+    embedded_guidance: float | None = None  # for a model that was distilled to take the strength as an input
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from dreamtune.models.family import Family, Sampling
 from dreamtune.models.sources.parts import Part, download_notices
 from dreamtune.progress.reporter import Reporter
 from dreamtune.settings import ModelChoice, Resolved
+from dreamtune.settings.shared import SamplingOptions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -74,6 +75,11 @@ class Source:
         """Returns the nearest width and height that it can take, downwards. The default is its own square."""
         return on_grid(width or self.native_resolution, height, self.size_multiple)
 
+    def check_sampling(self, options: SamplingOptions) -> None:
+        """Refuses options of generating that have no meaning for it."""
+        if options.embedded_guidance and not self.sampling.embedded_guidance:
+            raise DreamtuneError(f"--embedded-guidance has no effect on {self.describe()}. Use --guidance.")
+
     @property
     def title(self) -> str:
         """A name that may be shared: it holds no path."""
@@ -122,6 +128,10 @@ class Source:
     def size_multiple(self) -> int:
         """What an image's width and height must be multiples of."""
         return self.family.size_multiple
+
+    @property
+    def max_text_tokens(self) -> int | None:
+        return self.family.max_text_tokens
 
     @property
     def noise_schedule(self) -> dict[str, Any]:

@@ -67,6 +67,7 @@ def write_samples(selected: Selected, settings: SampleSettings, folder: Path, re
     if selected.run and not settings.resolution:
         trained = selected.run.settings()
         settings = replace(settings, resolution=trained.resolution, height=settings.height or trained.height)
+    selected.source.check_sampling(settings)
     check_writable(folder)
     size = selected.source.size(settings.resolution, settings.height)
     with (

@@ -52,6 +52,8 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, world:
     datasets = [read_dataset(concept, given.seed, reporter) for concept in given.each_concept()]
     _review_data(datasets, given, reporter)
     source = locate(given.model, given)
+    for preview in given.each_preview():
+        source.check_sampling(preview)
     for note in source.notes:
         reporter.say(note)
     runtime = _runtime(given, world)

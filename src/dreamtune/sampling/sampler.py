@@ -85,6 +85,10 @@ class Sampler:
         return self.model.source.sampling.guidance if self.options.guidance is None else self.options.guidance
 
     @property
+    def embedded_guidance(self) -> float | None:
+        return self.options.embedded_guidance or self.model.source.sampling.embedded_guidance
+
+    @property
     def steps(self) -> int:
         return self.options.steps or self.model.source.sampling.steps
 
@@ -123,6 +127,8 @@ class Sampler:
             f"Steps: {self.steps}, Sampler: {self.model.noise_process.solver_title}, "
             f"CFG scale: {self.guidance:g}, Seed: {seed}, Size: {width}x{height}, Model: {self.model.source.title}"
         )
+        if self.embedded_guidance:
+            parameters += f", Distilled CFG Scale: {self.embedded_guidance:g}"  # as Forge names it
         return GeneratedImage(self._decode(latents), parameters)
 
     def reconstruct(self, image: Image.Image) -> Image.Image:
@@ -136,10 +142,12 @@ class Sampler:
         device = model.runtime.device
         shape = model.latent_shape(self.size)
         noise = torch.stack([torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
-        geometry = {name: value[None] for name, value in model.encode_geometry(self.size, self.size).items()}
+        shared = {name: value[None] for name, value in model.encode_geometry(self.size, self.size).items()}
+        if self.embedded_guidance:
+            shared["embedded_guidance"] = torch.tensor([self.embedded_guidance], dtype=torch.float32)
 
         def for_each_seed(text: Tensors) -> Tensors:
-            conditioning = {**text, **geometry}
+            conditioning = {**text, **shared}
             return {name: one.to(device).repeat_interleave(len(seeds), dim=0) for name, one in conditioning.items()}
 
         guided = model.guided(for_each_seed(prompt.cond), for_each_seed(prompt.uncond), self.guidance)

@@ -52,6 +52,9 @@ class SamplingOptions(Options):
     guidance: float | None = option(
         None, GENERATION, "Classifier-free guidance; 1 is none. Default: the model's.", least=0
     )
+    embedded_guidance: float | None = option(
+        None, GENERATION, "The guidance that FLUX.1 dev takes as an input. Default: 3.5.", above=0
+    )
     resolution: int | None = option(None, GENERATION, "Default: the run's or the model's.", least=64, below=8193)
     height: int | None = option(
         None, GENERATION, "Makes it an oblong, with --resolution as width.", least=64, below=8193

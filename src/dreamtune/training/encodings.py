@@ -84,7 +84,7 @@ class Encodings:
         return digest(self._text_key, caption)
 
     def _report_cut_captions(self, views: Iterable[View], reporter: Reporter) -> None:
-        limit = min(filter(None, [self._max_tokens, self._model.source.family.max_text_tokens]), default=None)
+        limit = min(filter(None, [self._max_tokens, self._model.source.max_text_tokens]), default=None)
         if not limit:
             return
         captions = dict.fromkeys(text for view in views for text in view.example.entry.captions)

@@ -90,6 +90,7 @@ def test_loss_and_gradients_are_those_of_a_stock_step(trainer, options, stock, m
     loss.backward()
 
     names = [name for name, weight in weights.items() if weight.grad is not None]
+    names = [name for name in names if name in ours.step.weights or weights[name].grad.any()]  # see `Model.unused`
     assert relative_error(ours.step.loss_sum, loss) < 1e-4
     assert relative_error([ours.step.weights[n].grad for n in names], [weights[n].grad for n in names]) < 1e-4
 

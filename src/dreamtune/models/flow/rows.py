@@ -83,4 +83,57 @@ Z_IMAGE = _flow_family(
     },
 )
 
-FLOW_FAMILIES = (KLEIN, Z_IMAGE)
+_FEED_FORWARD = r"ff(_context)?\.net\.(0\.proj|2)"
+FLUX1 = _flow_family(
+    name="flux1",
+    title="FLUX.1",
+    bases=(NamedBase("flux1", "black-forest-labs/FLUX.1-dev", "FLUX.1 dev", "Large, and widely used", 1024),),
+    networks={
+        "transformer": "diffusers:FluxTransformer2DModel",
+        "vae": "diffusers:AutoencoderKL",
+        "text_encoder": "transformers:CLIPTextModel",
+        "text_encoder_2": "transformers:T5EncoderModel",
+    },
+    tokenizers=("tokenizer", "tokenizer_2"),
+    pipeline_class="FluxPipeline",
+    model_class="dreamtune.models.flow.flux1:Flux1",
+    source_class="dreamtune.models.flow.variants:Flux1Source",
+    latent_channels=16,
+    text_tokens=512,
+    max_text_tokens=512,
+    sampling=Sampling(steps=28, guidance=1, embedded_guidance=3.5),
+    distilled_sampling=Sampling(steps=4, guidance=1),
+    recipes=_recipes(shift=None),
+    layer_sets={
+        "attention": _JOINT_ATTENTION,
+        "transformer": rf"{_JOINT_ATTENTION}|{_FEED_FORWARD}|single_transformer_blocks\.\d+\.proj_(mlp|out)",
+    },
+)
+
+_SD35_ATTENTION = rf"{_JOINT_ATTENTION}|attn2\.(to_[qkv]|to_out\.0)"  # Medium has a second, of the image alone
+SD35 = _flow_family(
+    name="sd35",
+    title="SD 3.x",
+    bases=(NamedBase("sd35", "stabilityai/stable-diffusion-3.5-medium", "SD 3.5 Medium", "For small cards", 1024),),
+    networks={
+        "transformer": "diffusers:SD3Transformer2DModel",
+        "vae": "diffusers:AutoencoderKL",
+        "text_encoder": "transformers:CLIPTextModelWithProjection",
+        "text_encoder_2": "transformers:CLIPTextModelWithProjection",
+        "text_encoder_3": "transformers:T5EncoderModel",
+    },
+    tokenizers=("tokenizer", "tokenizer_2", "tokenizer_3"),
+    pipeline_class="StableDiffusion3Pipeline",
+    model_class="dreamtune.models.flow.sd35:StableDiffusion3",
+    noise_class="dreamtune.models.flow.sd35:StableDiffusion3Process",
+    source_class="dreamtune.models.flow.variants:StableDiffusion3Source",
+    latent_channels=16,
+    text_tokens=77 + 256,
+    max_text_tokens=256,
+    sampling=Sampling(steps=40, guidance=4.5),
+    distilled_sampling=Sampling(steps=4, guidance=1),
+    recipes=_recipes(shift=3),
+    layer_sets={"attention": _SD35_ATTENTION, "transformer": rf"{_SD35_ATTENTION}|{_FEED_FORWARD}"},
+)
+
+FLOW_FAMILIES = (KLEIN, Z_IMAGE, FLUX1, SD35)

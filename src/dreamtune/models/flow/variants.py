@@ -4,6 +4,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.models.flow.source import FlowSource
 
 TURBO_SHIFT = 3  # of Z-Image Turbo's scheduler. The base model's is 6, and no other config tells the two apart.
+SCHNELL_TOKENS = 256
 
 
 class ZImageSource(FlowSource):
@@ -14,3 +15,30 @@ class ZImageSource(FlowSource):
     def check_as_stored(self) -> None:
         if self.config("transformer").get("siglip_feat_dim"):
             raise DreamtuneError(f"{self.name} is Z-Image Omni, which also reads images. Use z-image or z-image-turbo.")
+
+
+class Flux1Source(FlowSource):
+    @property
+    def distilled(self) -> bool:
+        """Whether it is schnell, which has no input for guidance."""
+        return not self.config("transformer").get("guidance_embeds")
+
+    @property
+    def max_text_tokens(self) -> int | None:
+        return SCHNELL_TOKENS if self.distilled else super().max_text_tokens
+
+    def check_as_stored(self) -> None:
+        advice = "Use flux1, or klein-4b to learn an edit."
+        if self.config("transformer").get("in_channels", 64) != 4 * self.latent_channels:
+            kind = "a FLUX.1 model that also takes an image, as Fill, Canny and Depth do"
+            raise DreamtuneError(f"{self.name} is {kind}. {advice}")
+        # Kontext has the very layers of dev, so only a name tells them apart.
+        if "kontext" in f"{self.index.get('_class_name')} {self.title}".lower():
+            raise DreamtuneError(f"{self.name} is by its name FLUX.1 Kontext, which dreamtune cannot use. {advice}")
+
+
+class StableDiffusion3Source(FlowSource):
+    @property
+    def distilled(self) -> bool:
+        """Whether it is Large Turbo, which has the configs of Large."""
+        return bool(self.index.get("is_distilled", "turbo" in self.title.lower()))

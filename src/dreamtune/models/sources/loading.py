@@ -75,6 +75,9 @@ def skeleton(network_class: str, config: dict[str, Any]) -> Any:
     with quiet():
         kind = resolve_name(network_class)
     with quiet(), _WithoutWeights():
+        if kind.__name__ == "SD3Transformer2DModel":
+            with torch.device("meta"):  # its files hold its table of positions, which takes gigabytes to compute
+                return kind.from_config(config)
         if hasattr(kind, "from_config"):  # diffusers'
             return kind.from_config(config)
         text_config = kind.config_class.from_dict(config)

@@ -1,0 +1,46 @@
+"""FLUX.1 dev and schnell."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from dreamtune.data.images import Size
+from dreamtune.models.flow.t5_and_clip import T5AndClipModel
+from dreamtune.models.flow.tokens import positions, to_latents, to_tokens
+from dreamtune.models.flow.vaes import ShiftedCodec
+from dreamtune.tensors.named import Tensors
+
+PATCH = 2
+
+
+class Flux1(T5AndClipModel):
+    codec = ShiftedCodec()
+
+    def encoded_length(self, text: str, references: Sequence[Size] = ()) -> int:
+        return self.t5_tokens
+
+    def encode_prompt(self, text: str, references: Sequence[Image.Image] = ()) -> dict[str, Tensor]:
+        """Returns T5's "text" (1, 512 or schnell's 256, width), and CLIP's "pooled" (1, width)."""
+        return {"text": self.run_t5(text), "pooled": self.run_clip("text_encoder", text).pooler_output}
+
+    def velocity(self, transformer: Any, noisy: Tensor, times: Tensor, conditioning: Tensors) -> Tensor:
+        text = conditioning["text"]
+        _, _, height, width = noisy.shape
+        guidance = None
+        if transformer.config.guidance_embeds:
+            # Only generating gives one. The target of training is the unguided velocity, which 1 asks for.
+            guidance = conditioning.get("embedded_guidance", torch.ones_like(times))
+        (tokens,) = transformer(
+            hidden_states=to_tokens(noisy, PATCH),
+            encoder_hidden_states=text,
+            pooled_projections=conditioning["pooled"],
+            timestep=times,
+            guidance=guidance,
+            img_ids=positions(noisy.device, range(1), range(height // PATCH), range(width // PATCH)),
+            txt_ids=times.new_zeros(text.shape[1], 3),
+            return_dict=False,
+        )
+        return to_latents(tokens, noisy.shape, PATCH)
