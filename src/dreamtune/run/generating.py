@@ -86,6 +86,7 @@ def write_samples(
     selected: Selected, settings: SampleSettings, edits: Sequence[Edit | None], folder: Path, reporter: Reporter
 ) -> Iterator[Path]:
     """Generates the images, prompt by prompt, and yields each PNG file as it is written. Each prompt has its edit."""
+    selected.source.check_sampling(settings)
     check_writable(folder)
     width, height = selected.size(settings)
     settings = replace(settings, resolution=width, height=height)
