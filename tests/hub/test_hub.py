@@ -336,21 +336,21 @@ HALF = {"unet.fp16", "text_encoder.fp16", "vae"}
     ],
 )
 def test_fp16_files_are_downloaded_where_they_are_enough(both_precisions, choice, expected):
-    locate("maker/model", choice).download()
+    locate("maker/model", choice).download(dreamtune.Reporter())
     assert both_precisions() == expected
 
 
 def test_what_the_cache_holds_is_used_unless_fp32_is_needed(both_precisions, connected, monkeypatch):
     full = Settings(data="-", method="full")
-    locate("maker/model").download()
+    locate("maker/model").download(dreamtune.Reporter())
     both_precisions()
     connected.asked.clear()
-    locate("maker/model").download()
+    locate("maker/model").download(dreamtune.Reporter())
     assert connected.asked == []
     with monkeypatch.context() as patch:
         patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         assert "Using the fp16 copy" in locate("maker/model", full).notes[0]
-    locate("maker/model", full).download()
+    locate("maker/model", full).download(dreamtune.Reporter())
     assert both_precisions() == {"unet", "text_encoder"}
     connected.asked.clear()
     assert locate("maker/model").identity() == locate("maker/model", full).identity() == locate("miniature").identity()
@@ -368,18 +368,18 @@ def go_on(train, listener):
 def test_a_run_on_fp16_files_goes_on_when_the_fp32_ones_arrive(both_precisions, train, listener):
     train(model="maker/model", precision="auto", schedule="constant", steps=1)
     assert both_precisions() == HALF
-    locate("maker/model", Settings(data="-", method="full")).download()
+    locate("maker/model", Settings(data="-", method="full")).download(dreamtune.Reporter())
     go_on(train, listener)
 
 
 @pytest.mark.parametrize("cache_holds", ["nothing", "fp16"])
 def test_a_run_on_fp32_files_goes_on_with_them(both_precisions, train, listener, cache_holds):
-    locate("maker/model", Settings(data="-", method="full")).download()
+    locate("maker/model", Settings(data="-", method="full")).download(dreamtune.Reporter())
     train(model="maker/model", precision="auto", schedule="constant", steps=1)
     assert both_precisions() == FULL
     shutil.rmtree(huggingface_hub.constants.HF_HUB_CACHE)
     if cache_holds == "fp16":
-        locate("maker/model").download()
+        locate("maker/model").download(dreamtune.Reporter())
     both_precisions()
     go_on(train, listener)
     assert both_precisions() - {"vae"} == {"unet", "text_encoder"}

@@ -156,7 +156,7 @@ Part = FolderPart | FilePart
 def download_notices(parts: Iterable[Part]) -> list[str]:
     """Returns the size and the licence of what these parts still need, in a sentence for each repository."""
     repositories = {}
-    files = defaultdict(list)
+    files: dict[str, list[str]] = defaultdict(list)
     for part in parts:
         if isinstance(part, FolderPart):
             repositories[part.repository.name] = part.repository
