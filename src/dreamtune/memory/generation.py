@@ -55,10 +55,11 @@ class Generation:
 
 def text_encoding_bytes(footprint: Footprint, runtime: Runtime) -> float:
     """Returns the most that encoding a text takes on the device, with the encoders' weights."""
-    source = footprint.source
-    parameters = sum(map(footprint.parameters, source.text_encoders))
-    weight_type = runtime.dtype if source.family.text_in_fp16 else runtime.wide_dtype
-    return WORKSPACE + weight_type.itemsize * parameters + SLACK * runtime.dtype.itemsize * footprint.text_encoding()
+    parameters = sum(map(footprint.parameters, footprint.source.text_encoders))
+    peak_bytes = WORKSPACE + runtime.dtype.itemsize * (parameters + SLACK * footprint.text_encoding())
+    if footprint.references:  # a prompt's references are encoded along with it
+        peak_bytes += runtime.wide_dtype.itemsize * (footprint.parameters("vae") + SLACK * footprint.encoding())
+    return peak_bytes
 
 
 def can_encode_text_on_cpu(source: Source, runtime: Runtime) -> bool:

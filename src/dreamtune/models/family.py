@@ -81,7 +81,6 @@ class Family:
     methods: tuple[str, ...] = ("lora",)  # the choices of --method that it takes
     has_kohya_names: bool = False  # otherwise its LoRAs are written under diffusers' names
     runs_in_fp16: bool = True  # otherwise its denoiser overflows there
-    text_in_fp16: bool = True  # otherwise its text encoders then run in fp32
     engines: tuple[str, ...] = ("torch", "mindspore")  # the choices of --engine that it takes
     has_clip_skip: bool = False
     trains_text: bool = False  # whether its text encoders can run in the step, and they or a new token learn

@@ -175,8 +175,7 @@ class Model(ABC):
         return self.source.latent_channels, height // scale, width // scale
 
     def dtype(self, part: str) -> torch.dtype:
-        overflows = part == "vae" or (part != self.source.denoiser and not self.source.family.text_in_fp16)
-        return self.runtime.wide_dtype if overflows else self.runtime.dtype
+        return self.runtime.wide_dtype if part == "vae" else self.runtime.dtype
 
     def device(self, part: str) -> torch.device:
         is_text = part not in (self.source.denoiser, "vae")

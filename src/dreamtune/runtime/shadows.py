@@ -92,10 +92,13 @@ def shadow(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 def give_shadows(network: nn.Module, dtype: torch.dtype) -> None:
-    """Replaces each of the network's weights with a frozen shadow of this type."""
+    """Replaces each of the network's weights with a frozen shadow of this type, and its buffers likewise."""
     for module in network.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             module._parameters[name] = nn.Parameter(shadow(weight.shape, dtype), requires_grad=False)
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            is_loaded = buffer.is_floating_point() and name not in module._non_persistent_buffers_set
+            module._buffers[name] = shadow(buffer.shape, dtype if is_loaded else buffer.dtype)
 
 
 class Tally(TorchDispatchMode):

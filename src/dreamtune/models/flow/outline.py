@@ -37,9 +37,9 @@ class Outline:
         self._texts: dict[tuple[int, tuple[Size, ...]], EncodedText] = {}
         self.parameters: dict[str, int] = {}  # that each network loads
         for part, network_class in source.family.networks.items():
-            network = skeleton(network_class, source.config(part)).eval()
+            network = _skeleton(network_class, source.config(part))
             self._encoder.trim(part, network)
-            self.parameters[part] = sum(weight.numel() for weight in network.parameters())
+            self.parameters[part] = sum(tensor.numel() for tensor in (*network.parameters(), *network.buffers()))
             if part == source.denoiser:
                 self._transformer = network
             elif part != "vae":
@@ -54,12 +54,12 @@ class Outline:
         return model
 
     def text(self, length: int, references: tuple[Size, ...]) -> EncodedText:
-        """Returns the encoding of a text that has at least `length` positions, or the most that the family takes."""
+        """Returns the encoding of a text that alone has at least `length` positions, or as many as it may."""
         if not self._source.family.text_sees_references:
             references = ()
         if (length, references) not in self._texts:
             encoder = self._encoder
-            words = bisect_left(range(length), length, key=lambda n: encoder.encoded_length("a " * n, references))
+            words = bisect_left(range(length), length, key=lambda n: encoder.encoded_length("a " * n))
             images = [Image.new("RGB", size) for size in references]
             with Tally() as tally, torch.no_grad():
                 conditioning = encoder.encode_prompt("a " * words, images)
@@ -81,6 +81,12 @@ def outline_of(source: Source, precision: Precision) -> Outline:
         _latest.clear()
         _latest[key] = Outline(source, precision)
     return _latest[key]
+
+
+def _skeleton(network_class: str, config: dict[str, Any]) -> Any:
+    """Returns a network without even its tables of positions, which may be as large as a few of its blocks."""
+    with torch.device("meta"):
+        return skeleton(network_class, config).eval()
 
 
 def _install(model: FlowModel, part: str, network: Any) -> None:
