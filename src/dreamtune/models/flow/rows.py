@@ -55,4 +55,48 @@ KLEIN = _flow_family(
     layer_sets={"attention": _KLEIN_ATTENTION, "transformer": rf"{_KLEIN_ATTENTION}|ff(_context)?\.linear_(in|out)"},
 )
 
-FLOW_FAMILIES = (KLEIN,)
+_QWEN_TRANSFORMER = rf"{_JOINT_ATTENTION}|(img|txt)_mlp\.net\.(0\.proj|2)"
+QWEN_IMAGE = _flow_family(
+    name="qwen_image",
+    title="Qwen-Image",
+    bases=(NamedBase("qwen-image", "Qwen/Qwen-Image", "Qwen-Image", "Very large, and good at lettering", 1024),),
+    networks={
+        "transformer": "diffusers:QwenImageTransformer2DModel",
+        "vae": "diffusers:AutoencoderKLQwenImage",
+        "text_encoder": "transformers:Qwen2_5_VLForConditionalGeneration",
+    },
+    pipeline_class="QwenImagePipeline",
+    model_class="dreamtune.models.flow.qwen_image:QwenImage",
+    source_class="dreamtune.models.flow.source:QwenImageSource",
+    latent_channels=16,
+    text_tokens=64,
+    max_text_tokens=1024,
+    sampling=Sampling(steps=50, guidance=4),
+    recipes=_recipes(shift=2.2),
+    layer_sets={"attention": _JOINT_ATTENTION, "transformer": _QWEN_TRANSFORMER},
+)
+
+_KREA2_ATTENTION = r"\.\d+\.attn\.(to_[qkv]|to_gate|to_out\.0)"
+_KREA2_TRANSFORMER = rf"{_KREA2_ATTENTION}|ff\.(gate|up|down)"  # also in the blocks that fuse the text's layers
+KREA2 = _flow_family(
+    name="krea2",
+    title="Krea 2",
+    bases=(NamedBase("krea2", "krea/Krea-2-Raw", "Krea 2 Raw", "Large; its LoRAs also work on Turbo", 1024),),
+    networks={
+        "transformer": "diffusers:Krea2Transformer2DModel",
+        "vae": "diffusers:AutoencoderKLQwenImage",
+        "text_encoder": "transformers:Qwen3VLModel",
+    },
+    pipeline_class="Krea2Pipeline",
+    model_class="dreamtune.models.flow.krea2:Krea2",
+    source_class="dreamtune.models.flow.source:Krea2Source",
+    latent_channels=16,
+    text_tokens=32,
+    max_text_tokens=507,
+    sampling=Sampling(steps=28, guidance=5.5),
+    distilled_sampling=Sampling(steps=8, guidance=1),
+    recipes=_recipes(shift=2.5),
+    layer_sets={"attention": rf"transformer_blocks{_KREA2_ATTENTION}", "transformer": _KREA2_TRANSFORMER},
+)
+
+FLOW_FAMILIES = (KLEIN, QWEN_IMAGE, KREA2)

@@ -1,5 +1,6 @@
 """Between latents, and the tokens and positions that a transformer takes."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -23,3 +24,19 @@ def positions(device: torch.device, *axes: range) -> Tensor:
     """Returns every combination of the axes' values as (combinations, axes) in fp32. The last changes fastest."""
     values = [torch.arange(axis.start, axis.stop, axis.step, dtype=torch.float32, device=device) for axis in axes]
     return torch.stack(torch.meshgrid(*values, indexing="ij"), dim=-1).flatten(0, -2)
+
+
+def padded_length(tokens: int, multiple: int) -> int:
+    return math.ceil(tokens / multiple) * multiple
+
+
+def masked_text(states: Tensor, multiple: int) -> dict[str, Tensor]:
+    """Returns "text": the states (1, tokens, ...), then zeros up to a multiple. "text_mask" is true before those.
+
+    Texts then come in few lengths, so they fill batches and need few captured graphs.
+    """
+    tokens = states.shape[1]
+    length = padded_length(tokens, multiple)
+    text = states.new_zeros(1, length, *states.shape[2:])
+    text[:, :tokens] = states
+    return {"text": text, "text_mask": torch.arange(length, device=states.device)[None] < tokens}

@@ -3,7 +3,15 @@
 import torch
 from diffusers import AutoencoderKLFlux2, AutoencoderKLQwenImage
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import Qwen2Tokenizer, Qwen3Config, Qwen3ForCausalLM, Qwen3VLConfig, Qwen3VLModel
+from transformers import (
+    Qwen2_5_VLConfig,
+    Qwen2_5_VLForConditionalGeneration,
+    Qwen2Tokenizer,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+    Qwen3VLConfig,
+    Qwen3VLModel,
+)
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 VOCABULARY = 256 + len(SPECIAL_TOKENS)
@@ -39,6 +47,20 @@ def qwen3_vl(layers, kind=Qwen3VLModel):
     text = LANGUAGE_MODEL | {"num_hidden_layers": layers, "rope_parameters": rope}
     vision = VISION_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
     return kind(Qwen3VLConfig(text_config=text, vision_config=vision, **VISION_TOKEN_IDS))
+
+
+def qwen25_vl():
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    text = LANGUAGE_MODEL | {"num_hidden_layers": 2, "num_attention_heads": 1, "rope_parameters": rope}
+    text |= {"bos_token_id": None, "eos_token_id": None}
+    vision = VISION_TOWER | {"fullatt_block_indexes": [1]}
+    config = Qwen2_5_VLConfig(text_config=text, vision_config=vision, **VISION_TOKEN_IDS)
+    return Qwen2_5_VLForConditionalGeneration(config)
+
+
+def unmasked(encoded):
+    """The conditioning of one prompt, without the positions that its mask hides."""
+    return {"text": encoded["text"][:, encoded["text_mask"][0]]}
 
 
 def qwen_vae(channels=4):
