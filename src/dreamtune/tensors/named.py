@@ -29,6 +29,7 @@ TYPE_NAMES = {
     torch.int64: "I64",
     torch.int32: "I32",
     torch.uint8: "U8",
+    torch.bool: "BOOL",
 }
 
 

@@ -96,7 +96,11 @@ KREA2 = _flow_family(
     sampling=Sampling(steps=28, guidance=5.5),
     distilled_sampling=Sampling(steps=8, guidance=1),
     recipes=_recipes(shift=2.5),
-    layer_sets={"attention": rf"transformer_blocks{_KREA2_ATTENTION}", "transformer": _KREA2_TRANSFORMER},
+    layer_sets={
+        "attention": rf"transformer_blocks{_KREA2_ATTENTION}",
+        "transformer": _KREA2_TRANSFORMER,
+        "all": rf"{_KREA2_TRANSFORMER}|img_in|time_mod_proj|projector|linear(_[12])?",  # as its authors advise
+    },
 )
 
 FLOW_FAMILIES = (KLEIN, QWEN_IMAGE, KREA2)

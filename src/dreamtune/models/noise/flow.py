@@ -86,7 +86,10 @@ class FlowProcess(NoiseProcess):
     def solve(self, predict: Predict, noise: Tensor, steps: int) -> Tensor:
         from diffusers import FlowMatchEulerDiscreteScheduler
 
-        solver = FlowMatchEulerDiscreteScheduler.from_config(dict(self.schedule))
+        schedule = dict(self.schedule)
+        if steps == 1:  # the only time is 1, and stretching it to a last time would divide by zero
+            schedule.pop("shift_terminal", None)
+        solver = FlowMatchEulerDiscreteScheduler.from_config(schedule)
         solver.set_timesteps(steps, sigmas=self.unshifted_times(steps), mu=self.sampling_mu(noise.shape[1:], steps))
         times = solver.sigmas.to(noise.device)  # they end in 0
         latents = noise
