@@ -1,6 +1,7 @@
 """Sets of options that several commands have."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from dreamtune.settings.groups import GENERATION, HARDWARE, MODEL
@@ -52,6 +53,9 @@ class SamplingOptions(Options):
     guidance: float | None = option(
         None, GENERATION, "Classifier-free guidance; 1 is none. Default: the model's.", least=0
     )
+    embedded_guidance: float | None = option(
+        None, GENERATION, "The guidance that FLUX.1 dev takes as an input. Default: 3.5.", above=0
+    )
     resolution: int | None = option(None, GENERATION, "Default: the run's or the model's.", least=64, below=8193)
     height: int | None = option(
         None, GENERATION, "Makes it an oblong, with --resolution as width.", least=64, below=8193
@@ -61,3 +65,6 @@ class SamplingOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class Preview(SamplingOptions):
     prompt: str = option("", GENERATION, "What to generate.")
+    reference: tuple[Path, ...] = option(
+        (), GENERATION, "The images to edit. Default: those of one of the run's pairs."
+    )

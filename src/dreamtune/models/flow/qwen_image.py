@@ -64,7 +64,7 @@ class QwenImage(FlowModel):
     def velocity(self, transformer: Any, noisy: Tensor, times: Tensor, conditioning: Tensors) -> Tensor:
         images = [noisy]
         if "references" in conditioning:
-            images.extend(conditioning["references"].to(noisy.dtype).unbind(1))
+            images.extend(conditioning["references"].unbind(1))
         tokens = transformer(images, times, conditioning["text"], conditioning["text_mask"])
         return to_latents(tokens, noisy.shape, PATCH)
 

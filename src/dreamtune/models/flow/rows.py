@@ -53,6 +53,88 @@ KLEIN = _flow_family(
     distilled_sampling=Sampling(steps=4, guidance=1),
     recipes=_recipes(shift=None),
     layer_sets={"attention": _KLEIN_ATTENTION, "transformer": rf"{_KLEIN_ATTENTION}|ff(_context)?\.linear_(in|out)"},
+    edits=True,
+)
+
+_Z_IMAGE_ATTENTION = r"layers\.\d+\.attention\.(to_[qkv]|to_out\.0)"  # not the refiners'
+Z_IMAGE = _flow_family(
+    name="z_image",
+    title="Z-Image",
+    bases=(
+        NamedBase("z-image", "Tongyi-MAI/Z-Image", "Z-Image", "Good at photos, and free to use", 1024),
+        NamedBase("z-image-turbo", "Tongyi-MAI/Z-Image-Turbo", "Z-Image Turbo", "Generates in 8 steps", 1024),
+    ),
+    networks={
+        "transformer": "diffusers:ZImageTransformer2DModel",
+        "vae": "diffusers:AutoencoderKL",
+        "text_encoder": "transformers:Qwen3Model",
+    },
+    pipeline_class="ZImagePipeline",
+    model_class="dreamtune.models.flow.z_image:ZImage",
+    source_class="dreamtune.models.flow.variants:ZImageSource",
+    latent_channels=16,
+    text_tokens=32,
+    max_text_tokens=512,
+    sampling=Sampling(steps=30, guidance=4),
+    distilled_sampling=Sampling(steps=8, guidance=1),
+    recipes=_recipes(shift=2),
+    layer_sets={
+        "attention": _Z_IMAGE_ATTENTION,
+        "transformer": rf"{_Z_IMAGE_ATTENTION}|layers\.\d+\.feed_forward\.w[123]",
+    },
+)
+
+_FEED_FORWARD = r"ff(_context)?\.net\.(0\.proj|2)"
+FLUX1 = _flow_family(
+    name="flux1",
+    title="FLUX.1",
+    bases=(NamedBase("flux1", "black-forest-labs/FLUX.1-dev", "FLUX.1 dev", "Large, and widely used", 1024),),
+    networks={
+        "transformer": "diffusers:FluxTransformer2DModel",
+        "vae": "diffusers:AutoencoderKL",
+        "text_encoder": "transformers:CLIPTextModel",
+        "text_encoder_2": "transformers:T5EncoderModel",
+    },
+    tokenizers=("tokenizer", "tokenizer_2"),
+    pipeline_class="FluxPipeline",
+    model_class="dreamtune.models.flow.flux1:Flux1",
+    source_class="dreamtune.models.flow.variants:Flux1Source",
+    latent_channels=16,
+    text_tokens=512,
+    max_text_tokens=512,
+    sampling=Sampling(steps=28, guidance=1, embedded_guidance=3.5),
+    distilled_sampling=Sampling(steps=4, guidance=1),
+    recipes=_recipes(shift=None),
+    layer_sets={
+        "attention": _JOINT_ATTENTION,
+        "transformer": rf"{_JOINT_ATTENTION}|{_FEED_FORWARD}|single_transformer_blocks\.\d+\.proj_(mlp|out)",
+    },
+)
+
+_SD35_ATTENTION = rf"{_JOINT_ATTENTION}|attn2\.(to_[qkv]|to_out\.0)"  # Medium has a second, of the image alone
+SD35 = _flow_family(
+    name="sd35",
+    title="SD 3.x",
+    bases=(NamedBase("sd35", "stabilityai/stable-diffusion-3.5-medium", "SD 3.5 Medium", "For small cards", 1024),),
+    networks={
+        "transformer": "diffusers:SD3Transformer2DModel",
+        "vae": "diffusers:AutoencoderKL",
+        "text_encoder": "transformers:CLIPTextModelWithProjection",
+        "text_encoder_2": "transformers:CLIPTextModelWithProjection",
+        "text_encoder_3": "transformers:T5EncoderModel",
+    },
+    tokenizers=("tokenizer", "tokenizer_2", "tokenizer_3"),
+    pipeline_class="StableDiffusion3Pipeline",
+    model_class="dreamtune.models.flow.sd35:StableDiffusion3",
+    noise_class="dreamtune.models.flow.sd35:StableDiffusion3Process",
+    source_class="dreamtune.models.flow.variants:StableDiffusion3Source",
+    latent_channels=16,
+    text_tokens=77 + 256,
+    max_text_tokens=256,
+    sampling=Sampling(steps=40, guidance=4.5),
+    distilled_sampling=Sampling(steps=4, guidance=1),
+    recipes=_recipes(shift=3),
+    layer_sets={"attention": _SD35_ATTENTION, "transformer": rf"{_SD35_ATTENTION}|{_FEED_FORWARD}"},
 )
 
 _QWEN_TRANSFORMER = rf"{_JOINT_ATTENTION}|(img|txt)_mlp\.net\.(0\.proj|2)"
@@ -67,7 +149,7 @@ QWEN_IMAGE = _flow_family(
     },
     pipeline_class="QwenImagePipeline",
     model_class="dreamtune.models.flow.qwen_image:QwenImage",
-    source_class="dreamtune.models.flow.source:QwenImageSource",
+    source_class="dreamtune.models.flow.variants:QwenImageSource",
     latent_channels=16,
     text_tokens=64,
     max_text_tokens=1024,
@@ -89,7 +171,7 @@ KREA2 = _flow_family(
     },
     pipeline_class="Krea2Pipeline",
     model_class="dreamtune.models.flow.krea2:Krea2",
-    source_class="dreamtune.models.flow.source:Krea2Source",
+    source_class="dreamtune.models.flow.variants:Krea2Source",
     latent_channels=16,
     text_tokens=32,
     max_text_tokens=507,
@@ -103,4 +185,4 @@ KREA2 = _flow_family(
     },
 )
 
-FLOW_FAMILIES = (KLEIN, QWEN_IMAGE, KREA2)
+FLOW_FAMILIES = (KLEIN, Z_IMAGE, FLUX1, SD35, QWEN_IMAGE, KREA2)
