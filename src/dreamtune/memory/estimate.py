@@ -67,7 +67,7 @@ class Estimate:
         self._trained_parameters = self._count_trained_parameters()
 
         preview_sizes = {source.size(preview.resolution, preview.height) for preview in settings.each_preview()}
-        self._previews = [Generation(source, runtime, size, references) for size in preview_sizes]
+        self._previews = [Generation(source, runtime, size, references, chunks) for size in preview_sizes]
         self._text_encoding_bytes = text_encoding_bytes(self.footprint, runtime)
         self._preparation_bytes = self._peak_bytes_before_training(runtime)
 

@@ -1,5 +1,6 @@
 """How much memory generating images takes, and the fastest way that fits."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,13 +12,16 @@ from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime
 
 IMAGES_AT_ONCE = (8, 4, 1)  # the choices for a plan, fastest first
+LONG_PROMPT_TOKENS = 256
 
 
 class Generation:
     """The memory that generating images of one size takes, under any plan."""
 
-    def __init__(self, source: Source, runtime: Runtime, size: Size, references: int = 0) -> None:
-        self._footprint = footprint_of(source, size, False, references=references, precision=runtime.precision)
+    def __init__(self, source: Source, runtime: Runtime, size: Size, references: int = 0, chunks: int = 0) -> None:
+        """`chunks` are the text chunks of the longest prompt, if that is known."""
+        chunks = chunks or math.ceil(LONG_PROMPT_TOKENS / source.family.text_tokens)
+        self._footprint = footprint_of(source, size, False, chunks, references=references, precision=runtime.precision)
         self._runtime = runtime
         self._value_bytes = runtime.dtype.itemsize  # of one weight or activation in the denoiser
         self._vae_value_bytes = runtime.wide_dtype.itemsize

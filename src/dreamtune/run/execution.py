@@ -180,6 +180,8 @@ class _Attempt:
 
     def _class_images(self) -> list[list[Example]]:
         """Returns each concept's class images. If memory runs out, the rest are generated the leanest way."""
+        if not any(framed.concept.class_prompt for framed in self._plan.framed_datasets):
+            return [[] for _ in self._plan.framed_datasets]
         with memory_advice("Close other programs. The class images so far are kept."):
             try:
                 return self._class_images_within(self._budget)

@@ -35,7 +35,12 @@ ADAPTER_BYTES = 7  # for each parameter, at most: fp32 for a DoRA, and the copy 
 
 @contextmanager
 def generating_with(
-    selected: Selected, hardware: MemorySettings, size: Size, reporter: Reporter, strength: float = 1.0
+    selected: Selected,
+    hardware: MemorySettings,
+    size: Size,
+    reporter: Reporter,
+    strength: float = 1.0,
+    references: int = 0,
 ) -> Iterator[Model]:
     """Yields the model, planned for images of this size. Each network gets its trained weights as it loads."""
     source = selected.source
@@ -48,7 +53,8 @@ def generating_with(
     source.download(reporter)
     budget = budget_bytes(runtime, hardware.memory_gb)
     adapter_parameters = sum(tensor.numel() for layer in lora.values() for tensor in tensors_of(layer).values())
-    plan = Generation(source, runtime, size).choose(budget, adapter_bytes=ADAPTER_BYTES * adapter_parameters)
+    generation = Generation(source, runtime, size, references)
+    plan = generation.choose(budget, adapter_bytes=ADAPTER_BYTES * adapter_parameters)
     model = open_model(source, runtime, plan)
 
     def adapt(model: Model, part: str) -> None:
@@ -91,9 +97,10 @@ def write_samples(
     width, height = selected.size(settings)
     settings = replace(settings, resolution=width, height=height)
     size = max((edit.size if edit else (width, height) for edit in edits), key=math.prod)
+    references = max(len(edit.references) if edit else 0 for edit in edits)
     with (
         memory_advice("Close other programs, or try a smaller --resolution."),
-        generating_with(selected, settings, size, reporter, settings.strength) as model,
+        generating_with(selected, settings, size, reporter, settings.strength, references) as model,
     ):
         prompts = [
             Prompt.encode(model, text, settings.negative_prompt, edit)
