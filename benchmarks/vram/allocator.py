@@ -43,6 +43,7 @@ class Allocator:
         self.limit = limit
         self.allocated = 0
         self.reserved = 0
+        self.peak_allocated = 0
         self.peak_reserved = 0
         self.pinned: set[Hashable] = set()  # the pools of live graphs, whose segments are never given back
         self.capturing = False
@@ -70,6 +71,7 @@ class Allocator:
             insort(free, (rest.size, rest.address, rest))
         block.in_use = True
         self.allocated += block.size
+        self.peak_allocated = max(self.peak_allocated, self.allocated)
         return block
 
     def free(self, block: Block) -> None:

@@ -29,6 +29,7 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)
     photos: int = 5
     precision: str = "bf16"
+    free_gib: tuple[float, ...] = (2.9, 4.7, 6.7, 10.7, 14.5, 22.0)  # of cards of 4, 6, 8, 12, 16 and 24 GB
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,14 @@ from typing import get_args
 
 import torch
 
+from benchmarks import flow_standins
 from benchmarks.vram.life import Case, Outcome, live
 from benchmarks.vram.weightless import write_judges, write_model
+from dreamtune.models import table
 from dreamtune.runtime.memory import GIB
 from dreamtune.settings.method import PresetName
 
-FREE_GIB = (2.9, 4.7, 6.7, 10.7, 14.5, 22.0)  # of cards of 4, 6, 8, 12, 16 and 24 GB
+LARGER_CARDS = (6.7, 10.7, 14.5, 22.0, 29.5, 45.0, 77.0)  # the free GiB of cards of 8, 12, 16, 24, 32, 48 and 80 GB
 FAMILIES = {"SDXL": "sdxl", "SD 2.1": "sd21-v", "SD 1.5": "sd15"}
 CLASS_IMAGES = {"class_prompt": "a photo of a dog", "class_images": 2}
 CASES = {
@@ -35,16 +37,23 @@ CASES = {
     "SDXL, text encoders, rank 32": Case("sdxl", {"train_text_encoder": True, "rank": 32}, photos=2),
     "SD 1.5, 30 photos at batch 4": Case("sd15", {"batch_size": 4}, photos=30),
     "SD 1.5, full, class images": Case("sd15", {"method": "full", **CLASS_IMAGES}, photos=2),
+    **{
+        f"{kind}, default": Case(kind, photos=2, free_gib=LARGER_CARDS)
+        for kind, (family, _) in flow_standins.KINDS.items()
+        if family in table.FAMILIES and not table.FAMILIES[family].only_edits
+    },
+    "klein-4b, DoRA, class images": Case("klein-4b", {"method": "dora", **CLASS_IMAGES}, 2, free_gib=LARGER_CARDS),
+    "klein-4b, full": Case("klein-4b", {"method": "full"}, photos=2, free_gib=LARGER_CARDS),
 }
 
 
-def outcomes(free_gib: Sequence[float], case: Case) -> list[Outcome]:
-    """Returns the case's outcome for each amount of free memory."""
+def outcomes(free_gib: Sequence[float] | None, case: Case) -> list[Outcome]:
+    """Returns the case's outcome for each amount of free memory, which are by default its own."""
     traces = {}
     with TemporaryDirectory() as folder:
         model = write_model(case.kind, Path(folder, "model"))
         judges = write_judges(Path(folder))
-        return [live(case, model, judges, gib, traces) for gib in free_gib]
+        return [live(case, model, judges, gib, traces) for gib in free_gib or case.free_gib]
 
 
 def start_worker() -> None:
@@ -72,7 +81,7 @@ def table_row(name: str, gib: float, outcome: Outcome) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--free", type=float, nargs="+", default=FREE_GIB)
+    parser.add_argument("--free", type=float, nargs="+")
     options = parser.parse_args()
     cases = {name: case for name, case in CASES.items() if all(word in name for word in options.words)}
     if not cases:
@@ -82,7 +91,7 @@ def main() -> None:
     workers = min(os.cpu_count() or 1, 4)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), start_worker) as pool:
         for name, found in zip(cases, pool.map(partial(outcomes, options.free), cases.values()), strict=True):
-            for gib, outcome in zip(options.free, found, strict=True):
+            for gib, outcome in zip(options.free or cases[name].free_gib, found, strict=True):
                 print(table_row(name, gib, outcome), flush=True)
                 if outcome.problem:
                     failures += 1

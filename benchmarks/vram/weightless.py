@@ -6,7 +6,8 @@ import shutil
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache, partial, partialmethod
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,18 +21,23 @@ from torch.utils._python_dispatch import _disable_current_modes
 import dreamtune.evaluation.scoring
 import dreamtune.run.execution
 import dreamtune.run.generating
-from benchmarks import standins
+from benchmarks import flow_standins, standins
 from benchmarks.vram.card import Card, Trace
 from dreamtune import files
 from dreamtune.hub import pretrained
+from dreamtune.memory.generation import Generation
+from dreamtune.memory.planner import Planner
+from dreamtune.models.flow.model import FlowModel
+from dreamtune.models.flow.outline import Outline
+from dreamtune.models.model import Model
 from dreamtune.models.sd.published import TOKENIZER
 from dreamtune.models.sd.rows import SDXL
 from dreamtune.models.sd.sd import StableDiffusion
 from dreamtune.models.source import Source
 from dreamtune.models.sources import loading
-from dreamtune.models.sources.parts import FolderPart
 from dreamtune.run.written import Stamp
 from dreamtune.runtime.graphs import shapes
+from dreamtune.runtime.shadows import Shadow
 from dreamtune.tensors import named as tensor_files
 from dreamtune.tensors.named import CHECKSUM, TYPE_NAMES, Tensors
 from dreamtune.training.breakdown import Health
@@ -41,12 +47,16 @@ NO_CHECKSUM = "0" * 8
 
 
 def write_model(kind: str, folder: Path) -> Path:
-    """Returns a pipeline folder with the published configurations, beside the files of a tiny model's weights."""
+    """Returns a pipeline folder with the published configurations, and files in the place of the weights."""
+    if kind in flow_standins.KINDS:
+        flow_standins.write_standin(kind, folder, weights=False)
+        return folder
     standins.build(kind, folder, tiny=True)
     for part, config in standins.configs(kind).items():
         if part in SDXL.networks:
             (folder / part / "config.json").write_text(json.dumps(config))
-            _skeleton(part, json.dumps(config))  # imports its library, which cannot be done on the simulated card
+            # This imports its library, which cannot be done on the simulated card.
+            _skeleton(SDXL.networks[part], json.dumps(config))
     return folder
 
 
@@ -69,18 +79,17 @@ def weightless(card: Card, traces: dict[Hashable, Trace]) -> Iterator[None]:
     `traces` may be shared by runs that differ only in their free memory.
     """
     accumulate = Step.accumulate
-    predict = StableDiffusion.predict
 
     def traced_accumulate(step: Step, batch: Tensors) -> None:
         model = step._loss.args[0]
         key = model.plan.recomputed, model.plan.offload, model.plan.bf16_weights, shapes(batch)
         card.run_pass(key, partial(accumulate, step, batch), traces)
 
-    def traced_predict(model: StableDiffusion, noisy: Tensor, timesteps: Tensor, conditioning: Tensors) -> Tensor:
-        if card.in_pass:
+    def traced_predict(model: Model, predict: Any, noisy: Tensor, timesteps: Tensor, conditioning: Tensors) -> Tensor:
+        if card.in_pass or isinstance(noisy, Shadow):
             return predict(model, noisy, timesteps, conditioning)
-        model.network("unet")  # loading is no part of a pass
-        key = "unet" in model.before_pass, model.plan.offload, noisy.shape, conditioning["text"].shape
+        model.network(model.source.denoiser)  # loading is no part of a pass
+        key = model.source.denoiser in model.before_pass, model.plan.offload, noisy.shape, shapes(conditioning)
         card.run_pass(key, partial(predict, model, noisy, timesteps, conditioning), traces)
         return torch.empty_like(noisy, dtype=torch.float32)
 
@@ -89,7 +98,7 @@ def weightless(card: Card, traces: dict[Hashable, Trace]) -> Iterator[None]:
             *_everywhere(loading.load_network, _load_network),
             *_everywhere(tensor_files.save_tensors, _save_header),
             *_everywhere(tensor_files.checksum, _checksum),
-            patch.object(FolderPart, "parameter_count", _parameter_count),
+            patch.object(Source, "parameter_count", _parameter_count),
             *_everywhere(pretrained.load_weights, _load_judge),
             patch.object(Tensor, "isfinite", _isfinite),
             *_everywhere(loading.stored_weights, _stored_weights),
@@ -99,7 +108,17 @@ def weightless(card: Card, traces: dict[Hashable, Trace]) -> Iterator[None]:
             patch("dreamtune.api.train.check_disk_space"),
             patch.object(Health, "check_learnt"),
             patch.object(Step, "accumulate", traced_accumulate),
-            patch.object(StableDiffusion, "predict", traced_predict),
+            *(
+                patch.object(kind, "predict", partialmethod(traced_predict, kind.predict))
+                for kind in (StableDiffusion, FlowModel)
+            ),
+            patch("dreamtune.models.flow.model.open_network", _open_network),
+            # Planning runs a flow model on shadows, which take none of the card's memory.
+            *(
+                patch.object(kind, name, _off_the_card(getattr(kind, name)))
+                for kind, name in product((Planner, Generation), ("__init__", "choose"))
+            ),
+            patch.object(Outline, "__init__", _off_the_card(Outline.__init__)),
         ):
             stack.enter_context(change)
         yield
@@ -113,20 +132,40 @@ def _everywhere(function: Callable[..., Any], substitute: Callable[..., Any]) ->
 
 
 @cache
-def _skeleton(part: str, config: str) -> tuple[bytes, int]:
+def _skeleton(network_class: str, config: str) -> tuple[bytes, int]:
     """Returns the network, pickled as that is the quickest to copy, and its number of parameters."""
     with _disable_current_modes():
-        network = loading.skeleton(SDXL.networks[part], json.loads(config)).eval().requires_grad_(False)
+        network = loading.skeleton(network_class, json.loads(config)).eval().requires_grad_(False)
         return pickle.dumps(network), sum(weight.numel() for weight in network.parameters())
 
 
-def _parameter_count(part: FolderPart) -> int:
-    return _skeleton(part.name, json.dumps(part.config))[1] if part.name in SDXL.networks else 0
+def _parameter_count(source: Source, part: str) -> int:
+    if part not in source.networks:
+        return 0
+    return _skeleton(source.family.networks[part], json.dumps(source.config(part)))[1]
 
 
-def _load_network(source: Source, name: str, dtype: torch.dtype) -> Any:
+def _load_network(source: Source, part: str, dtype: torch.dtype, trim: loading.Trim | None = None) -> Any:
     with _disable_current_modes():
-        return _with_empty_weights(pickle.loads(_skeleton(name, json.dumps(source.config(name)))[0]), dtype)
+        network = pickle.loads(_skeleton(source.family.networks[part], json.dumps(source.config(part)))[0])
+        if trim:
+            trim(network)
+        return _with_empty_weights(network, dtype)
+
+
+def _open_network(source: Source, part: str, dtype: torch.dtype, trim: loading.Trim) -> tuple[Any, Tensors]:
+    network = _load_network(source, part, dtype, trim)
+    with _disable_current_modes():
+        tensors = network.state_dict()
+        return network, {name: each.to(dtype) if each.is_floating_point() else each for name, each in tensors.items()}
+
+
+def _off_the_card(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any, **named: Any) -> Any:
+        with _disable_current_modes():
+            return function(*arguments, **named)
+
+    return call
 
 
 def _stored_weights(source: Source, name: str, dtype: torch.dtype) -> Tensors:
@@ -142,9 +181,11 @@ def _load_judge(kind: Any, folder: Path) -> Any:
 
 def _with_empty_weights(network: Any, dtype: torch.dtype) -> Any:
     """Gives the network uninitialised weights. Their pages are never touched, so they take no memory."""
+    empty = {weight: torch.empty(weight.shape, dtype=dtype) for weight in network.parameters()}
+    empty = {weight: torch.nn.Parameter(values, requires_grad=False) for weight, values in empty.items()}
     for module in network.modules():
         for name, weight in module.named_parameters(recurse=False):
-            module._parameters[name] = torch.nn.Parameter(torch.empty(weight.shape, dtype=dtype), requires_grad=False)
+            module._parameters[name] = empty[weight]
     return network
 
 

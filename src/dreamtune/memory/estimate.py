@@ -68,7 +68,7 @@ class Estimate:
 
         preview_sizes = {source.size(preview.resolution, preview.height) for preview in settings.each_preview()}
         self._previews = [Generation(source, runtime, size, references, chunks) for size in preview_sizes]
-        self._text_encoding_bytes = text_encoding_bytes(self.footprint, runtime)
+        self._text_encoding_bytes = WORKSPACE + text_encoding_bytes(self.footprint, runtime)
         self._preparation_bytes = self._peak_bytes_before_training(runtime)
 
     @property

@@ -39,7 +39,8 @@ class Generation:
         chosen = next((plan for plan in plans if plan.peak <= budget), leanest)
         if not can_encode_text_on_cpu(self._footprint.source, self._runtime):
             return chosen
-        return replace(chosen, text_on_cpu=text_encoding_bytes(self._footprint, self._runtime) > budget)
+        text_bytes = WORKSPACE + text_encoding_bytes(self._footprint, self._runtime)
+        return replace(chosen, text_on_cpu=text_bytes > budget)
 
     def _peak_bytes(self, plan: MemoryPlan, adapter_bytes: int) -> float:
         weight_bytes = self._denoiser_bytes + adapter_bytes
@@ -60,7 +61,7 @@ class Generation:
 def text_encoding_bytes(footprint: Footprint, runtime: Runtime) -> float:
     """Returns the most that encoding a text takes on the device, with the encoders' weights."""
     parameters = sum(map(footprint.parameters, footprint.source.text_encoders))
-    peak_bytes = WORKSPACE + runtime.dtype.itemsize * (parameters + SLACK * footprint.text_encoding())
+    peak_bytes = runtime.dtype.itemsize * (parameters + SLACK * footprint.text_encoding())
     if footprint.references:  # a prompt's references are encoded along with it
         peak_bytes += runtime.wide_dtype.itemsize * (footprint.parameters("vae") + SLACK * footprint.encoding())
     return peak_bytes
