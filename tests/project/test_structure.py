@@ -12,7 +12,7 @@ import dreamtune
 ROOT = Path(dreamtune.__file__).parent
 MAY_NAME_FAMILIES = ("models", "formats", "dropin", "settings")
 FAMILY_WORDS = re.compile(
-    r"u-?net|sdxl|\bsd ?(\d|xl)|stable.?diffusion|models\.sd\b|\bz.?image|flux|klein", re.IGNORECASE
+    r"u-?net|sdxl|\bsd ?(\d|xl)|stable.?diffusion|models\.sd\b|\bz.?image|flux|klein|\banima\b", re.IGNORECASE
 )
 OPTION = "freeze_unet"  # users type it, and stored runs hold it
 # What a file may say all the same.

@@ -13,7 +13,7 @@ from dreamtune.formats.lora.layers import KronLayer, Layer, LayerId, Lora, LoraL
 from dreamtune.models.model import Model
 from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import TEXT_MODEL, skeleton
-from dreamtune.settings import Layers, Resolved
+from dreamtune.settings import Resolved
 
 
 def fresh_lora(model: Model, settings: Resolved) -> Lora:
@@ -21,7 +21,7 @@ def fresh_lora(model: Model, settings: Resolved) -> Lora:
     generator = torch.Generator().manual_seed(settings.seed)
     lora = {}
     for part in model.source.trained_parts(settings):
-        for layer_id, base in _layers_in_set(model.source, part, model.network(part), settings.layers):
+        for layer_id, base in _layers_in_set(model.source, part, model.network(part), settings):
             if _is_chosen(layer_id, settings):
                 lora[layer_id] = _fresh_layer(base, settings, generator)
     return lora
@@ -29,9 +29,9 @@ def fresh_lora(model: Model, settings: Resolved) -> Lora:
 
 def check_patterns(source: Source, settings: Resolved) -> None:
     """Refuses a pattern that matches nothing, and patterns that leave a trained network no layer."""
-    trained = _layer_ids(source, source.trained_parts(settings), settings.layers)
+    trained = _layer_ids(source, source.trained_parts(settings), settings)
     # Skipping the text encoder's layers may be the very reason that it is not trained.
-    skippable = trained + _layer_ids(source, source.text_encoders, settings.layers)
+    skippable = trained + _layer_ids(source, source.text_encoders, settings)
     idle = _matching_nothing(settings.only_layers, trained) + _matching_nothing(settings.skip_layers, skippable)
     if idle:
         example = ".".join(min(trained))
@@ -43,24 +43,24 @@ def check_patterns(source: Source, settings: Resolved) -> None:
 def bare_parts(source: Source, settings: Resolved) -> set[str]:
     """The trained networks of which --only-layers and --skip-layers leave nothing."""
     parts = source.trained_parts(settings)
-    chosen = [layer_id for layer_id in _layer_ids(source, parts, settings.layers) if _is_chosen(layer_id, settings)]
+    chosen = [layer_id for layer_id in _layer_ids(source, parts, settings) if _is_chosen(layer_id, settings)]
     return set(parts) - {part for part, _ in chosen}
 
 
-def _layer_ids(source: Source, parts: Sequence[str], layer_set: Layers) -> list[LayerId]:
+def _layer_ids(source: Source, parts: Sequence[str], settings: Resolved) -> list[LayerId]:
     """The layers of these networks that are in the set, found without loading a weight."""
     layer_ids = []
     for part in parts:
         network = skeleton(source.family.networks[part], source.config(part))
-        layer_ids += [layer_id for layer_id, _ in _layers_in_set(source, part, network, layer_set)]
+        layer_ids += [layer_id for layer_id, _ in _layers_in_set(source, part, network, settings)]
     return layer_ids
 
 
 def _layers_in_set(
-    source: Source, part: str, network: nn.Module, layer_set: Layers
+    source: Source, part: str, network: nn.Module, settings: Resolved
 ) -> Iterator[tuple[LayerId, nn.Module]]:
     for path, module in network.named_modules():
-        if source.family.in_layer_set(layer_set, path):
+        if source.family.in_layer_set(settings.layers, path) and not source.is_idle(path, settings):
             yield (part, path.removeprefix(TEXT_MODEL)), module
 
 

@@ -59,8 +59,10 @@ def make_trainable(model: Model, settings: Resolved, plan: MemoryPlan) -> Traina
     return replace(trainable, weights=trainable.weights | vectors, leaves={**trainable.leaves, **vectors})
 
 
-def _is_used(model: Model, name: str) -> bool:
+def _is_used(model: Model, settings: Resolved, name: str) -> bool:
     """Whether the weight of this name gets a gradient. Weight decay would shrink the others."""
+    if model.source.is_idle(name, settings):
+        return False
     return not name.replace(TEXT_MODEL, "").startswith(model.unused())
 
 
@@ -77,7 +79,7 @@ def _adapter(model: Model, settings: Resolved) -> Trainable:
     lora: Lora = {}
     for part, pack in packs.items():
         named = {f"{part}.{name}": weight for name, weight in pack.weights.items()}
-        weights |= {name: weight for name, weight in named.items() if _is_used(model, name)}
+        weights |= {name: weight for name, weight in named.items() if _is_used(model, settings, name)}
         lora |= {(part, path.removeprefix(TEXT_MODEL)): layer for path, layer in pack.layers.items()}
     trainable = Trainable(weights, {part: pack.buffer for part, pack in packs.items()}, lora=lora)
     if settings.max_weight_norm:
@@ -108,13 +110,13 @@ def _full(model: Model, settings: Resolved, plan: MemoryPlan) -> Trainable:
     if plan.sharded:
         from dreamtune.adapters.sharded import local_slice, shard
 
-        sharded = shard(model, parts, partial(_is_used, model))
+        sharded = shard(model, parts, partial(_is_used, model, settings))
         return Trainable({name: local_slice(weight) for name, weight in sharded.items()}, sharded)
 
     working = {}  # the weights that the networks compute with
     for part in parts:
         for name, weight in model.network(part).named_parameters(prefix=part):
-            if _is_used(model, name):
+            if _is_used(model, settings, name):
                 working[name] = weight.requires_grad_()
     if plan.bf16_weights or (model.runtime.precision == "fp32" and not plan.offload):
         return Trainable(working, dict(working))

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from dreamtune.files import read_text
-from dreamtune.models.source import INDEX, Source
+from dreamtune.hub.repository import INDEX
+from dreamtune.models.source import Source
 from dreamtune.tensors.named import Tensors, save_tensors
 
 PATH_KEYS = ("_name_or_path", "name_or_path", "special_tokens_map_file")

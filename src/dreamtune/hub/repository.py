@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 # Half-precision weights once lived on a branch of this name, and old commands still ask for it.
 FP16 = "fp16"
+INDEX = "model_index.json"
+MODULAR_INDEX = "modular_model_index.json"  # which some pipelines have in its place
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ def _standing_in(found: Repository, branch: str | None, name: str, revision: str
 
 
 def _cached(repo: str, revision: str | None) -> Iterator[Repository]:
-    for file in ("model_index.json", "config.json", "tokenizer_config.json"):
+    for file in (INDEX, MODULAR_INDEX, "config.json", "tokenizer_config.json"):
         if path := _in_cache(repo, revision, file):
             commit = path.parent.name
             yield replace(folder(path.parent), hub_id=repo, upstream=cache(partial(_upstream, repo, commit)))

@@ -50,8 +50,9 @@ class Family:
     # Its parts, by their names in a pipeline folder
     denoiser: str
     denoiser_title: str
-    networks: Mapping[str, str]  # the class of each: the denoiser, "vae", and every "text_encoder..."
+    networks: Mapping[str, str]  # the class of each: the denoiser, "vae", and every "text_..."
     tokenizers: tuple[str, ...] = ("tokenizer",)
+    scheduler: Mapping[str, Any] = field(default_factory=dict)  # its config, if the pipeline lists none
     pipeline_class: str  # diffusers'
     # Tells it from earlier rows with the same class of denoiser, whose config must hold one of these entries.
     config_marks: Mapping[str, Any] = field(default_factory=dict)
@@ -84,6 +85,7 @@ class Family:
     edits: bool = False  # whether it takes --references
     only_edits: bool = False  # whether it needs them
     text_sees_references: bool = False  # whether they go to its text encoder too
+    reference_layers: str | None = None  # a pattern in the paths of layers that only references pass through
     refuses: tuple[str, ...] = ()  # the options that have no meaning for it
 
     def class_name(self, part: str) -> str:

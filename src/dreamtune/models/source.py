@@ -1,5 +1,6 @@
 """A base model: what it is and where its parts lie, known without torch and without loading a weight."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +10,12 @@ from dreamtune.data.views import on_grid
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
 from dreamtune.models.family import Family, Sampling
-from dreamtune.models.sources.parts import Part, download_notices
+from dreamtune.models.sources.parts import Part, download_notices, is_tokenizer
 from dreamtune.progress.reporter import Reporter
 from dreamtune.settings import ModelChoice, Resolved
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-INDEX = "model_index.json"
 
 
 @dataclass(frozen=True)
@@ -43,11 +42,11 @@ class Source:
 
     @property
     def text_encoders(self) -> tuple[str, ...]:
-        return tuple(part for part in self.parts if part.startswith("text_encoder"))
+        return tuple(part for part in self.parts if part.startswith("text_"))
 
     @property
     def tokenizers(self) -> tuple[str, ...]:
-        return tuple(part for part in self.parts if part.startswith("tokenizer"))
+        return tuple(part for part in self.parts if is_tokenizer(part))
 
     @property
     def networks(self) -> tuple[str, ...]:
@@ -61,6 +60,13 @@ class Source:
         if settings.train_text_encoder:
             parts.extend(self.text_encoders)
         return tuple(parts)
+
+    def is_idle(self, path: str, settings: Resolved) -> bool:
+        """Returns whether the layer or weight at this path serves only references, in a run that has none."""
+        pattern = self.family.reference_layers
+        if not pattern or not re.search(pattern, path):
+            return False
+        return not any(concept.references for concept in settings.each_concept())
 
     @property
     def prediction_type(self) -> str:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
 from dreamtune.formats.names import DIFFUSERS_LORA_FILE, EMBEDDING_FILE, LORA_FILE, embedding_beside, lora_files
-from dreamtune.models.source import INDEX, Source
+from dreamtune.hub.repository import INDEX
+from dreamtune.models.source import Source
 from dreamtune.models.sources.locate import locate
 from dreamtune.models.sources.matching import matching
 from dreamtune.models.sources.prediction import with_prediction

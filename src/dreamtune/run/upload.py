@@ -8,7 +8,7 @@ from huggingface_hub import CommitOperationAdd, HfApi
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.hub import requests as hub
-from dreamtune.models.source import INDEX
+from dreamtune.hub.repository import INDEX
 from dreamtune.run.model_card import ModelCard
 from dreamtune.run.plan import Plan
 

@@ -79,7 +79,8 @@ def test_loss_and_gradients_are_those_of_a_stock_step(trainer, options, stock, f
     for batch in batcher.batches(0):
         ours.step.accumulate(batch)
 
-    stock.transformer.requires_grad_(False).add_adapter(LoraConfig(r=4, lora_alpha=6, target_modules=stock.layers))
+    layers = stock.editing_layers or stock.layers
+    stock.transformer.requires_grad_(False).add_adapter(LoraConfig(r=4, lora_alpha=6, target_modules=layers))
     weights = {
         name.replace("lora_A.default.weight", "down").replace("lora_B.default.weight", "up"): weight
         for name, weight in stock.transformer.named_parameters("transformer")

@@ -1,5 +1,6 @@
 """The flow-matching transformers' rows in the table of families. docs/models.md cites the source of each default."""
 
+from dataclasses import replace
 from functools import partial
 
 from dreamtune.models.family import Family, NamedBase, Sampling
@@ -84,4 +85,55 @@ Z_IMAGE = _flow_family(
     },
 )
 
-FLOW_FAMILIES = (KLEIN, Z_IMAGE)
+
+_ATTENTION = r"blocks\.(\w+\.)?\d+\.attn\d?\.(to_[qkv]|to_out\.0)"
+ANIMA = _flow_family(
+    name="anima",
+    title="Anima",
+    bases=(NamedBase("anima", "circlestone-labs/Anima-Base-v1.0-Diffusers", "Anima", "Small, for anime", 1024),),
+    networks={
+        "transformer": "diffusers:CosmosTransformer3DModel",
+        "vae": "diffusers:AutoencoderKLQwenImage",
+        "text_encoder": "transformers:Qwen3Model",
+        "text_conditioner": "diffusers:AnimaTextConditioner",
+    },
+    tokenizers=("t5_tokenizer", "tokenizer"),
+    pipeline_class="AnimaModularPipeline",
+    model_class="dreamtune.models.flow.anima:Anima",
+    latent_channels=16,
+    text_tokens=512,
+    max_text_tokens=512,
+    sampling=Sampling(steps=30, guidance=4),
+    recipes=_recipes(shift=1),
+    layer_sets={"attention": _ATTENTION, "transformer": rf"{_ATTENTION}|ff\.net\.(0\.proj|2)"},
+)
+
+_FLUX3_SHIFT = 6.93
+FLUX3 = _flow_family(
+    name="flux3",
+    title="FLUX.3 klein",
+    bases=(
+        NamedBase("flux3-klein", "black-forest-labs/flux-3-image-klein-base", "FLUX.3 klein", "New, and edits", 1024),
+    ),
+    networks={
+        "transformer": "diffusers:Flux3Transformer2DModel",
+        "vae": "diffusers:AutoencoderKLFlux2",
+        "text_encoder": "transformers:Qwen3VLForConditionalGeneration",
+    },
+    scheduler={"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": _FLUX3_SHIFT},
+    pipeline_class="Flux3ModularPipeline",
+    model_class="dreamtune.models.flow.flux3:Flux3",
+    source_class="dreamtune.models.flow.variants:Flux3Source",
+    latent_channels=128,
+    latent_scale=16,
+    text_tokens=80,
+    max_text_tokens=8192,
+    sampling=Sampling(steps=50, guidance=3.5),
+    recipes=replace(_recipes(shift=None), timesteps=Timesteps("uniform", _FLUX3_SHIFT)),
+    layer_sets={"attention": _ATTENTION, "transformer": rf"{_ATTENTION}|ff\.linear_(in|out)"},
+    edits=True,
+    reference_layers=r"\bimage_cond\.",
+)
+
+
+FLOW_FAMILIES = (KLEIN, Z_IMAGE, ANIMA, FLUX3)

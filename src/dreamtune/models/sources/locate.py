@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import may_be_hub_id, user_path
-from dreamtune.hub.repository import FP16, Repository, find
+from dreamtune.hub.repository import FP16, INDEX, MODULAR_INDEX, Repository, find
 from dreamtune.models.family import Family
-from dreamtune.models.source import INDEX, Source
+from dreamtune.models.source import Source
+from dreamtune.models.sources.index import check_places, read_index
 from dreamtune.models.sources.parts import FilePart, FolderPart, Part
 from dreamtune.models.table import (
     FAMILIES,
@@ -107,14 +108,14 @@ def _find(name: str, read: Callable[[Repository], T], revision: str | None = Non
 
 def _pipeline(repository: Repository, choice: ModelChoice) -> Source:
     """Returns the model in diffusers' layout, with each network in no more precision than the command can use."""
-    index = repository.read_json(INDEX)
+    index = read_index(repository)
     variant = choice.variant or (FP16 if choice.revision == FP16 else None)
     exact = not variant and _needs_fp32(choice)
     family = _recognise(repository, index, variant)
+    notes = repository.notes + check_places(repository, (*family.networks, *family.tokenizers, "scheduler"))
     parts = {name: FolderPart(name, repository, f"{name}/", variant) for name in (*family.networks, *family.tokenizers)}
 
     large = [name for name in family.networks if name != "vae"]  # the VAE is small, and computes in a wider type
-    notes = repository.notes
     if not variant and not exact:
         parts |= {name: replace(parts[name], variant=FP16) for name in large if not parts[name].downloaded}
     elif exact and repository.upstream and any(parts[name].half for name in large):
@@ -123,7 +124,10 @@ def _pipeline(repository: Repository, choice: ModelChoice) -> Source:
             return _pipeline(whole, choice)
         notes += (f"The Hub did not supply {repository.name} in fp32. Using the fp16 copy that is here.",)
 
-    scheduler = repository.read_json("scheduler/scheduler_config.json")
+    if family.scheduler and "scheduler" not in index:
+        scheduler = dict(family.scheduler)
+    else:
+        scheduler = repository.read_json("scheduler/scheduler_config.json")
     source_class: type[Source] = resolve_name(family.source_class)
     return source_class(repository.name, family, index, scheduler, dict(parts), repository.hub_id, notes)
 
@@ -188,6 +192,7 @@ def _folder_part(part: str, name: str) -> FolderPart:
     """Returns a part that has a folder or a repository to itself, or that belongs to another pipeline."""
 
     def read(repository: Repository) -> FolderPart:
-        return FolderPart(part, repository, f"{part}/" if INDEX in repository.files else "")
+        is_pipeline = INDEX in repository.files or MODULAR_INDEX in repository.files
+        return FolderPart(part, repository, f"{part}/" if is_pipeline else "")
 
     return _find(name, read)

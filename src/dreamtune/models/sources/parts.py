@@ -30,6 +30,11 @@ TOKENIZER_FILES = (
 )
 
 
+def is_tokenizer(part: str) -> bool:
+    """Returns whether the part of this name is a tokenizer, or a processor that holds one."""
+    return "tokenizer" in part or part == "processor"
+
+
 @dataclass(frozen=True)
 class FolderPart:
     """A network or a tokenizer in diffusers' layout. It refuses to be made unless its files are listed."""
@@ -42,15 +47,11 @@ class FolderPart:
     def __post_init__(self) -> None:
         if self.files:
             return
-        if self._is_tokenizer:
+        if is_tokenizer(self.name):
             missing = "vocabulary"
         else:
             missing = "weights" if self.repository.pickles else "weights in safetensors"
         raise DreamtuneError(f"{self.repository.name} is not a whole model: {self.name} has no {missing}.")
-
-    @property
-    def _is_tokenizer(self) -> bool:
-        return self.name.startswith("tokenizer")
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -63,7 +64,7 @@ class FolderPart:
     def files(self) -> list[str]:
         """The names of the files that loading reads, the weights last. Empty if some are missing."""
         present = {file.removeprefix(self.prefix) for file in self.repository.files if file.startswith(self.prefix)}
-        if not self._is_tokenizer:
+        if not is_tokenizer(self.name):
             return self._network_files(present)
         if set(VOCABULARY) <= present or "tokenizer.json" in present:
             return [file for file in TOKENIZER_FILES if file in present]
@@ -71,7 +72,7 @@ class FolderPart:
 
     def _network_files(self, present: set[str]) -> list[str]:
         """Returns the config and one copy of the weights: safetensors first, then the variant asked for."""
-        is_text = self.name.startswith("text")
+        is_text = self.name.startswith("text_encoder")
         stems = {"safetensors": "model" if is_text else "diffusion_pytorch_model"}
         if self.repository.pickles:
             stems["bin"] = "pytorch_model" if is_text else "diffusion_pytorch_model"

@@ -24,6 +24,7 @@ def stock_class(family):
 
 class Stock:
     layers: tuple[str, ...]  # for peft: every attention and feed-forward layer of the blocks
+    editing_layers: tuple[str, ...] = ()  # the same in an edit, if references have blocks of their own
 
     @classmethod
     def build(cls, folder):

@@ -3,7 +3,15 @@
 import torch
 from diffusers import AutoencoderKL, AutoencoderKLFlux2, AutoencoderKLQwenImage
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import Qwen2Tokenizer, Qwen3Config, Qwen3ForCausalLM, Qwen3VLConfig, Qwen3VLModel
+from transformers import (
+    Qwen2Tokenizer,
+    Qwen2VLImageProcessorPil,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+    Qwen3VLConfig,
+    Qwen3VLModel,
+    Qwen3VLProcessor,
+)
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 VOCABULARY = 256 + len(SPECIAL_TOKENS)
@@ -39,6 +47,25 @@ def qwen3_vl(layers, kind=Qwen3VLModel):
     text = LANGUAGE_MODEL | {"num_hidden_layers": layers, "rope_parameters": rope}
     vision = VISION_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
     return kind(Qwen3VLConfig(text_config=text, vision_config=vision, **VISION_TOKEN_IDS))
+
+
+class _StillsProcessor(Qwen3VLProcessor):
+    """Does without the processor of videos, which needs torchvision."""
+
+    @classmethod
+    def get_attributes(cls):
+        return ["image_processor", "tokenizer"]
+
+    def __init__(self, image_processor, tokenizer):
+        super().__init__(image_processor, tokenizer, chat_template=tokenizer.chat_template)
+
+
+def qwen3_vl_processor():
+    images = Qwen2VLImageProcessorPil(patch_size=16, size={"shortest_edge": 32**2, "longest_edge": 4096**2})
+    tokenizer = qwen_tokenizer()
+    content = "(message.content if message.content is string else message.content[0].text)"
+    tokenizer.chat_template = CHAT_TEMPLATE.replace("message.content", content)
+    return _StillsProcessor(images, tokenizer)
 
 
 def qwen_vae(channels=4):

@@ -1,0 +1,65 @@
+"""Anima: Cosmos's transformer, which reads Qwen3 through a conditioner that turns its states into T5's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from dreamtune.data.images import Size
+from dreamtune.models.flow.language import hidden_states
+from dreamtune.models.flow.model import FlowModel
+from dreamtune.models.flow.qwen_vae import QwenCodec
+from dreamtune.tensors.named import Tensors
+
+MAX_SIDE = 1024  # in tokens. diffusers counts positions only as far as the config says, which is to 2048 pixels.
+
+
+class Anima(FlowModel):
+    codec = QwenCodec()
+
+    def streamline(self, part: str, network: Any) -> None:
+        super().streamline(part, network)
+        if part == "transformer":
+            # It would resize its padding mask with torchvision. `velocity` gives that channel as another mask.
+            network.register_to_config(concat_padding_mask=False)
+            network.rope.max_size = [MAX_SIDE] * 3
+
+    def count_tokens(self, text: str) -> int:
+        """Each tokenizer cuts the text by its own count, so this is the larger of the two."""
+        t5_ids = self.tokenizers["t5_tokenizer"](text, add_special_tokens=False, verbose=False).input_ids
+        return max(super().count_tokens(text), len(t5_ids))
+
+    def encoded_length(self, text: str, references: Sequence[Size] = ()) -> int:
+        """The conditioner pads with zeros, and the transformer attends to them."""
+        padded: int = self.source.config("text_conditioner")["min_sequence_length"]
+        return max(padded, self._cut_ids("t5_tokenizer", text).shape[1])
+
+    def encode_prompt(self, text: str, references: Sequence[Image.Image] = ()) -> dict[str, Tensor]:
+        """Returns "text" (1, 512, width)."""
+        conditioner = self.network("text_conditioner")
+        qwen_ids = self._cut_ids("tokenizer", text)
+        if qwen_ids.numel():
+            states = hidden_states(self.network("text_encoder"), input_ids=qwen_ids)[-1]
+        else:  # an empty text has no tokens, and attention to one state of zeros adds nothing
+            states = torch.zeros(1, 1, conditioner.config.source_dim)
+        t5_ids = self._cut_ids("t5_tokenizer", text)
+        return {"text": conditioner(states.to(conditioner.device, conditioner.dtype), t5_ids.to(conditioner.device))}
+
+    def _cut_ids(self, tokenizer: str, text: str) -> Tensor:
+        """Returns the ids (1, tokens) of as much of the text as the model reads."""
+        limit = self.source.family.max_text_tokens
+        ids: Tensor = self.tokenizers[tokenizer](text, truncation=True, max_length=limit, return_tensors="pt").input_ids
+        return ids
+
+    def velocity(self, transformer: Any, noisy: Tensor, times: Tensor, conditioning: Tensors) -> Tensor:
+        frame = noisy.unsqueeze(2)
+        velocity: Tensor = transformer(
+            hidden_states=frame,
+            timestep=times,
+            encoder_hidden_states=conditioning["text"],
+            condition_mask=torch.zeros_like(frame[:, :1]),  # no part of the image is padding
+            return_dict=False,
+        )[0]
+        return velocity.squeeze(2)

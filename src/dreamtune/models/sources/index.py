@@ -1,0 +1,43 @@
+"""The file that lists a pipeline's parts. A modular pipeline's also says where each of them is stored."""
+
+from typing import Any
+
+from dreamtune.errors import DreamtuneError
+from dreamtune.hub.repository import INDEX, MODULAR_INDEX, Repository
+
+
+def read_index(repository: Repository) -> dict[str, Any]:
+    """Returns the index as model_index.json would have it, with each part's library and class."""
+    index = _stored_index(repository)
+    return index | {part: spec.get("type_hint") or index[part][:2] for part, spec in _specs(index).items()}
+
+
+def check_places(repository: Repository, parts: tuple[str, ...]) -> tuple[str, ...]:
+    """Refuses a part that the index places anywhere but in the pipeline's own folder of that name.
+
+    Returns a note on each part that is there, but that diffusers would fetch from another repository.
+    """
+    notes = []
+    for part, spec in _specs(_stored_index(repository)).items():
+        home = spec.get("pretrained_model_name_or_path") or spec.get("repo")
+        if part not in parts or not home:
+            continue
+        subfolder = spec.get("subfolder") or ""
+        if subfolder != part or not any(file.startswith(f"{part}/") for file in repository.files):
+            place = f"{home}/{subfolder}".rstrip("/")
+            advice = f"Copy that into a folder named {part} beside {MODULAR_INDEX}, and make the entry name it."
+            raise DreamtuneError(f"{repository.name} takes its {part} from {place}, which is not fetched. {advice}")
+        if repository.hub_id and home != repository.hub_id:
+            notes.append(f"{repository.name} lists the {part} of {home}. Using the one that it holds itself.")
+    return tuple(notes)
+
+
+def _stored_index(repository: Repository) -> dict[str, Any]:
+    only_modular = MODULAR_INDEX in repository.files and INDEX not in repository.files
+    return repository.read_json(MODULAR_INDEX if only_modular else INDEX)
+
+
+def _specs(index: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns how to load each part of a modular pipeline. Empty for any other."""
+    entries = {part: entry for part, entry in index.items() if isinstance(entry, list) and len(entry) == 3}
+    return {part: entry[2] for part, entry in entries.items() if isinstance(entry[2], dict)}
