@@ -47,3 +47,8 @@ def test_loss_weights():
     bell = torch.exp(-2 * (times - 0.5) ** 2)
     bell -= bell.min()
     assert torch.allclose(weights("bell"), bell / bell.mean(), atol=5e-3)
+
+
+def test_one_step_goes_all_the_way_under_a_terminal_shift():
+    latents = FlowProcess({"shift_terminal": 0.02}).solve(lambda noisy, time: time * noisy, torch.ones(1, *SHAPE), 1)
+    assert not latents.any()

@@ -60,6 +60,8 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, world:
     for preview in given.each_preview():
         read_references(preview.reference)
     source = locate(given.model, given)
+    for preview in given.each_preview():
+        source.check_sampling(preview)
     for note in source.notes:
         reporter.say(note)
     runtime = _runtime(given, world)

@@ -49,7 +49,7 @@ class Anima(FlowModel):
 
     def _cut_ids(self, tokenizer: str, text: str) -> Tensor:
         """Returns the ids (1, tokens) of as much of the text as the model reads."""
-        limit = self.source.family.max_text_tokens
+        limit = self.source.max_text_tokens
         ids: Tensor = self.tokenizers[tokenizer](text, truncation=True, max_length=limit, return_tensors="pt").input_ids
         return ids
 

@@ -1,6 +1,5 @@
 """FLUX.3 klein."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from dreamtune.data.images import Size
 from dreamtune.models.flow.language import hidden_states, trim_language_model, user_turn
 from dreamtune.models.flow.model import FlowModel
-from dreamtune.models.flow.tokens import positions, to_latents, to_tokens
+from dreamtune.models.flow.tokens import padded_length, positions, to_latents, to_tokens
 from dreamtune.models.flow.vaes import PatchCodec
 from dreamtune.runtime.modules import replace_forward
 from dreamtune.tensors.named import Tensors
@@ -37,10 +36,8 @@ class Flux3(FlowModel):
 
     def encoded_length(self, text: str, references: Sequence[Size] = ()) -> int:
         """The transformer attends to the padding, so every text has just as much as the pipeline gives it."""
-        family = self.source.family
-        ids = self.tokenizer(user_turn(self.tokenizer, text), truncation=True, max_length=family.max_text_tokens)
-        padded = math.ceil(len(ids.input_ids) / family.text_tokens) * family.text_tokens
-        return min(padded, family.max_text_tokens or padded)
+        padded = padded_length(len(self._ids(user_turn(self.tokenizer, text))), self.source.family.text_tokens)
+        return min(padded, self.source.max_text_tokens or padded)
 
     def encode_prompt(self, text: str, references: Sequence[Image.Image] = ()) -> dict[str, Tensor]:
         """Returns "text" (1, positions, eight layers x width)."""

@@ -4,6 +4,8 @@ import torch
 from diffusers import AutoencoderKL, AutoencoderKLFlux2, AutoencoderKLQwenImage
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import (
+    Qwen2_5_VLConfig,
+    Qwen2_5_VLForConditionalGeneration,
     Qwen2Tokenizer,
     Qwen2VLImageProcessorPil,
     Qwen3Config,
@@ -66,6 +68,20 @@ def qwen3_vl_processor():
     content = "(message.content if message.content is string else message.content[0].text)"
     tokenizer.chat_template = CHAT_TEMPLATE.replace("message.content", content)
     return _StillsProcessor(images, tokenizer)
+
+
+def qwen25_vl():
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    text = LANGUAGE_MODEL | {"num_hidden_layers": 2, "num_attention_heads": 1, "rope_parameters": rope}
+    text |= {"bos_token_id": None, "eos_token_id": None}
+    vision = VISION_TOWER | {"fullatt_block_indexes": [1]}
+    config = Qwen2_5_VLConfig(text_config=text, vision_config=vision, **VISION_TOKEN_IDS)
+    return Qwen2_5_VLForConditionalGeneration(config)
+
+
+def unmasked(encoded):
+    """The conditioning of one prompt, without the positions that its mask hides."""
+    return {"text": encoded["text"][:, encoded["text_mask"][0]]}
 
 
 def qwen_vae(channels=4):
