@@ -263,11 +263,11 @@ def test_an_export_that_reads_back_wrong_is_not_reported(train, monkeypatch):
 def test_a_failed_export_or_upload_costs_no_training(train, listener, monkeypatch):
     import huggingface_hub
 
-    from dreamtune.training import exports
+    from dreamtune.formats import writing
 
     unbroken = train(output="unbroken", method="full")
     with monkeypatch.context() as patch, pytest.raises(DreamtuneError, match="Permission denied"):
-        patch.setattr(exports, "write_pipeline", Mock(side_effect=OSError(13, "Permission denied")))
+        patch.setattr(writing, "write_pipeline", Mock(side_effect=OSError(13, "Permission denied")))
         train(method="full")
     monkeypatch.setattr(
         huggingface_hub.HfApi, "create_repo", lambda *_, **__: huggingface_hub.RepoUrl("https://huggingface.co/a/b")
