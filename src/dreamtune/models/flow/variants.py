@@ -1,5 +1,7 @@
 """The sources of families whose models must be told apart: the distilled ones, and those made for another job."""
 
+from typing import Any
+
 from dreamtune.errors import DreamtuneError
 from dreamtune.models.flow.source import FlowSource
 
@@ -42,3 +44,25 @@ class StableDiffusion3Source(FlowSource):
     def distilled(self) -> bool:
         """Whether it is Large Turbo, which has the configs of Large."""
         return bool(self.index.get("is_distilled", "turbo" in self.title.lower()))
+
+
+class QwenImageSource(FlowSource):
+    def check_as_stored(self) -> None:
+        super().check_as_stored()
+        config = self.config("transformer")
+        if config.get("use_layer3d_rope") or config.get("use_additional_t_cond"):
+            raise DreamtuneError(f"{self.name} makes images in layers, which dreamtune does not train. Use qwen-image.")
+        if self.index.get("_class_name") in ("QwenImageEditPipeline", "QwenImageEditInpaintPipeline"):
+            raise DreamtuneError(
+                f"{self.name} is the first Qwen-Image-Edit, which reads its reference in a way that dreamtune does "
+                "not. Use qwen-image-edit, which is 2511, or Qwen/Qwen-Image-Edit-2509."
+            )
+
+
+class Krea2Source(FlowSource):
+    @property
+    def noise_schedule(self) -> dict[str, Any]:
+        """Turbo has the same shift at every size, whatever its scheduler's config says."""
+        if self.distilled:
+            return super().noise_schedule | {"base_shift": 1.15, "max_shift": 1.15}
+        return super().noise_schedule
