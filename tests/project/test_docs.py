@@ -76,7 +76,7 @@ def test_the_documented_python_and_toml_work(reader):
     names = {}
     for code in blocks(ROOT / "docs/python.md", "python"):
         exec(code, names)
-    assert [Image.open(path).size for path in names["pictures"]] == [(64, 64)] * 4
+    assert [Image.open(path).size for path in names["images"]] == [(64, 64)] * 4
     for name in ("dog", "teapot"):
         shutil.copytree("captioned", f"photos/{name}")
     (text,) = blocks(ROOT / "docs/training.md", "toml")

@@ -11,10 +11,10 @@ from PIL import Image
 from torch import Tensor
 
 from dreamtune.data.images import Size
-from dreamtune.hub.silence import quiet
 from dreamtune.models.flow.vaes import Codec
 from dreamtune.models.model import Model
 from dreamtune.models.noise.process import NoiseProcess
+from dreamtune.models.sources.loading import load_tokenizer
 from dreamtune.tensors.named import Tensors
 
 
@@ -46,11 +46,7 @@ class FlowModel(Model):
     @cached_property
     def tokenizers(self) -> dict[str, Any]:
         """Each tokenizer, by its part's name."""
-        from transformers import AutoTokenizer
-
-        with quiet():
-            folders = {part: self.source.parts[part].paths()[0].parent for part in self.source.tokenizers}
-            return {part: AutoTokenizer.from_pretrained(folder) for part, folder in folders.items()}
+        return {part: load_tokenizer(self.source, part) for part in self.source.tokenizers}
 
     @property
     def tokenizer(self) -> Any:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from dreamtune.hub.silence import quiet
 from dreamtune.models.model import Model
 from dreamtune.models.noise.process import Predict
 from dreamtune.models.sd import clip, unet
 from dreamtune.models.sd.tokens import CHUNK, ExtendedEmbedding, Tokenizer
+from dreamtune.models.sources.loading import load_tokenizer
 from dreamtune.models.strips import decode_in_strips
 from dreamtune.runtime.attention import attend_in_chunks
 from dreamtune.tensors.named import Tensors
@@ -22,11 +22,7 @@ from dreamtune.tensors.named import Tensors
 class StableDiffusion(Model):
     @cached_property
     def tokenizers(self) -> list[Tokenizer]:
-        from transformers import CLIPTokenizer
-
-        with quiet():
-            folders = [self.source.parts[part].paths()[0].parent for part in self.source.tokenizers]
-            return [Tokenizer(CLIPTokenizer.from_pretrained(folder)) for folder in folders]
+        return [Tokenizer(load_tokenizer(self.source, part, "CLIPTokenizer")) for part in self.source.tokenizers]
 
     def count_tokens(self, text: str) -> int:
         return len(self.tokenizers[0].ids(text))

@@ -23,6 +23,8 @@ OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "
 
 Trim = Callable[[Any], None]
 
+_tokenizers: dict[tuple[str, str], Any] = {}  # a run asks for each several times, and reading one takes up to a second
+
 
 def load_network(source: Source, part: str, dtype: torch.dtype, trim: Trim | None = None) -> Any:
     """Returns the network, frozen and on the CPU."""
@@ -67,6 +69,16 @@ def _stored_names(network: Any, stored: Tensors) -> dict[str, str]:
     found = {name: by_plain_name[_plain_name(name)] for name in tensors if _plain_name(name) in by_plain_name}
     by_identity = {id(tensors[name]): stored_name for name, stored_name in found.items()}
     return {name: by_identity[id(tensor)] for name, tensor in tensors.items() if id(tensor) in by_identity} | found
+
+
+def load_tokenizer(source: Source, part: str, class_name: str = "AutoTokenizer") -> Any:
+    """Returns a tokenizer of transformers'. All models with the same files share it, so it must not be changed."""
+    key = (class_name, source.digest(part))
+    if key not in _tokenizers:
+        with quiet():
+            kind = resolve_name(f"transformers:{class_name}")
+            _tokenizers[key] = kind.from_pretrained(source.parts[part].paths()[0].parent)
+    return _tokenizers[key]
 
 
 def skeleton(network_class: str, config: dict[str, Any]) -> Any:
