@@ -56,6 +56,7 @@ class Family:
     scheduler: Mapping[str, Any] = field(default_factory=dict)  # its config, if the pipeline lists none
     pipeline_class: str  # diffusers'
     # Tells it from earlier rows with the same class of denoiser, whose config must hold one of these entries.
+    # "pipeline" stands for the class that a folder's index names.
     config_marks: Mapping[str, Any] = field(default_factory=dict)
 
     # Its code

@@ -94,7 +94,7 @@ def test_kreas_norms_are_as_exact_in_bf16_as_diffusers_which_keeps_them_in_fp32(
 
 def test_all_of_kreas_linear_layers_learn_with_dropout_and_diffusers_loads_them(train, tiny_flow, captioned):
     folder = tiny_flow("krea2")
-    run = train(data=captioned, model=folder, resolution=32, layers="all", dropout=0.1, batch_size=2, steps=2)
+    run = train(data=captioned, model=folder, resolution=64, layers="all", dropout=0.1, batch_size=2, steps=2)
     stock = stock_class("krea2")(folder)
     linears = [layer for layer in stock.transformer.modules() if isinstance(layer, torch.nn.Linear)]
     stock.load_lora(run / "lora.safetensors")

@@ -209,6 +209,21 @@ QWEN_IMAGE = _flow_family(
     recipes=_recipes(shift=2.2),
     layer_sets={"attention": _JOINT_ATTENTION, "transformer": _QWEN_TRANSFORMER},
 )
+QWEN_IMAGE_EDIT = replace(
+    QWEN_IMAGE,
+    name="qwen_image_edit",
+    title="Qwen-Image-Edit",
+    bases=(
+        NamedBase("qwen-image-edit", "Qwen/Qwen-Image-Edit-2511", "Qwen-Image-Edit", "Very large, and edits", 1024),
+    ),
+    tokenizers=("processor", "tokenizer"),
+    pipeline_class="QwenImageEditPlusPipeline",
+    config_marks={"pipeline": "QwenImageEditPlusPipeline", "zero_cond_t": True},  # 2509's config is Qwen-Image's
+    model_class="dreamtune.models.flow.qwen_image_edit:QwenImageEdit",
+    max_text_tokens=None,
+    edits=True,
+    text_sees_references=True,
+)
 
 _KREA2_ATTENTION = r"\.\d+\.attn\.(to_[qkv]|to_gate|to_out\.0)"
 _KREA2_TRANSFORMER = rf"{_KREA2_ATTENTION}|ff\.(gate|up|down)"  # also in the blocks that fuse the text's layers
@@ -238,4 +253,4 @@ KREA2 = _flow_family(
 )
 
 
-FLOW_FAMILIES = (KLEIN, Z_IMAGE, QWEN_IMAGE, FLUX1, KREA2, SD35, ANIMA, FLUX3)
+FLOW_FAMILIES = (KLEIN, Z_IMAGE, QWEN_IMAGE, QWEN_IMAGE_EDIT, FLUX1, KREA2, SD35, ANIMA, FLUX3)

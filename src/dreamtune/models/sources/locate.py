@@ -145,7 +145,7 @@ def _recognise(repository: Repository, index: dict[str, Any], variant: str | Non
     if not related:
         raise DreamtuneError(f"{described}. {advice}")
     denoiser = FolderPart(related.denoiser, repository, f"{related.denoiser}/", variant)
-    family = family_of(related.class_name(related.denoiser), denoiser.config)
+    family = family_of(related.class_name(related.denoiser), denoiser.config | {"pipeline": index.get("_class_name")})
     for part in family.networks:
         if not lists(family, part):
             raise DreamtuneError(f"{described} without a {family.class_name(part)} as its {part}. {advice}")

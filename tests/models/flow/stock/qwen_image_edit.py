@@ -35,7 +35,9 @@ class Oracle(qwen_image.Oracle):
         Qwen2VLImageProcessorPil().save_pretrained(folder / "processor")
         qwen_tokenizer().save_pretrained(folder / "processor")
         index = folder / "model_index.json"
-        index.write_text(json.dumps(json.loads(index.read_text()) | {"processor": ["transformers", "Qwen2VLProcessor"]}))
+        index.write_text(
+            json.dumps(json.loads(index.read_text()) | {"processor": ["transformers", "Qwen2VLProcessor"]})
+        )
 
     def __init__(self, folder):
         processor = _StillsProcessor(Qwen2VLImageProcessorPil.from_pretrained(folder / "processor"), qwen_tokenizer())
@@ -61,7 +63,9 @@ class Oracle(qwen_image.Oracle):
             with patch.object(edit_plus, "VAE_IMAGE_SIZE", math.prod(references[0].size)):
                 return super().image(prompt, image=list(references), **options)
         # Its own pipeline needs a reference. Qwen-Image's is the same without one, but for the template.
-        plain = QwenImagePipeline(**{name: part for name, part in self.pipeline.components.items() if name != "processor"})
+        plain = QwenImagePipeline(
+            **{name: part for name, part in self.pipeline.components.items() if name != "processor"}
+        )
         plain.prompt_template_encode = self.pipeline.prompt_template_encode
         plain.prompt_template_encode_start_idx = self.pipeline.prompt_template_encode_start_idx
         plain.set_progress_bar_config(disable=True)
