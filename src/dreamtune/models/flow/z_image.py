@@ -30,6 +30,7 @@ class ZImage(FlowModel):
             trim_language_model(network, network.config.num_hidden_layers - 1)
 
     def streamline(self, part: str, network: Any) -> None:
+        super().streamline(part, network)
         if part == "transformer":
             replace_forward(network, _forward)
 
