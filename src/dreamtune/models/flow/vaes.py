@@ -11,6 +11,7 @@ from dreamtune.models.strips import decode_in_strips
 class Codec(Protocol):
     def streamline(self, vae: Any) -> None:
         """Changes a VAE that has just been loaded, so that it computes the same with less work."""
+        return  # most have nothing to change
 
     def encode(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the mean and the std of the latents, each (batch, channels, height, width) in fp32."""
