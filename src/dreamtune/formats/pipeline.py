@@ -44,7 +44,8 @@ def index_without_extras(source: Source) -> dict[str, Any]:
     """The content of model_index.json without a safety checker and its helper, which were never downloaded."""
     index = shareable(source.index)
     for part, value in source.index.items():
-        if isinstance(value, list) and part not in (*source.parts, "scheduler"):
+        is_component = isinstance(value, list) and any(isinstance(entry, str) for entry in value)  # not layer numbers
+        if is_component and part not in (*source.parts, "scheduler"):
             index[part] = [None, None]
     if "safety_checker" in index:
         index["requires_safety_checker"] = False

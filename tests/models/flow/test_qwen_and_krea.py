@@ -9,6 +9,7 @@ from diffusers import Krea2Transformer2DModel
 from safetensors.torch import load_file
 
 from dreamtune import DreamtuneError
+from dreamtune.formats.pipeline import index_without_extras
 from dreamtune.models.registry import open_model
 from dreamtune.models.sources.locate import locate
 from dreamtune.runtime.device import Runtime
@@ -101,3 +102,7 @@ def test_all_of_kreas_linear_layers_learn_with_dropout_and_diffusers_loads_them(
     ups = [weight for name, weight in stock.transformer.named_parameters() if "lora_B" in name]
     assert len(ups) == len(linears)
     assert all(up.any() for up in ups)
+
+
+def test_a_copy_of_krea_reads_the_same_layers_of_its_encoder(tiny_flow):
+    assert index_without_extras(locate(str(tiny_flow("krea2"))))["text_encoder_select_layers"] == [1, 3, 5]
