@@ -1,6 +1,7 @@
 """Qwen-Image's VAE, which is made for videos, run on single frames."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from dreamtune.models.flow.vaes import Codec
 from dreamtune.models.strips import STRIP_ROWS
+
+Layers = Sequence[Callable[[Tensor], Tensor]]
 
 
 class QwenCodec(Codec):
@@ -34,8 +37,35 @@ class QwenCodec(Codec):
     def decode(self, vae: Any, latents: Tensor, in_strips: bool) -> Tensor:
         shift, scale = _statistics(vae)
         frame = vae.post_quant_conv((latents * scale + shift).to(vae.dtype).unsqueeze(2))
-        pixels: Tensor = _decode_in_strips(vae.decoder, frame) if in_strips else vae.decoder(frame)
-        return pixels.squeeze(2).clamp(-1, 1)
+        return self.run_decoder(vae.decoder, frame, in_strips).squeeze(2).clamp(-1, 1)
+
+    def run_decoder(self, decoder: Any, frame: Tensor, in_strips: bool) -> Tensor:
+        pixels: Tensor = _decode_in_strips(decoder, frame) if in_strips else decoder(frame)
+        return pixels
+
+
+class RgbaCodec(QwenCodec):
+    """For `AutoencoderKLQwenImage21`. Images go in opaque, and come out as they look on white."""
+
+    def encode(self, vae: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        return super().encode(vae, torch.cat([pixels, torch.ones_like(pixels[:, :1])], dim=1))
+
+    def decode(self, vae: Any, latents: Tensor, in_strips: bool) -> Tensor:
+        colour, alpha = super().decode(vae, latents, in_strips).float().split(3, dim=1)
+        return torch.ones_like(colour).lerp(colour, (alpha + 1) / 2)
+
+    def run_decoder(self, decoder: Any, frame: Tensor, in_strips: bool) -> Tensor:
+        """Each level but the last ends by doubling the sides, and has a shortcut around all of it."""
+        features: Tensor = decoder.mid_block(decoder.conv_in(frame))
+        *doubling, last = decoder.up_blocks
+        for level in doubling:
+            layers = [partial(level, first_chunk=True)]  # or the shortcut would make two frames of one
+            margin = 2 * len(level.resnets) + 1
+            if level is doubling[-1]:
+                layers += [last, decoder.norm_out, decoder.nonlinearity, decoder.conv_out]
+                margin += len(last.resnets)
+            features = _doubled_in_strips(layers, features, margin) if in_strips else _through(layers, features)
+        return features
 
 
 class _FirstFrameConv(nn.Conv2d):
@@ -70,13 +100,18 @@ def _decode_in_strips(decoder: Any, frame: Tensor) -> Tensor:
     return features
 
 
-def _doubled_in_strips(layers: Iterable[nn.Module], features: Tensor, margin: int) -> Tensor:
+def _doubled_in_strips(layers: Layers, features: Tensor, margin: int) -> Tensor:
     """Returns the output of layers that double each side, and that see `margin` rows of the input above and below."""
-    level = nn.Sequential(*layers)
     strips = []
     for top in range(0, features.shape[-2], STRIP_ROWS // 2):
         start = max(0, top - margin)
-        strip = level(features[..., start : top + STRIP_ROWS // 2 + margin, :])
+        strip = _through(layers, features[..., start : top + STRIP_ROWS // 2 + margin, :])
         first_row = 2 * (top - start)
         strips.append(strip[..., first_row : first_row + STRIP_ROWS, :].clone())
     return torch.cat(strips, dim=-2)
+
+
+def _through(layers: Layers, features: Tensor) -> Tensor:
+    for layer in layers:
+        features = layer(features)
+    return features

@@ -108,6 +108,30 @@ ANIMA = _flow_family(
     layer_sets={"attention": _ATTENTION, "transformer": rf"{_ATTENTION}|ff\.net\.(0\.proj|2)"},
 )
 
+QWEN_IMAGE_21 = _flow_family(
+    name="qwen_image_21",
+    title="Qwen-Image 2.1",
+    bases=(NamedBase("qwen-image-2.1", "Qwen/Qwen-Image-2.1", "Qwen-Image 2.1", "Edits, for research only", 1024),),
+    networks={
+        "transformer": "diffusers:QwenImage21Transformer2DModel",
+        "vae": "diffusers:AutoencoderKLQwenImage21",
+        "text_encoder": "transformers:Qwen3VLForConditionalGeneration",
+    },
+    tokenizers=("processor",),
+    pipeline_class="QwenImage21Pipeline",
+    model_class="dreamtune.models.flow.qwen_image_21:QwenImage21",
+    source_class="dreamtune.models.flow.variants:QwenImage21Source",
+    latent_channels=64,
+    latent_scale=16,
+    size_multiple=32,
+    text_tokens=64,
+    sampling=Sampling(steps=40, guidance=1),
+    recipes=_recipes(shift=3),
+    layer_sets={"attention": _ATTENTION, "transformer": rf"{_ATTENTION}|img_mlp\.(proj|gate_layer|out)"},
+    edits=True,
+    text_sees_references=True,
+)
+
 _FLUX3_SHIFT = 6.93
 FLUX3 = _flow_family(
     name="flux3",
@@ -238,4 +262,4 @@ KREA2 = _flow_family(
 )
 
 
-FLOW_FAMILIES = (KLEIN, Z_IMAGE, QWEN_IMAGE, FLUX1, KREA2, SD35, ANIMA, FLUX3)
+FLOW_FAMILIES = (KLEIN, Z_IMAGE, QWEN_IMAGE, FLUX1, KREA2, SD35, ANIMA, QWEN_IMAGE_21, FLUX3)

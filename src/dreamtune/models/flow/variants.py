@@ -21,6 +21,7 @@ class ZImageSource(FlowSource):
 
 class Flux3Source(FlowSource):
     def check_as_stored(self) -> None:
+        super().check_as_stored()
         # It predicts a jump between two times, and not the velocity that training aims at and the solver follows.
         if self.config("transformer").get("flow_map"):
             advice = "Use --model flux3-klein, the base model. Its LoRAs load on the distilled one in other programs."
@@ -74,3 +75,15 @@ class Krea2Source(FlowSource):
         if self.distilled:
             return super().noise_schedule | {"base_shift": 1.15, "max_shift": 1.15}
         return super().noise_schedule
+
+
+class QwenImage21Source(FlowSource):
+    def check_as_stored(self) -> None:
+        super().check_as_stored()
+        if self.index.get("sample_sigmas"):
+            raise DreamtuneError(
+                f"{self.name} is distilled for noise levels of its own, which dreamtune does not follow. "
+                "Use --model qwen-image-2.1, the base model."
+            )
+        if not self.config("transformer").get("causal_condition", True):
+            raise DreamtuneError(f"{self.name} is a Qwen-Image 2.1 without causal_condition. Use qwen-image-2.1.")
