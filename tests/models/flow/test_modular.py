@@ -109,7 +109,7 @@ def test_flux3s_reference_blocks_are_fine_tuned_only_in_an_edit(trainer, options
 
 
 @pytest.mark.filterwarnings("error:Mismatch dtype")
-@pytest.mark.parametrize("family", ["anima", "flux3"])
+@pytest.mark.parametrize("family", ["anima", "flux3", "qwen_image_21"])
 @torch.no_grad()
 def test_bf16_predicts_nearly_what_fp32_does(family, tiny_flow):
     predictions = []

@@ -28,6 +28,12 @@ TOKENIZER_FILES = (
     "tokenizer.json",
     *VOCABULARY,
 )
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.json",
+)
 
 
 def is_tokenizer(part: str) -> bool:
@@ -67,7 +73,9 @@ class FolderPart:
         if not is_tokenizer(self.name):
             return self._network_files(present)
         if set(VOCABULARY) <= present or "tokenizer.json" in present:
-            return [file for file in TOKENIZER_FILES if file in present]
+            # A pipeline's folder may hold a whole processor. A repository that lends its tokenizer lends no more.
+            known = (*PROCESSOR_FILES, *TOKENIZER_FILES) if self.prefix else TOKENIZER_FILES
+            return [file for file in known if file in present]
         return []
 
     def _network_files(self, present: set[str]) -> list[str]:
