@@ -182,6 +182,8 @@ class Model(ABC):
             network = self._load(part, self.dtype(part))
             if self.runtime.can.weights_in_one_block:
                 move_as_one_block(network, self.runtime.device, self.runtime.layout)
+            elif any(weight.ndim == 5 for weight in network.parameters()):  # channels_last fails on a Conv3d
+                network.to(self.runtime.device)
             else:
                 network.to(self.runtime.device, memory_format=self.runtime.layout)
             if part == self.source.denoiser and self.runtime.device.type == "cpu":

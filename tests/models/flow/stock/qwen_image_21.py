@@ -30,14 +30,15 @@ class Oracle(Stock):
             axes_dims_rope=(4, 6, 6),
         )
         transformer.modulation[1].weight.data *= 10  # opens the gates
-        processor = qwen3_vl_processor()
-        QwenImage21Pipeline(
+        pipeline = QwenImage21Pipeline(
             FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, max_shift=0.9, shift_terminal=0.02),
             unsettled(vae),
             unsettled(qwen3_vl(3, Qwen3VLForConditionalGeneration)),
-            processor,
+            qwen3_vl_processor(),
             unsettled(transformer),
-        ).save_pretrained(folder)
+        )
+        pipeline.register_to_config(processor=("transformers", "Qwen3VLProcessor"))
+        pipeline.save_pretrained(folder)
 
     def __init__(self, folder):
         self.pipeline = QwenImage21Pipeline.from_pretrained(folder, processor=qwen3_vl_processor())
