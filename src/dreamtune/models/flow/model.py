@@ -15,6 +15,7 @@ from dreamtune.hub.silence import quiet
 from dreamtune.models.flow.vaes import Codec
 from dreamtune.models.model import Model
 from dreamtune.models.noise.process import NoiseProcess
+from dreamtune.models.sources.loading import load_tokenizer
 from dreamtune.tensors.named import Tensors
 
 
@@ -46,16 +47,20 @@ class FlowModel(Model):
     @cached_property
     def tokenizers(self) -> dict[str, Any]:
         """Each tokenizer, by its part's name."""
-        from transformers import AutoTokenizer
-
-        with quiet():
-            folders = {part: self.source.parts[part].paths()[0].parent for part in self.source.tokenizers}
-            return {part: AutoTokenizer.from_pretrained(folder) for part, folder in folders.items()}
+        return {part: load_tokenizer(self.source, part) for part in self.source.tokenizers}
 
     @property
     def tokenizer(self) -> Any:
         """The tokenizer that reads the most of a text, and by which --max-tokens counts."""
         return self.tokenizers[self.source.tokenizers[-1]]
+
+    @cached_property
+    def image_processor(self) -> Any:
+        """What prepares references for a Qwen encoder. The whole processor would need torchvision, for videos."""
+        from transformers import Qwen2VLImageProcessorPil
+
+        with quiet():
+            return Qwen2VLImageProcessorPil.from_pretrained(self.source.parts["processor"].paths()[0].parent)
 
     def count_tokens(self, text: str) -> int:
         return len(self._ids(text))

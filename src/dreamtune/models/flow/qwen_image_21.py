@@ -1,7 +1,6 @@
 """Qwen-Image 2.1. Its one sequence holds the text, with any references in their places, and then the image."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -41,8 +40,8 @@ class QwenImage21(FlowModel):
         inputs = {}
         slots = []
         if references:
-            inputs = dict(self._image_processor(list(references), return_tensors="pt"))
-            slots = (inputs["image_grid_thw"].prod(dim=1) // self._image_processor.merge_size**2).tolist()
+            inputs = dict(self.image_processor(list(references), return_tensors="pt"))
+            slots = (inputs["image_grid_thw"].prod(dim=1) // self.image_processor.merge_size**2).tolist()
         ids = self.tokenizer(SYSTEM_TURN + _user_turn(text, slots), return_tensors="pt", verbose=False).input_ids
         is_slot = ids == self.tokenizer.convert_tokens_to_ids(IMAGE_SLOT)
         encoder = self.network("text_encoder")
@@ -60,12 +59,6 @@ class QwenImage21(FlowModel):
     def _run_lengths(self, text: str, references: int) -> list[int]:
         """Returns how many tokens of text come before each reference, and how many after the last."""
         return [len(self._ids(run)) for run in _user_turn(text, [1] * references).split(IMAGE_SLOT)]
-
-    @cached_property
-    def _image_processor(self) -> Any:
-        from transformers import Qwen2VLImageProcessorPil  # the usual class needs torchvision
-
-        return Qwen2VLImageProcessorPil.from_pretrained(self.source.parts["processor"].paths()[0].parent)
 
 
 def _user_turn(text: str, slots: Sequence[int]) -> str:
