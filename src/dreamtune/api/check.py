@@ -1,4 +1,4 @@
-"""`dreamtune check`: what training would see, without a model."""
+"""`dreamtune check`: what training would see, without loading a model."""
 
 import json
 from collections import Counter
@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dreamtune.data.dataset import refuse_broken
+from dreamtune.data.dataset import read_dataset, refuse_broken
 from dreamtune.data.examples import Skipped
-from dreamtune.data.framed import FramedDataset, read_framed
+from dreamtune.data.framed import FramedDataset
 from dreamtune.data.sheets import contact_sheet
 from dreamtune.data.threads import in_threads
-from dreamtune.data.views import View
+from dreamtune.data.views import Framing, View
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, check_writable, digest, replacing, user_path
+from dreamtune.models.sources.locate import locate
+from dreamtune.models.table import check_references, family_named
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.wording import counted, listed
@@ -37,10 +39,11 @@ def check(
         options["data"] = data
     with reporting(Reporter() if options.get("json") else reporter) as reporter:
         settings = CheckSettings.from_mapping(options)
-        concepts, seed = _concepts_and_seed(settings, config, options)
+        concepts, seed, model = _concepts_seed_and_model(settings, config, options)
         _check_destinations(settings, concepts)
-        datasets = [read_framed(concept, seed, reporter) for concept in concepts]
-        views = [view for framed in datasets for view in framed.typical_views()]
+        framings = _framings(concepts, model, reporter, required=bool(settings.model))
+        datasets = [FramedDataset(read_dataset(each.concept, seed, reporter), each) for each in framings]
+        views = [view for framed in datasets for view in framed.views_at_each_resolution()]
         dumps = _dump(views, settings.dump, reporter) if settings.dump else [None] * len(views)
         for framed in datasets:
             _tell(framed, reporter)
@@ -61,15 +64,37 @@ def check_command(*data: str, **flags: Any) -> None:
     refuse_broken([Skipped(item["path"], item["reason"], item["broken"]) for item in report["skipped"]])
 
 
-def _concepts_and_seed(
+def _concepts_seed_and_model(
     settings: CheckSettings, config: str | Path | None, options: dict[str, Any]
-) -> tuple[list[Concept], int]:
+) -> tuple[list[Concept], int, str | None]:
     if not config:
         concept = settings.part(Concept)
         concept.check()
-        return [concept], 0
+        return [concept], 0, settings.model
     training = gather_settings(config, {name: value for name, value in options.items() if hasattr(Concept, name)})
-    return training.each_concept(), training.seed
+    return training.each_concept(), training.seed, settings.model or training.model
+
+
+def _framings(concepts: Sequence[Concept], model: str | None, reporter: Reporter, *, required: bool) -> list[Framing]:
+    """Returns how the model sizes each concept's images. One that is not `required` may be out of reach."""
+    if not model:
+        return [Framing.without_model(concept) for concept in concepts]
+    if family := family_named(model):  # without asking the Hub
+        base = next(base for base in family.bases if model in (base.short_name, base.location))
+        framings = [Framing.without_model(concept, base.resolution, family.size_multiple) for concept in concepts]
+    else:
+        try:
+            source = locate(model)
+        except DreamtuneError as error:
+            if required:
+                raise
+            reporter.say(f"The sizes below may not be those of the model. {error}")
+            return _framings(concepts, None, reporter, required=False)
+        family = source.family
+        framings = [source.framing(concept) for concept in concepts]
+    for concept in concepts:
+        check_references(family, "--references", given=bool(concept.references))
+    return framings
 
 
 def _check_destinations(settings: CheckSettings, concepts: Sequence[Concept]) -> None:
@@ -81,6 +106,8 @@ def _check_destinations(settings: CheckSettings, concepts: Sequence[Concept]) ->
     for folder in folders:
         for concept in concepts:
             refuse_inside(folder, "the images", user_path(concept.data), "the data")
+            for references in concept.references:
+                refuse_inside(folder, "the images", references, "the references")
         check_writable(folder)
 
 
@@ -88,19 +115,39 @@ def _described(view: View, dump: Path | None) -> dict[str, Any]:
     entry = view.example.entry
     width, height = view.size
     caption = entry.captions[0] if entry.captions else ""
-    return {"path": entry.name, "caption": caption, "width": width, "height": height, "dump": dump and str(dump)}
+    described: dict[str, Any] = {"path": entry.name, "caption": caption, "width": width, "height": height}
+    described["dump"] = dump and str(dump)
+    if entry.references:
+        described["references"] = [
+            {"path": reference.name, "dump": dump and str(_reference_dump(dump, number))}
+            for number, reference in enumerate(entry.references, 1)
+        ]
+    return described
+
+
+def _reference_dump(dump: Path, number: int) -> Path:
+    """Returns where an image's reference is written: beside it, under a name that sorts before it."""
+    return dump.with_stem(f"{dump.stem}-before-{number}")
 
 
 def _dump(views: Sequence[View], folder: Path, reporter: Reporter) -> Sequence[Path | None]:
     """Writes each view as a PNG, and returns the files. A name holds a digest, so it replaces only the same image."""
-    paths = [folder / f"{number:05d}-{digest(view.recipe())[:10]}.png" for number, view in enumerate(views, 1)]
+    paths = [folder / f"{number:05d}-{_digest(view)}.png" for number, view in enumerate(views, 1)]
 
     def write(index: int) -> Path:
-        with replacing(paths[index], durable=False) as draft:
-            views[index].render().save(draft, compress_level=1)
+        files = {paths[index]: views[index]}
+        for number, reference in enumerate(views[index].references, 1):
+            files[_reference_dump(paths[index], number)] = reference
+        for path, view in files.items():
+            with replacing(path, durable=False) as draft:
+                view.render().save(draft, compress_level=1)
         return paths[index]
 
     return list(reporter.track("Writing images", in_threads(write, range(len(views))), len(views)))
+
+
+def _digest(view: View) -> str:
+    return digest(view.recipe(), *view.example.reference_digests)[:10]
 
 
 def _tell(framed: FramedDataset, reporter: Reporter) -> None:

@@ -9,7 +9,7 @@ from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.wording import counted
 from dreamtune.run.folder import SAMPLES
-from dreamtune.run.selection import Selected, select
+from dreamtune.run.selection import Selected, find_lora, select
 from dreamtune.settings import SampleSettings
 
 
@@ -38,8 +38,9 @@ def _edit(selected: Selected, settings: SampleSettings, reporter: Reporter) -> E
     source = selected.source
     given = len(settings.reference)
     check_references(source.family, "--reference", given=given > 0)
-    if selected.run:
-        learnt = {len(concept.references) for concept in selected.run.settings().each_concept()}
+    run = find_lora(settings.lora).run if settings.lora else selected.run
+    if run:
+        learnt = {len(concept.references) for concept in run.settings().each_concept()}
         if any(learnt) and given not in learnt:
             reporter.say(
                 f"This run learnt an edit from {counted(max(learnt), 'reference')}, and is given {given or 'none'}. "

@@ -1,8 +1,9 @@
 """Encoded images and captions on disk: one memory-mapped file an entry, named by everything that shaped it."""
 
 import os
+import shutil
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
@@ -13,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
+from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, naming, remove_drafts, replacing
 from dreamtune.tensors.named import CHECKSUM, checksum, save_tensors
 
@@ -24,7 +26,7 @@ class Cache:
 
     def __init__(self, limit_bytes: float) -> None:
         self.root = cache_root() / f"encoded-v{FORMAT}"
-        self._limit_bytes = limit_bytes
+        self.limit_bytes = limit_bytes
         self._leases = self.root / "leases"
         self._leases.mkdir(parents=True, exist_ok=True)
         self._guard = FileLock(self.root / "guard.lock")
@@ -55,12 +57,27 @@ class Cache:
     def get(self, key: str) -> dict[str, Tensor]:
         return load_file(self._path(key))
 
+    def make_room(self, task: str, needed: int) -> None:
+        """Evicts entries until the drive has this many bytes free. Refuses the task if that is not enough."""
+        lacking = needed - shutil.disk_usage(self.root).free
+        if lacking <= 0:
+            return
+        self._evict(lambda _: lacking)
+        if (free := shutil.disk_usage(self.root).free) < needed:
+            raise DreamtuneError(
+                f"{task} needs {needed / 1e9:.1f} GB in {self.root}, and {free / 1e9:.1f} GB is free. "
+                "Make room, or set DREAMTUNE_CACHE to a folder on another drive."
+            )
+
     def trim(self) -> None:
-        """Evicts the entries that have gone unused longest."""
+        self._evict(lambda total: total - self.limit_bytes)
+
+    def _evict(self, excess_of: Callable[[int], float]) -> None:
+        """Evicts the entries that have gone unused longest. `excess_of` says how many bytes of the total must go."""
         with self._guard:
             leased = self._leased()
             entries = [(path.stat(), path) for path in self.root.glob("??/*.safetensors")]
-            excess = sum(status.st_size for status, _ in entries) - self._limit_bytes
+            excess = excess_of(sum(status.st_size for status, _ in entries))
             for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
                 if excess > 0 and path.stem not in leased:
                     with suppress(PermissionError):  # on Windows, while something still has it mapped

@@ -12,7 +12,7 @@ from dreamtune.data.images import Size
 from dreamtune.data.samples import Sample, unmasked_weight
 from dreamtune.data.seeds import Stream, generator
 from dreamtune.data.views import View
-from dreamtune.data.wording import varied
+from dreamtune.data.wording import variant, varied
 from dreamtune.settings import Concept
 
 Indices = NDArray[np.integer]
@@ -58,6 +58,7 @@ class _Round:
         self._views = views
         self._concept = concept
         self._token = token
+        self._seed = key[0]
         rng = generator(*key)
         self._order = permutation(rng, len(views))
         self._after_order = rng.bit_generator.state
@@ -66,7 +67,11 @@ class _Round:
     def sample(self, place: int) -> Sample:
         view, caption = next(self._choices(place, place + 1))
         concept = self._concept
-        caption = varied(caption, concept, self._caption_generator(place), self._token)
+        rng = self._caption_generator(place)
+        if concept.tag_variants:
+            caption = variant(caption, concept, rng.random(), self._seed, self._token)
+        else:
+            caption = varied(caption, concept, rng, self._token)
         return Sample(view, caption, concept.weight, unmasked=unmasked_weight(view, concept))
 
     def _choices(self, start: int, stop: int) -> Iterator[tuple[View, str]]:
@@ -80,8 +85,8 @@ class _Round:
 
     def _caption_generator(self, place: int) -> np.random.Generator:
         """Returns the generator that varies captions, as the samples before `place` leave it."""
-        if not self._concept.varies_tags:
-            return _skipping(self._bookmarks[0], place)  # each took one float, for caption dropout
+        if self._concept.tag_variants or not self._concept.varies_tags:
+            return _skipping(self._bookmarks[0], place)  # each took one float
         nearest = min(place // BOOKMARK_EVERY, len(self._bookmarks) - 1)
         rng = _resumed(self._bookmarks[nearest])
         start = nearest * BOOKMARK_EVERY

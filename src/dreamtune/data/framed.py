@@ -25,8 +25,9 @@ class FramedDataset:
 
     @property
     def epoch_length(self) -> int:
-        """How many images an epoch shows, counting repeats."""
-        return epoch_length(len(self.dataset.examples) - self.dataset.held_out, self.concept)
+        """How many images an epoch shows, counting repeats and resolutions."""
+        trained = len(self.dataset.examples) - self.dataset.held_out
+        return epoch_length(trained * len(self.framing.each_resolution), self.concept)
 
     def training_set(self, class_images: Sequence[Example], seed: int) -> TrainingSet:
         images, held_out = self.dataset.parted(seed)
@@ -34,6 +35,10 @@ class FramedDataset:
 
     def typical_views(self) -> list[View]:
         return [self.framing.typical_view(example) for example in self.dataset.examples]
+
+    def views_at_each_resolution(self) -> list[View]:
+        framings = self.framing.each_resolution
+        return [framing.typical_view(example) for example in self.dataset.examples for framing in framings]
 
     def summary(self, max_shapes: int = 6) -> dict[str, str]:
         """Returns labelled lines about the images, the captions and the class images, for a plan."""
@@ -46,11 +51,14 @@ class FramedDataset:
     def _describe_images(self, max_shapes: int) -> str:
         concept = self.concept
         examples = self.dataset.examples
-        buckets = Counter(self.framing.bucket(example.size) for example in examples).most_common()
+        buckets = Counter(self.framing.sizes(examples)).most_common()
         sizes = [f"{number:,} at {width}x{height}" for (width, height), number in buckets[:max_shapes]]
         if len(buckets) > max_shapes:
             sizes.append(f"and {len(buckets) - max_shapes} more shapes")
         phrases = [f"{len(examples):,} ({', '.join(sizes)})"]
+        if len(self.framing.each_resolution) > 1:
+            *smaller, largest = sorted(framing.size[0] for framing in self.framing.each_resolution)
+            phrases.append(f"each at {', '.join(map(str, smaller))} and {largest} px")
         if concept.references:
             phrases.append(f"each edited from {counted(len(concept.references), 'reference')}")
         if concept.repeats != 1:
@@ -76,6 +84,8 @@ class FramedDataset:
             phrases.append(f"{uncaptioned:,} without one")
         if captioned and concept.trigger:
             phrases.append(f'each with "{concept.trigger}"')
+        if concept.tag_variants:
+            phrases.append(f"tags varied in {counted(concept.tag_variants, 'way')}")
         return ", ".join(phrases)
 
 

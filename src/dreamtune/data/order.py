@@ -34,7 +34,7 @@ def epoch_length(images: int, concept: Concept) -> int:
 
 
 class SampleOrder:
-    """Gives each step its samples. An epoch shows every image as often as it is repeated.
+    """Gives each step its samples. An epoch shows every image at each resolution, as often as it is repeated.
 
     A pick is one showing of an image, together with the next class image of its concept if that has any.
     """
@@ -44,7 +44,7 @@ class SampleOrder:
         self._total_batch = total_batch
         self._sets = sets
         self._cycles = [self._cycles_of(training_set, number, token) for number, training_set in enumerate(sets)]
-        self._sizes = sorted({each.framing.bucket(image.size) for each in sets for image in each.images})
+        self._sizes = sorted({size for each in sets for size in each.framing.sizes(each.images)})
         # An epoch's picks are numbered set by set.
         self._starts = list(accumulate((cycles[0].length for cycles in self._cycles), initial=0))
         self.image_count = self._starts[-1]
@@ -98,12 +98,12 @@ class SampleOrder:
         """Returns the cycle of the set's images, and then that of its class images if it has any."""
         framing = training_set.framing
         concept = framing.concept
-        length = epoch_length(len(training_set.images), concept)
-        views = [framing.views(image) for image in training_set.images]
+        views = [each.views(image) for each in framing.each_resolution for image in training_set.images]
+        length = epoch_length(len(views), concept)
         cycles = [Cycle(views, concept, length, (self.seed, Stream.IMAGES, number), token)]
         if training_set.class_images:
             plain = Concept(weight=concept.prior_weight)  # no trigger, mask or varied caption
-            class_views = [framing.views(image) for image in training_set.class_images]
+            class_views = [each.views(image) for each in framing.each_resolution for image in training_set.class_images]
             cycles.append(Cycle(class_views, plain, length, (self.seed, Stream.CLASS_IMAGES, number)))
         return cycles
 

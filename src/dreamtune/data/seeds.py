@@ -16,6 +16,7 @@ class Stream(IntEnum):
     CAPTIONS = 6
     HOLD_OUT = 7
     VALIDATION = 8
+    TAG_VARIANTS = 9
 
 
 def generator(seed: int, *key: int) -> np.random.Generator:

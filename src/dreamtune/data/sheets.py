@@ -1,12 +1,13 @@
 """Rows of images under headings, in one image."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import TypeVar
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from dreamtune.data.images import Size
 from dreamtune.data.threads import in_threads
 from dreamtune.data.views import View
 from dreamtune.progress.wording import counted
@@ -45,17 +46,27 @@ def sheet(sections: Sequence[tuple[str, Sequence[Image.Image]]], cell: int, colu
 
 
 def contact_sheet(views: Sequence[View], limit: int = MAX_CONTACT_IMAGES) -> Image.Image:
-    """Returns a sheet of up to `limit` of the views, with a section for each bucket."""
+    """Returns a sheet of up to `limit` of the views, with a section for each bucket. References precede each."""
     shown = spaced(views, limit)
-    thumbnails = list(in_threads(_thumbnail, shown))
-    sections = []
-    for (width, height), total in Counter(view.size for view in views).most_common():
-        images = [image for image, view in zip(thumbnails, shown, strict=True) if view.size == (width, height)]
-        if images:
-            sections.append((f"{width}x{height}: {counted(total, 'image')}", images))
+    thumbnails: dict[tuple[Size, int], list[Image.Image]] = defaultdict(list)
+    for view, images in zip(shown, in_threads(_thumbnails, shown), strict=True):
+        thumbnails[_section(view)] += images
+    totals = Counter(map(_section, views)).most_common()
+    sections = [(_heading(*section, total), thumbnails[section]) for section, total in totals if section in thumbnails]
     longest = max(len(images) for _, images in sections)
-    return sheet(sections, CONTACT_CELL, columns=min(8, max(2, longest)))
+    group = math.lcm(*(1 + references for _, references in thumbnails))  # no row may part an image from its references
+    columns = max(group, min(8, max(2, longest)) // group * group)
+    return sheet(sections, CONTACT_CELL, columns)
 
 
-def _thumbnail(view: View) -> Image.Image:
-    return ImageOps.contain(view.render(), (CONTACT_CELL, CONTACT_CELL))
+def _section(view: View) -> tuple[Size, int]:
+    return view.size, len(view.example.references)
+
+
+def _heading(size: Size, references: int, total: int) -> str:
+    heading = f"{size[0]}x{size[1]}: {counted(total, 'image')}"
+    return f"{heading}, before and after" if references else heading
+
+
+def _thumbnails(view: View) -> list[Image.Image]:
+    return [ImageOps.contain(each.render(), (CONTACT_CELL, CONTACT_CELL)) for each in (*view.references, view)]

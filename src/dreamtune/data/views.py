@@ -1,6 +1,7 @@
 """How an image is sized, mirrored and cropped before it is encoded."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -106,10 +107,23 @@ class Framing:
     size_multiple: int  # the model takes only sides that are multiples of this
 
     @classmethod
-    def without_model(cls, concept: Concept, resolution: int = USUAL_RESOLUTION) -> Self:
+    def without_model(
+        cls, concept: Concept, resolution: int = USUAL_RESOLUTION, size_multiple: int = USUAL_SIZE_MULTIPLE
+    ) -> Self:
         """Returns the framing of a usual model. `resolution` counts if the concept sets none."""
-        size = on_grid(concept.resolution or resolution, concept.height, USUAL_SIZE_MULTIPLE)
-        return cls(size, concept, latent_scale=USUAL_LATENT_SCALE, size_multiple=USUAL_SIZE_MULTIPLE)
+        size = on_grid(concept.resolution or resolution, concept.height, size_multiple)
+        return cls(size, concept, latent_scale=USUAL_LATENT_SCALE, size_multiple=size_multiple)
+
+    @cached_property
+    def each_resolution(self) -> list[Self]:
+        """This framing, and then one for each extra resolution that gives another size. An oblong keeps its shape."""
+        width, height = self.size
+        sizes = [self.size]
+        for extra in sorted(self.concept.extra_resolution):
+            extra_height = max(self.size_multiple, round(extra * height / width))
+            if _round_down(extra, self.size_multiple) != width:
+                sizes.append(on_grid(extra, extra_height, self.size_multiple))
+        return [replace(self, size=size) for size in dict.fromkeys(sizes)]
 
     @cached_property
     def step(self) -> int:
@@ -142,6 +156,10 @@ class Framing:
             width, height = (max(self.step, _round_down(side, self.step)) for side in image)
             return width, height
         return min(self.buckets, key=lambda shape: abs(math.log(shape[0] * image[1] / (shape[1] * image[0]))))
+
+    def sizes(self, examples: Sequence[Example]) -> list[Size]:
+        """Returns the bucket of each example at each resolution."""
+        return [framing.bucket(example.size) for framing in self.each_resolution for example in examples]
 
     def views(self, example: Example) -> list[View]:
         """Returns every way in which training may see this image, all equally likely."""

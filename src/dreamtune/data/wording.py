@@ -1,9 +1,11 @@
 """What is done to a caption before the model reads it."""
 
 import re
+import zlib
 
 import numpy as np
 
+from dreamtune.data.seeds import Stream, generator
 from dreamtune.settings import Concept
 
 
@@ -25,14 +27,27 @@ def completed(caption: str, concept: Concept) -> str:
 
 
 def varied(caption: str, concept: Concept, rng: np.random.Generator, token: str | None = None) -> str:
-    """Returns the caption after caption dropout, tag dropout and shuffling.
-
-    A tag with the trigger or the token is never dropped, and stays first if it is first.
-    """
+    """Returns the caption after caption dropout, tag dropout and shuffling."""
     if rng.random() < concept.caption_dropout:
         return ""
-    if not concept.varies_tags:
-        return caption
+    return _with_varied_tags(caption, concept, rng, token) if concept.varies_tags else caption
+
+
+def variant(caption: str, concept: Concept, uniform: float, seed: int, token: str | None = None) -> str:
+    """Returns what `varied` does, but only ever one of the concept's number of variants, which can then be cached.
+
+    `uniform`, from 0 to 1, chooses among them and caption dropout. The variants follow from the seed and the caption.
+    """
+    dropout = concept.caption_dropout
+    if uniform < dropout:
+        return ""
+    number = int((uniform - dropout) / (1 - dropout) * (concept.tag_variants or 1))
+    rng = generator(seed, Stream.TAG_VARIANTS, zlib.crc32(caption.encode(errors="replace")), number)
+    return _with_varied_tags(caption, concept, rng, token)
+
+
+def _with_varied_tags(caption: str, concept: Concept, rng: np.random.Generator, token: str | None) -> str:
+    """A tag with the trigger or the token is never dropped, and stays first if it is first."""
     tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
     if not tags:
         return caption

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dreamtune.data.views import View
+from dreamtune.evaluation.prompts import ScoredPrompt
 from dreamtune.evaluation.table import step_name
 from dreamtune.files import digest, file_digest, replacing, scratch
 from dreamtune.formats.names import STATE_FILE
@@ -28,10 +29,15 @@ class ImageCache:
     settings: EvaluateSettings
     reporter: Reporter
 
-    def generated(self, step: int, prompts: Sequence[str]) -> list[list[Path]]:
+    def generated(self, step: int, prompts: Sequence[ScoredPrompt]) -> list[list[Path]]:
         """The image files of each prompt, by the checkpoint of this step. Step 0 is the base model."""
         paths = self._paths(step, prompts)
-        missing = {prompt: files for prompt, files in paths.items() if not all(file.exists() for file in files)}
+        one_for_each_file = {files[0]: prompt for prompt, files in paths.items()}  # concepts may share a prompt
+        missing = {
+            prompt: paths[prompt]
+            for prompt in one_for_each_file.values()
+            if not all(file.exists() for file in paths[prompt])
+        }
         if missing:
             self._generate(step, missing)
         return [paths[prompt] for prompt in prompts]
@@ -55,7 +61,7 @@ class ImageCache:
     def _folder(self) -> Path:
         return self.run.path / EVALUATION
 
-    def _paths(self, step: int, prompts: Sequence[str]) -> dict[str, list[Path]]:
+    def _paths(self, step: int, prompts: Sequence[ScoredPrompt]) -> dict[ScoredPrompt, list[Path]]:
         """Where each prompt's images belong, one for each seed."""
         settings = self.settings
         folder = self._folder / f"step-{step:06d}"
@@ -66,22 +72,24 @@ class ImageCache:
         seeds = range(settings.seed, settings.seed + settings.count)
         paths = {}
         for prompt in prompts:
-            stem = digest(weights, sampling, prompt)[:12]
+            references = [reference.recipe() for reference in prompt.views[0].references]
+            stem = digest(weights, sampling, prompt.prompt, *references)[:12]
             paths[prompt] = [folder / f"{stem}-{seed}.png" for seed in seeds]
         return paths
 
-    def _generate(self, step: int, paths: dict[str, list[Path]]) -> None:
+    def _generate(self, step: int, paths: dict[ScoredPrompt, list[Path]]) -> None:
         """Writes the images of each prompt to its paths."""
         settings = SampleSettings(
             source=str(self.run.path),
-            prompt=tuple(paths),
+            prompt=tuple(scored.prompt for scored in paths),
             **vars(self.settings.part(SamplingOptions)),
             **vars(self.settings.part(MemorySettings)),
         )
         reporter = _ProgressOnly(self.reporter, step_name(step, "the base model"))
         targets = [path for files in paths.values() for path in files]
+        edits = [scored.edit for scored in paths]
         with scratch(self._folder) as draft_folder:
-            drafts = list(write_samples(self._selected(step), settings, [None] * len(paths), draft_folder, reporter))
+            drafts = list(write_samples(self._selected(step), settings, edits, draft_folder, reporter))
             targets[0].parent.mkdir(parents=True, exist_ok=True)
             for draft, target in zip(drafts, targets, strict=True):
                 draft.replace(target)

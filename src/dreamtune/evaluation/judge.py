@@ -25,10 +25,19 @@ Scorer = Callable[[ScoredPrompt, Sequence[Path]], dict[str, float]]  # some scor
 class Judge:
     """Scores images with whichever models can be loaded. `missing` says why each other score is absent."""
 
-    def __init__(self, settings: EvaluateSettings, device: torch.device, reconstructions: Reconstructions) -> None:
+    def __init__(
+        self,
+        settings: EvaluateSettings,
+        device: torch.device,
+        reconstructions: Reconstructions,
+        *,
+        only_edits: bool = False,
+    ) -> None:
         self.missing: dict[str, str] = {}
         if settings.count < 2:
             self.missing["diversity"] = "It takes a --count of 2 or more."
+        if only_edits:
+            self.missing |= dict.fromkeys(["clip_t", "diversity", "nearness"], "An edit is only compared with its target.")
         self._scorers: list[Scorer] = []
         load_dino = partial(_DinoScorer, device=device, reconstructions=reconstructions)
         load_clip = partial(_ClipScorer, device=device)
@@ -69,8 +78,10 @@ class _DinoScorer:
         scores = {
             "likeness": to_reconstructions.mean().item(),
             "dino": to_originals.mean().item(),
-            "nearness": to_reconstructions.amax(dim=1).mean().item(),
         }
+        if prompt.edit:  # to come close to the target with every seed is no sign of overtraining there
+            return scores
+        scores["nearness"] = to_reconstructions.amax(dim=1).mean().item()
         if len(generated) > 1:
             to_each_other = generated @ generated.T
             off_diagonal = ~torch.eye(len(generated), dtype=torch.bool)
@@ -86,8 +97,11 @@ class _ClipScorer:
     def __call__(self, prompt: ScoredPrompt, files: Sequence[Path]) -> dict[str, float]:
         generated = self._clip.embed_images(_opened(files))
         to_originals = generated @ self._embed_originals(prompt.views).T
-        to_text = generated @ self._clip.embed_texts([prompt.clip_text]).T
-        return {"clip_i": to_originals.mean().item(), "clip_t": to_text.mean().item()}
+        scores = {"clip_i": to_originals.mean().item()}
+        if not prompt.edit:  # an instruction does not describe its result
+            to_text = generated @ self._clip.embed_texts([prompt.clip_text]).T
+            scores["clip_t"] = to_text.mean().item()
+        return scores
 
 
 def _view_embedder(encoder: Dino) -> Callable[[tuple[View, ...]], Tensor]:

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from dreamtune.data.edits import Edit
 from dreamtune.data.sheets import spaced
 from dreamtune.data.views import View
 from dreamtune.data.wording import word_pattern
 
 # The first asks for just what was trained. The others show whether the subject can still be put somewhere new.
 SCENES = ("", "in deep snow", "on a busy street at night", "in a meadow of flowers")
+MOST_PAIRS = 4  # of each concept that teaches an edit, for each prompt
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,16 @@ class ScoredPrompt:
 
     prompt: str
     clip_text: str  # the prompt without the run's made-up words, which CLIP has never met
-    views: tuple[View, ...]
+    views: tuple[View, ...]  # of an edit, only its target
+
+    @property
+    def edit(self) -> Edit | None:
+        target = self.views[0]
+        return Edit.towards(target) if target.example.references else None
+
+    @property
+    def reference_names(self) -> list[str]:
+        return [Path(reference.name).name for reference in self.views[0].example.entry.references]
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,10 @@ class TrainedConcept:
 
     def named_in(self, text: str) -> bool:
         return any(word_pattern(name).search(text) for name in (*self.words, self.prompt) if name)
+
+    @property
+    def edits(self) -> bool:
+        return bool(self.views[0].example.references)
 
     def captions(self) -> list[str]:
         return [caption for view in self.views for caption in view.example.entry.captions]
@@ -49,14 +65,28 @@ def scored_prompts(
         return ScoredPrompt(prompt, _without(prompt, made_up_words), views)
 
     found = []
-    if prompts:
-        for prompt in prompts:
-            named = [concept for concept in concepts if concept.named_in(prompt)]
-            found.append(scored(prompt, named or concepts))
-    else:
+    for prompt in prompts:
+        named = [concept for concept in concepts if concept.named_in(prompt)] or concepts
+        if plain := [concept for concept in named if not concept.edits]:
+            found.append(scored(prompt, plain))
+        found += [pair for concept in named if concept.edits for pair in _pairs(concept, prompt)]
+    if not prompts:
         for concept in concepts:
-            found += [scored(prompt, [concept]) for prompt in default_prompts(concept.captions())]
+            if concept.edits:
+                found += _pairs(concept, None)
+            else:
+                found += [scored(prompt, [concept]) for prompt in default_prompts(concept.captions())]
     return list(dict.fromkeys(found))
+
+
+def _pairs(concept: TrainedConcept, prompt: str | None) -> list[ScoredPrompt]:
+    """Some of an edit's pairs, each with its caption or this prompt. If some have it as caption, only those."""
+    targets = [view for view in concept.views if prompt in view.example.entry.captions] or concept.views
+    pairs = []
+    for target in spaced(targets, MOST_PAIRS):
+        text = target.example.entry.captions[0] if prompt is None else prompt
+        pairs.append(ScoredPrompt(text, text, (target,)))
+    return pairs
 
 
 def default_prompts(captions: Sequence[str]) -> list[str]:

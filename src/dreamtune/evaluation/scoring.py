@@ -9,7 +9,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.evaluation.image_cache import ImageCache
 from dreamtune.evaluation.judge import Judge
 from dreamtune.evaluation.prompts import ScoredPrompt
-from dreamtune.evaluation.references import prompts_to_score
+from dreamtune.evaluation.training_images import prompts_to_score
 from dreamtune.evaluation.rule import VALIDATION_LOSS, recommend
 from dreamtune.evaluation.table import absences, table
 from dreamtune.models.sources.prediction import with_prediction
@@ -37,7 +37,7 @@ def score_run(run: RunFolder, settings: EvaluateSettings, reporter: Reporter) ->
     base.check_sampling(settings)
     if settings.keep:
         check_replaceable(run)
-    prompts = prompts_to_score(run, settings, reporter)
+    prompts = prompts_to_score(run, base, settings, reporter)
     images = ImageCache(run, base, settings, reporter)
     for note in base.notes:
         reporter.say(note)
@@ -47,7 +47,7 @@ def score_run(run: RunFolder, settings: EvaluateSettings, reporter: Reporter) ->
         memory_advice("Try --device cpu, which will use the images that are generated already."),
         capped(runtime, budget_bytes(runtime, settings.memory_gb)),
     ):
-        judge = Judge(settings, runtime.device, images.reconstructions)
+        judge = Judge(settings, runtime.device, images.reconstructions, only_edits=all(each.edit for each in prompts))
         base_scores, *checkpoints = reporter.track("Scoring", _score_each(run, judge, generated), len(generated))
     best, rule = recommend(base_scores, checkpoints)
     status = read_status(run)
@@ -61,6 +61,8 @@ def score_run(run: RunFolder, settings: EvaluateSettings, reporter: Reporter) ->
         "base": base_scores,
         "checkpoints": [each | {"weights": checkpoint_weights(run, each["step"]).digest} for each in checkpoints],
     }
+    if any(scored.edit for scored in prompts):
+        scores["references"] = [scored.reference_names for scored in prompts]
     ledger = Ledger(run, reporter)
     write_scores(ledger, scores)
     _tell(scores, reporter)
@@ -85,7 +87,7 @@ def _generate(
     failed = 0
     for step in (0, *steps):
         try:
-            files = images.generated(step, [scored.prompt for scored in prompts])
+            files = images.generated(step, prompts)
         except DreamtuneError as error:
             failed += 1
             if not step or failed == len(steps):

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from dreamtune.data.views import on_grid
+from dreamtune.data.views import Framing, on_grid
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
 from dreamtune.models.family import Family, Sampling
 from dreamtune.models.sources.parts import Part, download_notices
 from dreamtune.progress.reporter import Reporter
-from dreamtune.settings import ModelChoice, Resolved
+from dreamtune.settings import Concept, ModelChoice, Resolved
 from dreamtune.settings.shared import SamplingOptions
 
 if TYPE_CHECKING:
@@ -79,6 +79,11 @@ class Source:
         """Refuses options of generating that have no meaning for it."""
         if options.embedded_guidance and not self.sampling.embedded_guidance:
             raise DreamtuneError(f"--embedded-guidance has no effect on {self.describe()}. Use --guidance.")
+
+    def framing(self, concept: Concept) -> Framing:
+        """Returns how the concept's images are sized for this model."""
+        size = self.size(concept.resolution, concept.height)
+        return Framing(size, concept, latent_scale=self.latent_scale, size_multiple=self.size_multiple)
 
     @property
     def title(self) -> str:

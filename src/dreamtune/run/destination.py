@@ -47,7 +47,9 @@ def check_inputs_are_safe(settings: Settings, layout: Layout | None) -> None:
     for (_, path), (_, folder) in product(data, classes):
         if _inside(path, folder):
             raise DreamtuneError(f"The data is inside {folder}. Give the class images a folder of their own.")
-    for name, path in inputs + classes + [("the starting LoRA", path) for path in settings.start_from]:
+    files = [("the starting LoRA", path) for path in settings.start_from]
+    files += [("a preview's reference", path) for preview in settings.each_preview() for path in preview.reference]
+    for name, path in inputs + classes + files:
         if _is_at_risk(path, run, layout, settings.name or ""):
             raise DreamtuneError(f"{path} is {name}, but this run would replace it. Give another output.")
 

@@ -14,7 +14,7 @@ FORMAT = 1
 IMAGES_FILE = "dreamtune-images.json"
 MOST_NAMED = 5
 
-Listing = dict[str, str]  # by an image's name: digests of its content, and of its captions and mask
+Listing = dict[str, str]  # by an image's name: digests of its content, and of its captions, mask and any references
 
 
 def data_digest(datasets: Sequence[Dataset]) -> str:
@@ -34,10 +34,16 @@ def recorded_images(run: RunFolder) -> Listing | None:
     return read_versioned(run.path / IMAGES_FILE, FORMAT).get("images")
 
 
-def unknown_images(before: Listing, datasets: Sequence[Dataset]) -> list[str]:
+def _unknown_images(before: Listing, datasets: Sequence[Dataset]) -> list[str]:
     """The names of the datasets' images whose content is not in `before`, under any name."""
     known = set(map(_content, before.values()))
     return [name for name, digests in _listing(datasets).items() if _content(digests) not in known]
+
+
+def unknown_pairs(before: Listing, datasets: Sequence[Dataset]) -> list[str]:
+    """The names of the datasets' images that `before` does not have with the same references."""
+    known = set(map(_pair, before.values()))
+    return [name for name, digests in _listing(datasets).items() if _pair(digests) not in known]
 
 
 def describe_changes(run: RunFolder, datasets: Sequence[Dataset]) -> str:
@@ -46,7 +52,7 @@ def describe_changes(run: RunFolder, datasets: Sequence[Dataset]) -> str:
     if before is None:
         return ""
     now = _listing(datasets)
-    unknown = set(unknown_images(before, datasets))
+    unknown = set(_unknown_images(before, datasets))
     contents_now = set(map(_content, now.values()))
     digests_before = set(before.values())
     lines = []
@@ -56,7 +62,7 @@ def describe_changes(run: RunFolder, datasets: Sequence[Dataset]) -> str:
         elif name in unknown:
             lines.append(f"{name}: is new")
         elif digests not in digests_before:
-            lines.append(f"{name}: has another caption, prompt or mask")
+            lines.append(f"{name}: has {_what_differs(digests, before)}")
     for name, digests in before.items():
         if _content(digests) not in contents_now and name not in unknown:
             lines.append(f"{name}: is gone")
@@ -73,7 +79,22 @@ def _listing(datasets: Sequence[Dataset]) -> Listing:
             while name in listing:  # several concepts may share an image
                 name += "'"
             listing[name] = f"{example.digest[:16]} {digest(example.entry.captions, example.mask_digest)[:8]}"
+            if example.references:
+                listing[name] += f" {digest(example.reference_digests)[:8]}"
     return listing
+
+
+def _what_differs(digests: str, before: Listing) -> str:
+    """Words for how an image that the run knows has changed."""
+    if any(earlier.split()[:2] == digests.split()[:2] for earlier in before.values()):
+        return "other references"
+    return "another caption, prompt or mask"
+
+
+def _pair(digests: str) -> tuple[str, ...]:
+    """The digests of the image and of any references, from an entry of a `Listing`."""
+    content, _, *references = digests.split()
+    return content, *references
 
 
 def _content(digests: str) -> str:

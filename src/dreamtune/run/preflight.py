@@ -9,7 +9,6 @@ from dreamtune.data.dataset import Dataset, read_dataset, refuse_broken
 from dreamtune.data.edits import read_references
 from dreamtune.data.framed import FramedDataset
 from dreamtune.data.order import epoch_length
-from dreamtune.data.views import Framing
 from dreamtune.data.wording import completed, word_pattern
 from dreamtune.engines.limits import refuse_lacking
 from dreamtune.errors import DreamtuneError
@@ -138,10 +137,13 @@ def _settle(
     """Returns the plan in which every option that was left open has its value."""
     hold_outs = []
     images_an_epoch = 0
+    showings = 0
     for concept, dataset in zip(given.each_concept(), datasets, strict=True):
         hold_out = held_out(concept, len(dataset.examples))
         hold_outs.append(hold_out)
         images_an_epoch += epoch_length(len(dataset.examples) - hold_out, concept)
+        resolutions = len(source.framing(concept).each_resolution)
+        showings += epoch_length(resolutions * (len(dataset.examples) - hold_out), concept)
     if given.concepts:
         tables = [table | {"hold_out": count} for table, count in zip(given.concepts, hold_outs, strict=True)]
         filled_in = replace(given, concepts=tuple(tables))
@@ -154,18 +156,15 @@ def _settle(
         images=images_an_epoch,
         captioned=any(dataset.captioned for dataset in datasets),
         prompts=[_own_prompt(dataset, given.seed) for dataset in datasets],
+        showings=showings,
+        caches_text=not source.family.trains_text,
     )
     framed_datasets = [
-        FramedDataset(replace(dataset, concept=concept), _framing(source, concept))
+        FramedDataset(replace(dataset, concept=concept), source.framing(concept))
         for concept, dataset in zip(settings.each_concept(), datasets, strict=True)
     ]
     auto_precision = given.precision == "auto"
     return Plan(settings, source, framed_datasets, runtime, layout or Layout(settings.output), auto_precision)
-
-
-def _framing(source: Source, concept: Concept) -> Framing:
-    size = source.size(concept.resolution, concept.height)
-    return Framing(size, concept, latent_scale=source.latent_scale, size_multiple=source.size_multiple)
 
 
 def _own_prompt(dataset: Dataset, seed: int) -> str:

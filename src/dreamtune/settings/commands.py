@@ -13,6 +13,7 @@ from dreamtune.settings.shared import MemorySettings, ModelChoice, SamplingOptio
 
 @dataclass(frozen=True, kw_only=True)
 class CheckSettings(Concept):
+    model: str | None = option(None, MODEL, "Size the images as for this model. No weights are downloaded.")
     json: bool = option(False, OUTPUT, "Print only JSON: every image, and every file that is skipped.")
     dump: Path | None = option(None, OUTPUT, "Write each image into this folder, as training will see it.")
     sheet: Path | None = option(None, OUTPUT, "A PNG file for the contact sheet. Default: in the cache.")

@@ -37,6 +37,13 @@ class Concept(Options):
     keep_tags: int = option(
         0, CAPTIONS, "Leading tags that stay in place, after the trigger.", least=0, needs="shuffle_tags|tag_dropout"
     )
+    tag_variants: int | None = option(
+        None,
+        CAPTIONS,
+        "Encode so many variants of each caption ahead. Default: 4; Stable Diffusion makes a new one each time.",
+        least=1,
+        needs="shuffle_tags|tag_dropout",
+    )
 
     mask: Literal["none", "alpha", "files"] = option("none", LOSS, "Learn only what is opaque, or white in a mask.")
     mask_dir: Path | None = option(
@@ -57,6 +64,7 @@ class Concept(Options):
 
     resolution: int | None = option(None, FRAMING, "Side of a square. Default: the model's own.", least=64, below=8193)
     height: int | None = option(None, FRAMING, "Makes it an oblong, with --resolution as width.", least=64, below=8193)
+    extra_resolution: tuple[int, ...] = option((), FRAMING, "Train every image at this resolution too. Repeatable.")
     crop: Crop = option("bucket", FRAMING, "Buckets keep each image's shape; center and random cut a square.")
     flip: bool = option(False, FRAMING, "Mirror images half of the time.")
     bucket_step: int | None = option(None, FRAMING, "Sides are multiples of this. Default: 64.", least=8)
@@ -95,6 +103,9 @@ class Concept(Options):
             raise DreamtuneError("--class-prompt is empty.")
         if self.trigger is not None and not self.trigger.strip():
             raise DreamtuneError("--trigger is empty.")
+        resolution_rules = next(rules for declared, rules in self.declarations() if declared.name == "resolution")
+        for resolution in self.extra_resolution:
+            resolution_rules.check_range("extra_resolution", resolution)
         if self.references and self.class_prompt:
             raise DreamtuneError("Class images have no references, so they cannot keep an edit. Drop --class-prompt.")
         try:

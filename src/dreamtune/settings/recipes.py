@@ -20,6 +20,7 @@ TOKEN_LR = 5e-4
 LOKR_LR = 1e-3
 LION_SHARE = 0.2  # of the learning rate that AdamW would get
 CLASS_IMAGES = 200
+TAG_VARIANTS = 4
 FEWEST_TO_SPARE = 50  # images, before any is held out unasked
 MOST_HELD_OUT = 32
 FEWEST_TO_CHOOSE_FROM = 5  # checkpoints, for --keep best
@@ -123,16 +124,19 @@ def resolve(
     images: int,
     captioned: bool,
     prompts: Sequence[str] = (),
+    showings: int | None = None,
+    caches_text: bool = False,
 ) -> Resolved:
     """Returns the settings with all that the user left open filled in.
 
     `resolution` is final, as the model decides which sizes it can take. `prompts` are what the sets of images are
-    trained on, for previews. Default: each concept's prompt.
+    trained on, for previews. Default: each concept's prompt. `showings` is the length of an epoch, if that shows the
+    `images` at several resolutions. `caches_text` says that the text encoders cannot run in the step.
     """
     plain = preset_name(settings) == presets.PLAIN
     recipe = _plain_recipe(settings, recipes) if plain else _preset_recipe(settings, recipes, images)
     accumulate = _accumulation(settings, recipe.total_batch)
-    epoch_steps = math.ceil(images / (settings.batch_size * settings.processes * accumulate))
+    epoch_steps = math.ceil((showings or images) / (settings.batch_size * settings.processes * accumulate))
     steps = _steps(settings, recipe, epoch_steps, by_epochs=plain and captioned)
     trains_text = recipe.train_text_encoder if settings.train_text_encoder is None else settings.train_text_encoder
     defaults = {
@@ -152,7 +156,7 @@ def resolve(
         defaults["alpha"] = recipe.alpha_share * (settings.rank or recipe.rank)
     if recipes.timesteps:
         defaults |= _timestep_options(settings, recipes.timesteps)
-    tables = _concept_tables(settings)
+    tables = _concept_tables(settings, caches_text=caches_text)
     if not settings.concepts:  # the one concept's options are the run's own
         defaults |= tables[0]
     final = {
@@ -187,12 +191,14 @@ def _timestep_options(settings: Settings, usual: Timesteps) -> dict[str, Any]:
     return options
 
 
-def _concept_tables(settings: Settings) -> list[dict[str, Any]]:
-    """Returns each concept's own options, with the number of class images filled in."""
+def _concept_tables(settings: Settings, *, caches_text: bool) -> list[dict[str, Any]]:
+    """Returns each concept's own options, with the numbers of class images and of variants filled in."""
     tables = [dict(table) for table in settings.concepts or [{}]]
     for table, concept in zip(tables, settings.each_concept(), strict=True):
         if concept.class_prompt and not concept.class_images:
             table["class_images"] = CLASS_IMAGES
+        if caches_text and concept.varies_tags and not concept.tag_variants:
+            table["tag_variants"] = TAG_VARIANTS
     return tables
 
 

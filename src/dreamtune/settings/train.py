@@ -157,7 +157,7 @@ class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
     @property
     def encodes_text_live(self) -> bool:
         """Whether captions are encoded in the step. Text that learns, or is new each time, cannot be cached."""
-        return self.learns_text or any(concept.varies_tags for concept in self.each_concept())
+        return self.learns_text or any(each.varies_tags and not each.tag_variants for each in self.each_concept())
 
 
 @dataclass(frozen=True, kw_only=True)

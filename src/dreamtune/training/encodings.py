@@ -1,5 +1,6 @@
 """What a sample is made of: its image, caption, mask and references, each encoded once and kept in the cache."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import groupby
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 TOKENIZED_IN_MEMORY = 2**14  # captions
 CAPTIONS_AT_ONCE = 32
+WORTH_TELLING = 1e9  # bytes in the cache
 
 
 class Text(NamedTuple):
@@ -33,6 +35,10 @@ class Text(NamedTuple):
 
     caption: str
     references: tuple[View, ...] = ()
+
+
+def _area(view: View) -> int:
+    return math.prod(view.size)
 
 
 class Encodings:
@@ -61,11 +67,14 @@ class Encodings:
 
         self._report_cut_captions(views, reporter)
         if not self._encodes_text_live:
-            self._encode_missing("Encoding captions", texts, self._caption_key, self._encode_texts, reporter)
+            by_key = {self._caption_key(text): text for text in texts}
+            self._encode_missing("Encoding captions", by_key, self._length, self._encode_texts, reporter)
             self._model.release(*self._model.source.text_encoders)
         references = [reference for view in views for reference in view.references]
-        self._encode_missing("Encoding images", [*views, *references], self._view_key, self._encode_views, reporter)
-        self._encode_missing("Reading masks", masked_views, self._mask_key, self._encode_masks, reporter)
+        images = {self._view_key(view): view for view in (*views, *references)}
+        self._encode_missing("Encoding images", images, _area, self._encode_views, reporter)
+        masks = {self._mask_key(view): view for view in masked_views}
+        self._encode_missing("Reading masks", masks, _area, self._encode_masks, reporter)
         self._model.release("vae")
 
     def posterior(self, view: View) -> Tensors:
@@ -123,13 +132,15 @@ class Encodings:
     def _encode_missing(
         self,
         task: str,
-        items: Iterable[T],
-        key: Callable[[T], str],
+        by_key: dict[str, T],
+        extent: Callable[[T], int],
         encode: Callable[[list[T]], Iterator[Tensors]],
         reporter: Reporter,
     ) -> None:
-        """Puts in the cache the items that it lacks. The processes share the work, and each keeps every result."""
-        by_key = {key(item): item for item in items}
+        """Puts in the cache the items that it lacks. The processes share the work, and each keeps every result.
+
+        An entry's bytes are in proportion to the item's `extent`, so the first one shows how much room all will take.
+        """
         missing = self._cache.claim(by_key)
 
         def serialized(names: list[str]) -> Iterator[bytes]:
@@ -140,8 +151,20 @@ class Encodings:
                 yield save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
 
         encoded = self._model.runtime.world.share_out([name for name in by_key if name in missing], serialized)
-        for name, content in reporter.track(task, encoded, len(missing)):
+        for index, (name, content) in enumerate(reporter.track(task, encoded, len(missing))):
+            if index == 0:
+                unit_bytes = len(content) / extent(by_key[name])
+                self._cache.make_room(task, round(unit_bytes * sum(extent(by_key[key]) for key in missing)))
+                self._report_size(task, unit_bytes * sum(map(extent, by_key.values())), reporter)
             self._cache.put(name, load(content))
+
+    def _report_size(self, task: str, size: float, reporter: Reporter) -> None:
+        if size < WORTH_TELLING:
+            return
+        words = f"{task} takes about {size / 1e9:.0f} GB in the cache."
+        if size > self._cache.limit_bytes:
+            words += " What is over --cache-gb is removed after the run, and encoded again for the next."
+        reporter.say(words)
 
     def _encode_texts(self, texts: list[Text]) -> Iterator[Tensors]:
         for has_references, alike in groupby(texts, lambda text: bool(text.references)):

@@ -3,37 +3,51 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dreamtune.data.dataset import read_dataset
-from dreamtune.data.framed import FramedDataset, read_framed
+from dreamtune.data.dataset import read_dataset, refuse_broken
+from dreamtune.data.framed import FramedDataset
+from dreamtune.data.views import View
 from dreamtune.errors import DreamtuneError
 from dreamtune.evaluation.prompts import ScoredPrompt, TrainedConcept, scored_prompts
+from dreamtune.models.source import Source
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.wording import listed
 from dreamtune.run.folder import RunFolder
-from dreamtune.run.image_list import MOST_NAMED, data_digest, recorded_images, unknown_images
+from dreamtune.run.image_list import MOST_NAMED, data_digest, recorded_images, unknown_pairs
 from dreamtune.settings import Concept
 from dreamtune.settings.evaluate import EvaluateSettings
 
-MAX_REFERENCES = 100  # training images of each concept
+MOST_COMPARED = 100  # training images of each concept
 
 
-def prompts_to_score(run: RunFolder, settings: EvaluateSettings, reporter: Reporter) -> list[ScoredPrompt]:
+def prompts_to_score(run: RunFolder, base: Source, settings: EvaluateSettings, reporter: Reporter) -> list[ScoredPrompt]:
     """Returns the prompts, each with the training images of the concept that it asks for."""
     trained = run.settings()
-    references = [_references(concept, trained.seed, reporter) for concept in trained.each_concept()]
+    datasets = [_read(concept, base, trained.seed, reporter) for concept in trained.each_concept()]
     if not settings.current_images:
-        _refuse_other_images(run, references, reporter)
+        _refuse_other_images(run, datasets, reporter)
     concepts = []
-    for framed in references:
+    for framed in datasets:
         words = [word.strip() for word in (trained.token, framed.concept.trigger) if word]
-        concepts.append(TrainedConcept(tuple(framed.typical_views()), words, framed.concept.prompt))
+        concepts.append(TrainedConcept(_views(framed, trained.seed), words, framed.concept.prompt))
     return scored_prompts(concepts, settings.prompt, settings.identifier)
 
 
-def _references(concept: Concept, seed: int, reporter: Reporter) -> FramedDataset:
-    some = replace(concept, max_images=min(concept.max_images or MAX_REFERENCES, MAX_REFERENCES))
+def _views(framed: FramedDataset, seed: int) -> tuple[View, ...]:
+    """Returns the views to compare with. An edit is judged on the pairs that it never saw, if it has any."""
+    examples = framed.dataset.examples
+    if framed.concept.references:
+        _, unseen = framed.dataset.parted(seed)
+        examples = unseen or examples
+    return tuple(map(framed.framing.typical_view, examples))
+
+
+def _read(concept: Concept, base: Source, seed: int, reporter: Reporter) -> FramedDataset:
+    if not concept.references:  # it takes all of an edit's pairs to tell which were held out
+        concept = replace(concept, max_images=min(concept.max_images or MOST_COMPARED, MOST_COMPARED))
     try:
-        framed = read_framed(some, seed, reporter)
+        framed = FramedDataset(read_dataset(concept, seed, reporter), base.framing(concept))
+        if concept.references:
+            refuse_broken(framed.dataset.skipped)
         if framed.dataset.examples:
             return framed
         raise DreamtuneError(f"No image in {concept.data} can be read.")
@@ -42,11 +56,11 @@ def _references(concept: Concept, seed: int, reporter: Reporter) -> FramedDatase
         raise DreamtuneError(f"{error}\n{advice}") from error
 
 
-def _refuse_other_images(run: RunFolder, references: Sequence[FramedDataset], reporter: Reporter) -> None:
+def _refuse_other_images(run: RunFolder, framed_datasets: Sequence[FramedDataset], reporter: Reporter) -> None:
     """Raises if the run never saw one of the images, as likeness to that says nothing of what it learnt."""
     way_on = "Put back the images that it trained on, or add --current-images to compare with those that are there."
     if (before := recorded_images(run)) is not None:
-        if unknown := unknown_images(before, [framed.dataset for framed in references]):
+        if unknown := unknown_pairs(before, [framed.dataset for framed in framed_datasets]):
             raise DreamtuneError(f"The run never trained on these images:{listed(unknown, MOST_NAMED)}\n{way_on}")
         return
     trained = run.settings()
