@@ -1,11 +1,14 @@
 """The cache is exact and bounded, and class images are made once."""
 
+import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from dreamtune import DreamtuneError
 from dreamtune.data.cache import Cache
 from dreamtune.models.sources.locate import SHORT_NAMES
 from tests.helpers import fingerprint, identical, photo, result
@@ -108,3 +111,22 @@ def test_class_images_of_another_prompt_are_not_borrowed(train, listener):
     for prompt in ("a red circle", "a blue square"):
         train(class_prompt=prompt, class_images=2, class_dir="class")
         assert listener.totals["Making class images"] == 2
+
+
+def test_a_full_drive_loses_the_oldest_entries_that_no_run_uses(monkeypatch):
+    with Cache(1e9) as cache:
+        for age, key in enumerate(["new", "old", "leased"]):
+            cache.put(key, {"values": torch.zeros(1000)})
+            os.utime(cache._path(key), (0, 100 - age))
+        cache.claim(["leased"])
+        os.utime(cache._path("leased"), (0, 0))
+
+        def stored():
+            return {path.stem for path in cache.root.glob("??/*")}
+
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=4000 * (3 - len(stored()))))
+        cache.make_room("It", 3000)
+        assert stored() == {"new", "leased"}
+        with pytest.raises(DreamtuneError, match="It needs"):
+            cache.make_room("It", 9000)
+        assert stored() == {"leased"}

@@ -20,10 +20,10 @@ from benchmarks import choice, dreambooth, likeness
 from dreamtune import DreamtuneError
 from dreamtune.cli import main
 from dreamtune.evaluation import choosing, scoring
-from dreamtune.evaluation.references import prompts_to_score
 from dreamtune.evaluation.rule import recommend
+from dreamtune.evaluation.training_images import prompts_to_score
 from dreamtune.models.sd.published import TOKENIZER
-from dreamtune.models.sources.locate import SHORT_NAMES
+from dreamtune.models.sources.locate import SHORT_NAMES, locate
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.scores import read_scores
 from dreamtune.settings.evaluate import EvaluateSettings
@@ -179,7 +179,7 @@ def test_default_prompts_hold_the_runs_token_which_clip_does_not_read(train, eva
     scores = evaluate(run, prompt=(), count=1, steps=1)
     plain = ["dog 0", "dog 1, in deep snow", "dog 2", "dog 4, in a meadow of flowers"]
     assert scores["prompts"] == [f"<rex>, {text}" for text in plain]
-    trials = prompts_to_score(RunFolder(run), EvaluateSettings(run="run"), dreamtune.Reporter())
+    trials = prompts_to_score(RunFolder(run), locate("miniature"), EvaluateSettings(run="run"), dreamtune.Reporter())
     assert [trial.clip_text for trial in trials] == plain
 
 

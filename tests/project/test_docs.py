@@ -21,7 +21,7 @@ from tests.helpers import PROMPT
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Other tests run these whole. Here they are only parsed.
-SLOW = re.compile(r"dreamtune (demo|ui|caption)|--engine mindspore|--processes|\\")
+SLOW = re.compile(r"dreamtune (demo|ui|caption)|--engine mindspore|--processes|--reference|\\")
 
 
 def blocks(page, language=""):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from dreamtune.data.dataset import Dataset, read_dataset
 from dreamtune.data.examples import Example
+from dreamtune.data.images import Size
 from dreamtune.data.order import TrainingSet, epoch_length
 from dreamtune.data.views import Framing, View
 from dreamtune.data.wording import completed
@@ -32,6 +33,13 @@ class FramedDataset:
     def training_set(self, class_images: Sequence[Example], seed: int) -> TrainingSet:
         images, held_out = self.dataset.parted(seed)
         return TrainingSet(images, class_images, self.framing, held_out)
+
+    def sizes(self) -> set[Size]:
+        """Returns every size that is trained at. Generated class images fall into each resolution's main bucket."""
+        sizes = set(self.framing.sizes(self.dataset.examples))
+        if self.concept.class_prompt:
+            sizes.update(framing.size for framing in self.framing.each_resolution)
+        return sizes
 
     def typical_views(self) -> list[View]:
         return [self.framing.typical_view(example) for example in self.dataset.examples]

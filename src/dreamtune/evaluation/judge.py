@@ -37,7 +37,9 @@ class Judge:
         if settings.count < 2:
             self.missing["diversity"] = "It takes a --count of 2 or more."
         if only_edits:
-            self.missing |= dict.fromkeys(["clip_t", "diversity", "nearness"], "An edit is only compared with its target.")
+            self.missing |= dict.fromkeys(
+                ["clip_t", "diversity", "nearness"], "An edit is only compared with its target."
+            )
         self._scorers: list[Scorer] = []
         load_dino = partial(_DinoScorer, device=device, reconstructions=reconstructions)
         load_clip = partial(_ClipScorer, device=device)

@@ -28,8 +28,12 @@ class ScoredPrompt:
         return Edit.towards(target) if target.example.references else None
 
     @property
-    def reference_names(self) -> list[str]:
-        return [Path(reference.name).name for reference in self.views[0].example.entry.references]
+    def title(self) -> str:
+        """The prompt, and for an edit the name of its pair, as many pairs may have one prompt."""
+        if not self.edit:
+            return self.prompt
+        target = Path(self.views[0].example.entry.name)
+        return f"{self.prompt} ({target.parent.name}/{target.name})"
 
 
 @dataclass(frozen=True)

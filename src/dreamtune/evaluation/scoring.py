@@ -9,9 +9,9 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.evaluation.image_cache import ImageCache
 from dreamtune.evaluation.judge import Judge
 from dreamtune.evaluation.prompts import ScoredPrompt
-from dreamtune.evaluation.training_images import prompts_to_score
 from dreamtune.evaluation.rule import VALIDATION_LOSS, recommend
 from dreamtune.evaluation.table import absences, table
+from dreamtune.evaluation.training_images import prompts_to_score
 from dreamtune.models.sources.prediction import with_prediction
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.folder import METRICS_FILE, RunFolder
@@ -57,12 +57,10 @@ def score_run(run: RunFolder, settings: EvaluateSettings, reporter: Reporter) ->
         "reached": status.step,
         "missing": judge.missing,
         "models": {"dino": settings.dino_model, "clip": settings.clip_model},
-        "prompts": [scored.prompt for scored in prompts],
+        "prompts": [scored.title for scored in prompts],
         "base": base_scores,
         "checkpoints": [each | {"weights": checkpoint_weights(run, each["step"]).digest} for each in checkpoints],
     }
-    if any(scored.edit for scored in prompts):
-        scores["references"] = [scored.reference_names for scored in prompts]
     ledger = Ledger(run, reporter)
     write_scores(ledger, scores)
     _tell(scores, reporter)

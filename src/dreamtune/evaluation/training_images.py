@@ -19,7 +19,9 @@ from dreamtune.settings.evaluate import EvaluateSettings
 MOST_COMPARED = 100  # training images of each concept
 
 
-def prompts_to_score(run: RunFolder, base: Source, settings: EvaluateSettings, reporter: Reporter) -> list[ScoredPrompt]:
+def prompts_to_score(
+    run: RunFolder, base: Source, settings: EvaluateSettings, reporter: Reporter
+) -> list[ScoredPrompt]:
     """Returns the prompts, each with the training images of the concept that it asks for."""
     trained = run.settings()
     datasets = [_read(concept, base, trained.seed, reporter) for concept in trained.each_concept()]

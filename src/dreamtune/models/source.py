@@ -145,6 +145,11 @@ class Source:
         return self.family.max_text_tokens
 
     @property
+    def text_width(self) -> int | None:
+        """How many values each position of an encoded text has, if the configs tell. It serves only estimates."""
+        return None
+
+    @property
     def noise_schedule(self) -> dict[str, Any]:
         """What its noise process is made from: the scheduler's config, without the library's own entries."""
         return {key: value for key, value in self.scheduler.items() if not key.startswith("_")}

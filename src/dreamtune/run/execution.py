@@ -186,10 +186,9 @@ class _Attempt:
 
 
 def _planner(plan: Plan) -> Planner:
-    examples = [(framed, example) for framed in plan.framed_datasets for example in framed.dataset.examples]
-    sizes = {framed.framing.bucket(example.size) for framed, example in examples}
-    sizes |= {framed.framing.size for framed in plan.framed_datasets if framed.concept.class_prompt}
-    captions = {caption for _, example in examples for caption in example.entry.captions}
+    examples = [example for dataset in plan.datasets for example in dataset.examples]
+    sizes = {size for framed in plan.framed_datasets for size in framed.sizes()}
+    captions = {caption for example in examples for caption in example.entry.captions}
     longest = heapq.nlargest(CAPTIONS_TO_TOKENIZE, captions, key=lambda caption: (len(caption.encode()), caption))
     model = open_model(plan.source, plan.runtime)
     text_length = max(model.text_length(caption, plan.settings.max_tokens) for caption in longest)

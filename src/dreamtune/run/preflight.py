@@ -25,7 +25,7 @@ from dreamtune.run.folder import RunFolder
 from dreamtune.run.layout import Layout
 from dreamtune.run.plan import Plan
 from dreamtune.run.starting import read_start, review_start, settings_from_start, starting_files
-from dreamtune.settings import Concept, Resolved, Settings
+from dreamtune.settings import Resolved, Settings
 from dreamtune.settings.engines import ENGINES
 from dreamtune.settings.options import flag
 from dreamtune.settings.presets import PLAIN

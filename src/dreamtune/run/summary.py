@@ -9,6 +9,7 @@ from dreamtune.settings import Resolved
 from dreamtune.settings.presets import PLAIN
 
 METHODS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
+CHARACTERS_A_TOKEN = 4
 
 
 def summary(plan: Plan) -> dict[str, str]:
@@ -18,6 +19,8 @@ def summary(plan: Plan) -> dict[str, str]:
     for number, framed in enumerate(plan.framed_datasets, 1):
         suffix = f" {number}" if len(plan.framed_datasets) > 1 else ""
         lines |= {label + suffix: text for label, text in framed.summary().items()}
+    if any(dataset.concept.tag_variants for dataset in plan.datasets) and not settings.encodes_text_live:
+        lines["Cache"] = _cached_captions(plan)
     if settings.preset != PLAIN:
         lines["Preset"] = str(settings.preset)
     lines["Training"] = _method(plan)
@@ -31,6 +34,28 @@ def summary(plan: Plan) -> dict[str, str]:
     if plan.run.path != plan.layout.root:
         lines["Run folder"] = str(plan.run.path)
     return lines
+
+
+def _cached_captions(plan: Plan) -> str:
+    """Words for how many texts are encoded ahead, and their size. No tokenizer is at hand yet, so that is rough."""
+    settings = plan.settings
+    family = plan.source.family
+    texts = 0
+    positions = 0
+    for dataset in plan.datasets:
+        variants = dataset.concept.tag_variants or 1
+        for caption in {caption for example in dataset.examples for caption in example.entry.captions}:
+            tokens = min(1 + len(caption) // CHARACTERS_A_TOKEN, family.max_text_tokens or math.inf)
+            texts += variants
+            positions += variants * math.ceil(tokens / family.text_tokens) * family.text_tokens
+    if family.text_sees_references:  # each pair then has texts of its own, of a length that only the model knows
+        return "each variant of each pair's caption"
+    shown = settings.steps * settings.total_batch  # only what the run will use is encoded
+    words = f"up to {counted(min(texts, shown), 'encoded caption')}"
+    if width := plan.source.text_width:
+        size = min(1, shown / texts) * positions * width * (4 if settings.precision == "fp32" else 2)
+        words += f", about {size / 1e9:,.1f} GB" if size >= 1e9 else f", about {math.ceil(size / 1e6)} MB"
+    return words
 
 
 def _method(plan: Plan) -> str:

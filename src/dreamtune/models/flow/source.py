@@ -4,6 +4,8 @@ import math
 
 from dreamtune.models.source import Source
 
+TEXT_WIDTH_KEYS = ("joint_attention_dim", "cap_feat_dim", "context_in_dim", "text_embed_dim", "text_hidden_dim")
+
 
 class FlowSource(Source):
     @property
@@ -14,6 +16,12 @@ class FlowSource(Source):
     def native_resolution(self) -> int:
         """The family's, unless the index has another, as the miniature's does."""
         return int(self.index.get("_resolution", self.family.resolution))
+
+    @property
+    def text_width(self) -> int | None:
+        config = self.config(self.denoiser)
+        width = next((config[key] for key in TEXT_WIDTH_KEYS if key in config), None)
+        return width and int(width * config.get("num_text_layers", 1))
 
     @property
     def latent_channels(self) -> int:
