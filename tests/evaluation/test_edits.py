@@ -93,6 +93,8 @@ def test_each_edit_is_scored_against_its_own_held_out_target(train, options, jud
     assert scored["dino"] == pytest.approx(sum(cosines) / 2, abs=1e-4)
     assert scored["nearness"] is scored["diversity"] is scored["clip_t"] is None
     assert all(prompt in (run / "report.html").read_text(encoding="utf-8") for prompt in scores["prompts"])
+    larger = dreamtune.evaluate(run, count=1, resolution=160, reporter=listener, **judges, **ON_CPU)
+    assert Image.open(run / larger["base"]["pictures"][0][0]).size == (192, 128)
 
 
 @pytest.mark.parametrize("references", [(), "before"])

@@ -24,7 +24,7 @@ def prompts_to_score(
 ) -> list[ScoredPrompt]:
     """Returns the prompts, each with the training images of the concept that it asks for."""
     trained = run.settings()
-    datasets = [_read(concept, base, trained.seed, reporter) for concept in trained.each_concept()]
+    datasets = [_read(_to_score(each, settings), base, trained.seed, reporter) for each in trained.each_concept()]
     if not settings.current_images:
         _refuse_other_images(run, datasets, reporter)
     concepts = []
@@ -43,9 +43,16 @@ def _views(framed: FramedDataset, seed: int) -> tuple[View, ...]:
     return tuple(map(framed.framing.typical_view, examples))
 
 
+def _to_score(concept: Concept, settings: EvaluateSettings) -> Concept:
+    """Returns the concept as it is read for scoring. It takes all of an edit's pairs to tell which were held out."""
+    if not concept.references:
+        return replace(concept, max_images=min(concept.max_images or MOST_COMPARED, MOST_COMPARED))
+    if settings.resolution:  # an edit is generated at the size of its pair
+        return replace(concept, resolution=settings.resolution, height=settings.height)
+    return replace(concept, height=settings.height or concept.height)
+
+
 def _read(concept: Concept, base: Source, seed: int, reporter: Reporter) -> FramedDataset:
-    if not concept.references:  # it takes all of an edit's pairs to tell which were held out
-        concept = replace(concept, max_images=min(concept.max_images or MOST_COMPARED, MOST_COMPARED))
     try:
         framed = FramedDataset(read_dataset(concept, seed, reporter), base.framing(concept))
         if concept.references:

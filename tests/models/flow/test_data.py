@@ -1,6 +1,7 @@
 """What is done with images and captions works for the flow families, whose text encoders never run in the step."""
 
 import shutil
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from PIL import Image
 
 from dreamtune import DreamtuneError
 from dreamtune.data.cache import Cache
+from dreamtune.models.flow.model import FlowModel
 from dreamtune.models.model import Model
 from dreamtune.models.registry import open_model
 from dreamtune.models.sources.locate import locate
@@ -98,6 +100,33 @@ def test_a_run_with_variants_and_two_resolutions_resumes_exactly_and_none_is_evi
     assert listener.rows["Cache"] == "up to 3 encoded captions, about 1 MB"
     assert "Continuing from step 2" in listener.said
     assert identical(result(resumed), result(whole))
+
+
+@pytest.mark.slow
+@only_klein
+def test_encoded_captions_stay_on_the_disk_and_a_step_reads_only_its_own(trainer, options, monkeypatch):
+    tensors = []
+    held = []
+
+    def watched(function):
+        def call(*arguments):
+            held.append(sum(tensor() is not None for tensor in tensors))
+            returned = function(*arguments)
+            if "text" in returned:
+                tensors.append(weakref.ref(returned["text"]))
+            return returned
+
+        return call
+
+    monkeypatch.setattr(FlowModel, "encode_prompts", watched(FlowModel.encode_prompts))
+    monkeypatch.setattr(Cache, "get", watched(Cache.get))
+    ours = trainer(**options | TAGS, tag_variants=12, steps=10)
+    encoded = len(tensors)
+    assert encoded >= 8
+    for step in range(10):
+        ours.batcher.batches(step)
+    assert len(tensors) == encoded + 10 * 3
+    assert max(held) <= 3
 
 
 @only_klein
