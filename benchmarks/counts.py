@@ -143,7 +143,7 @@ def with_fake_weights(network: Any, dtype: torch.dtype | None = None) -> Any:
 def faking() -> Iterator[None]:
     """Within this, tensors are fake CPU tensors, and take the code path of a card."""
 
-    def load(source: Any, part: str, dtype: torch.dtype) -> Any:
+    def load(source: Any, part: str, dtype: torch.dtype, trim: object = None) -> Any:
         with unset_fake_temporarily():
             network = source.parts[part].build()
         return with_fake_weights(network, dtype)

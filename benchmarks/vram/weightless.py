@@ -73,10 +73,10 @@ def write_judges(folder: Path) -> dict[str, str]:
 
 
 @contextmanager
-def weightless(card: Card, traces: dict[Hashable, Trace]) -> Iterator[None]:
+def weightless(card: Card, traces: dict[Hashable, Trace] | None) -> Iterator[None]:
     """Within this, networks load and save without their values, and passes run through `card.run_pass`.
 
-    `traces` may be shared by runs that differ only in their free memory.
+    `traces` may be shared by runs that differ only in their free memory. Without them, every pass really runs.
     """
     accumulate = Step.accumulate
 
@@ -86,7 +86,7 @@ def weightless(card: Card, traces: dict[Hashable, Trace]) -> Iterator[None]:
         card.run_pass(key, partial(accumulate, step, batch), traces)
 
     def traced_predict(model: Model, predict: Any, noisy: Tensor, timesteps: Tensor, conditioning: Tensors) -> Tensor:
-        if card.in_pass or isinstance(noisy, Shadow):
+        if card.in_pass or traces is None or isinstance(noisy, Shadow):
             return predict(model, noisy, timesteps, conditioning)
         model.network(model.source.denoiser)  # loading is no part of a pass
         key = model.source.denoiser in model.before_pass, model.plan.offload, noisy.shape, shapes(conditioning)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from dreamtune.files import read_text
-from dreamtune.models.source import INDEX, Source
+from dreamtune.hub.repository import INDEX
+from dreamtune.models.source import Source
 from dreamtune.tensors.named import Tensors, save_tensors
 
 PATH_KEYS = ("_name_or_path", "name_or_path", "special_tokens_map_file")
@@ -43,7 +44,8 @@ def index_without_extras(source: Source) -> dict[str, Any]:
     """The content of model_index.json without a safety checker and its helper, which were never downloaded."""
     index = shareable(source.index)
     for part, value in source.index.items():
-        if isinstance(value, list) and part not in (*source.parts, "scheduler"):
+        is_component = isinstance(value, list) and any(isinstance(entry, str) for entry in value)  # not layer numbers
+        if is_component and part not in (*source.parts, "scheduler"):
             index[part] = [None, None]
     if "safety_checker" in index:
         index["requires_safety_checker"] = False

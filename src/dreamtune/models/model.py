@@ -229,6 +229,8 @@ class Model(ABC):
         network = self._load(part, self.dtype(part))
         if abilities(device).weights_in_one_block:
             move_as_one_block(network, device, self.runtime.layout)
+        elif any(weight.ndim == 5 for weight in network.parameters()):  # channels_last fails on a Conv3d
+            network.to(device)
         else:
             network.to(device, memory_format=self.runtime.layout)
         return network

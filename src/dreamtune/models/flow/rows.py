@@ -1,5 +1,6 @@
 """The flow-matching transformers' rows in the table of families. docs/models.md cites the source of each default."""
 
+from dataclasses import replace
 from functools import partial
 
 from dreamtune.models.family import Family, NamedBase, Sampling
@@ -86,6 +87,81 @@ Z_IMAGE = _flow_family(
     },
 )
 
+
+_ATTENTION = r"blocks\.(\w+\.)?\d+\.attn\d?\.(to_[qkv]|to_out\.0)"
+ANIMA = _flow_family(
+    name="anima",
+    title="Anima",
+    bases=(NamedBase("anima", "circlestone-labs/Anima-Base-v1.0-Diffusers", "Anima", "Small, for anime", 1024),),
+    networks={
+        "transformer": "diffusers:CosmosTransformer3DModel",
+        "vae": "diffusers:AutoencoderKLQwenImage",
+        "text_encoder": "transformers:Qwen3Model",
+        "text_conditioner": "diffusers:AnimaTextConditioner",
+    },
+    tokenizers=("t5_tokenizer", "tokenizer"),
+    pipeline_class="AnimaModularPipeline",
+    model_class="dreamtune.models.flow.anima:Anima",
+    latent_channels=16,
+    text_tokens=512,
+    max_text_tokens=512,
+    sampling=Sampling(steps=30, guidance=4),
+    recipes=_recipes(shift=1),
+    layer_sets={"attention": _ATTENTION, "transformer": rf"{_ATTENTION}|ff\.net\.(0\.proj|2)"},
+)
+
+QWEN_IMAGE_21 = _flow_family(
+    name="qwen_image_21",
+    title="Qwen-Image 2.1",
+    bases=(NamedBase("qwen-image-2.1", "Qwen/Qwen-Image-2.1", "Qwen-Image 2.1", "Edits, for research only", 1024),),
+    networks={
+        "transformer": "diffusers:QwenImage21Transformer2DModel",
+        "vae": "diffusers:AutoencoderKLQwenImage21",
+        "text_encoder": "transformers:Qwen3VLForConditionalGeneration",
+    },
+    tokenizers=("processor",),
+    pipeline_class="QwenImage21Pipeline",
+    model_class="dreamtune.models.flow.qwen_image_21:QwenImage21",
+    source_class="dreamtune.models.flow.variants:QwenImage21Source",
+    latent_channels=64,
+    latent_scale=16,
+    size_multiple=32,
+    text_tokens=64,
+    sampling=Sampling(steps=40, guidance=1),
+    recipes=_recipes(shift=3),
+    layer_sets={"attention": _ATTENTION, "transformer": rf"{_ATTENTION}|img_mlp\.(proj|gate_layer|out)"},
+    edits=True,
+    text_sees_references=True,
+)
+
+_FLUX3_SHIFT = 6.93
+FLUX3 = _flow_family(
+    name="flux3",
+    title="FLUX.3 klein",
+    bases=(
+        NamedBase("flux3-klein", "black-forest-labs/flux-3-image-klein-base", "FLUX.3 klein", "New, and edits", 1024),
+    ),
+    networks={
+        "transformer": "diffusers:Flux3Transformer2DModel",
+        "vae": "diffusers:AutoencoderKLFlux2",
+        "text_encoder": "transformers:Qwen3VLForConditionalGeneration",
+    },
+    scheduler={"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": _FLUX3_SHIFT},
+    pipeline_class="Flux3ModularPipeline",
+    model_class="dreamtune.models.flow.flux3:Flux3",
+    source_class="dreamtune.models.flow.variants:Flux3Source",
+    latent_channels=128,
+    latent_scale=16,
+    text_tokens=80,
+    max_text_tokens=8192,
+    sampling=Sampling(steps=50, guidance=3.5),
+    recipes=replace(_recipes(shift=None), timesteps=Timesteps("uniform", _FLUX3_SHIFT)),
+    layer_sets={"attention": _ATTENTION, "transformer": rf"{_ATTENTION}|ff\.linear_(in|out)"},
+    edits=True,
+    reference_layers=r"\bimage_cond\.",
+)
+
+
 _FEED_FORWARD = r"ff(_context)?\.net\.(0\.proj|2)"
 FLUX1 = _flow_family(
     name="flux1",
@@ -160,6 +236,21 @@ QWEN_IMAGE = _flow_family(
     recipes=_recipes(shift=2.2),
     layer_sets={"attention": _JOINT_ATTENTION, "transformer": _QWEN_TRANSFORMER},
 )
+QWEN_IMAGE_EDIT = replace(
+    QWEN_IMAGE,
+    name="qwen_image_edit",
+    title="Qwen-Image-Edit",
+    bases=(
+        NamedBase("qwen-image-edit", "Qwen/Qwen-Image-Edit-2511", "Qwen-Image-Edit", "Very large, and edits", 1024),
+    ),
+    tokenizers=("processor", "tokenizer"),
+    pipeline_class="QwenImageEditPlusPipeline",
+    config_marks={"pipeline": "QwenImageEditPlusPipeline", "zero_cond_t": True},  # 2509's config is Qwen-Image's
+    model_class="dreamtune.models.flow.qwen_image_edit:QwenImageEdit",
+    max_text_tokens=None,
+    edits=True,
+    text_sees_references=True,
+)
 
 _KREA2_ATTENTION = r"\.\d+\.attn\.(to_[qkv]|to_gate|to_out\.0)"
 _KREA2_TRANSFORMER = rf"{_KREA2_ATTENTION}|ff\.(gate|up|down)"  # also in the blocks that fuse the text's layers
@@ -188,4 +279,5 @@ KREA2 = _flow_family(
     },
 )
 
-FLOW_FAMILIES = (KLEIN, Z_IMAGE, FLUX1, SD35, QWEN_IMAGE, KREA2)
+
+FLOW_FAMILIES = (KLEIN, Z_IMAGE, QWEN_IMAGE, QWEN_IMAGE_EDIT, FLUX1, KREA2, SD35, ANIMA, QWEN_IMAGE_21, FLUX3)
