@@ -18,7 +18,7 @@ from zipfile import Path as ZipPath
 from scripts.gpu_wheels import requirements
 
 # Without these, something is skipped or reported, and the rest still runs.
-OPTIONAL = {"bitsandbytes", "datasets", "lion-pytorch", "prodigyopt", "pyarrow", "pytest-xdist", "tensorboardx"}
+OPTIONAL = {"bitsandbytes", "datasets", "gguf", "lion-pytorch", "prodigyopt", "pyarrow", "pytest-xdist", "tensorboardx"}
 FOR_TESTS = {"hypothesis", "pytest"}
 FOR_BENCHMARKS = {"peft"}
 

@@ -1,6 +1,7 @@
 """Real CUDA graphs, against the eager step on the same card and against the CPU."""
 
 import gc
+import shutil
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +10,8 @@ import torch
 
 import dreamtune
 from dreamtune.memory.planner import Planner
+from dreamtune.models.flow.rows import FLOW_FAMILIES
+from dreamtune.models.table import FAMILIES
 from tests.helpers import RECIPES, distance, losses, metrics, relative_error, result
 
 pytestmark = pytest.mark.gpu
@@ -120,3 +123,19 @@ def test_the_allocator_is_capped_and_the_run_fits_under_it(train, listener):
     assert torch.cuda.max_memory_reserved() <= 0.5 * 2**30
     assert min(shares) * torch.cuda.get_device_properties().total_memory <= 0.501 * 2**30
     assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("family", [family.name for family in FLOW_FAMILIES])
+def test_a_flow_family_is_captured_in_bf16_and_follows_the_cpu(train, tiny_flow, photos, listener, family):
+    options = {"model": tiny_flow(family), "resolution": 64, "crop": "center", "layers": "transformer", "steps": 12}
+    if FAMILIES[family].only_edits:
+        options["references"] = [shutil.copytree(photos, photos.with_name("before"))]
+    cpu = train(output="cpu", **options)
+    options |= {"device": "cuda", "precision": "bf16", "previews": [{"prompt": "a dog", "steps": 2}]}
+    eager = train(output="eager", eager=True, **options)
+    captured = train(gradient_checkpointing=True, **options)
+    assert "CUDA graphs" in listener.said
+    assert "without a CUDA graph" not in listener.said
+    assert "No preview" not in listener.said
+    assert losses(captured) == pytest.approx(losses(eager), rel=2e-2)
+    assert losses(captured) == pytest.approx(losses(cpu), rel=5e-2)
