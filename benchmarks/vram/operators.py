@@ -59,6 +59,8 @@ class Operators(TorchDispatchMode):
             self._card.use_cublas()
         if kind == "in place":
             return args[0]
+        if operator is aten.index.Tensor and any(_is_host_mask(index) for index in args[1]):  # its values give the shape
+            self.results[signature] = Result(operator(Result(args[0]).make(CARD), args[1]))
         if signature not in self.results:
             self.results[signature] = tree_map_only(Tensor, Result, _on_meta(operator, args, kwargs))
         outputs = _make_tensors(self.results[signature], device)
@@ -92,6 +94,10 @@ def _kind(operator: Any) -> Literal["view", "in place", "many in place", "new"]:
     if schema.is_mutable:
         return "in place" if schema.returns else "many in place"
     return "new"
+
+
+def _is_host_mask(index: Tensor | None) -> bool:
+    return index is not None and index.is_cpu and index.dtype == torch.bool
 
 
 def _signature(value: Any, tensors: list[Tensor]) -> Any:
