@@ -36,6 +36,17 @@ def dense_weight(layer: Any) -> Tensor:
     return weight.flatten(1)
 
 
+def replace_weight(layer: Any, matrix: Tensor) -> None:
+    """Gives the layer this weight, which is shaped as `dense_weight` returns it."""
+    layer.weight.copy_(matrix.view(layer.weight.shape))
+
+
+def stand_in_weight(layer: Any) -> Tensor:
+    """What a network's own code finds as `weight`. Some read it to learn which type their input must have."""
+    weight: Tensor = layer.weight
+    return weight
+
+
 def project(layer: Any, tokens: Tensor) -> Tensor:
     """Applies a linear layer or a 1x1 convolution: (tokens, inputs) to (tokens, outputs)."""
     return functional.linear(tokens, layer.weight.flatten(1), layer.bias)

@@ -5,14 +5,16 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dreamtune.adapters.base_layer import dense_weight, has_weight, weight_spec
+from dreamtune.adapters.base_layer import dense_weight, has_weight, replace_weight, weight_spec
 from dreamtune.adapters.pack import Pack
 from dreamtune.errors import DreamtuneError
 from dreamtune.formats.lora.layers import Layer, Lora, is_dora
 from dreamtune.models.model import Model
-from dreamtune.models.sources.loading import TEXT_MODEL
+from dreamtune.models.source import Source
+from dreamtune.models.sources.loading import TEXT_MODEL, skeleton
+from dreamtune.tensors.lazy import LazyTensors
 from dreamtune.tensors.named import Tensors
 
 DROPOUT_MASK = "dropout_mask."  # with a network's name, the entry of a batch that holds its adapter's dropout
@@ -22,6 +24,9 @@ def apply_lora(model: Model, lora: Lora, strength: float = 1.0, *, trainable: bo
     """Attaches the adapter to the model's networks, and returns their packs by name. Every layer must fit."""
     packs = {}
     for part in dict.fromkeys(part for part, _ in lora):
+        if part in model.source.text_encoders and not model.source.family.trains_text:
+            _merge_in_place(model.network(part), part, lora, strength)
+            continue
         layers = _layers_for(model, part, lora, strength)
         packs[part] = Pack(
             model.network(part), layers, model.source.family, trainable=trainable, offload=model.plan.offload
@@ -30,31 +35,53 @@ def apply_lora(model: Model, lora: Lora, strength: float = 1.0, *, trainable: bo
     return packs
 
 
+@torch.no_grad()
+def _merge_in_place(network: nn.Module, part: str, lora: Lora, strength: float) -> None:
+    """Changes the weights of a text encoder that never learns.
+
+    Reading has shown that every layer fits, so one that is not here is among those that were trimmed off as unused.
+    """
+    for path, module in network.named_modules():
+        if layer := lora.get((part, path.removeprefix(TEXT_MODEL))):
+            weight = dense_weight(module).cpu()
+            replace_weight(module, layer.at_strength(strength, weight).applied(weight))
+
+
 def _layers_for(model: Model, part: str, lora: Lora, strength: float) -> dict[str, Layer]:
     """One network's layers at this strength, by their paths in memory."""
-    modules = dict(model.network(part).named_modules()) if part in model.source.networks else {}
-    shapes = {path: weight_spec(module).shape for path, module in modules.items() if has_weight(module)}
-    layers = dict(_located(part, lora, shapes))
+    network = model.network(part) if part in model.source.networks else nn.Module()
+    layers = dict(_located(part, lora, _shapes(network)))
     if strength != 1:
         for path, layer in layers.items():
-            weight = dense_weight(modules[path]).cpu() if is_dora(layer) else None
+            weight = dense_weight(network.get_submodule(path)).cpu() if is_dora(layer) else None
             layers[path] = layer.at_strength(strength, weight)
     return layers
+
+
+def _shapes(network: nn.Module) -> dict[str, torch.Size]:
+    return {path: weight_spec(module).shape for path, module in network.named_modules() if has_weight(module)}
 
 
 def _cast(pack: Pack, mask_name: str, batch: Tensors) -> None:
     pack.cast(batch.get(mask_name))
 
 
-def merged(part: str, weights: Tensors, lora: Lora, strength: float, dtype: torch.dtype | None) -> dict[str, Tensor]:
-    """One network's tensors with the adapter merged in. Each sum is rounded once: to `dtype`, or to its weight's."""
-    tensors = dict(weights)
-    shapes = {name.removesuffix(".weight"): tensor.shape for name, tensor in tensors.items()}
-    for path, layer in _located(part, lora, shapes):
-        weight = tensors[f"{path}.weight"]
-        adapted = layer.at_strength(strength, weight).applied(weight)
-        tensors[f"{path}.weight"] = adapted.view(weight.shape).to(dtype or weight.dtype)
-    return tensors
+def merged(source: Source, part: str, weights: Tensors, lora: Lora, strength: float, dtype: torch.dtype | None) -> Tensors:
+    """One network's tensors with the adapter merged in, each made when it is asked for.
+
+    Each sum is rounded once: to `dtype`, or to its weight's.
+    """
+    shapes = _shapes(skeleton(source.family.networks[part], source.config(part)))
+    layers = {f"{path}.weight".removeprefix(TEXT_MODEL): layer for path, layer in _located(part, lora, shapes)}
+
+    def read(name: str) -> Tensor:
+        weight = weights[name]
+        tensor = weight
+        if layer := layers.get(name.removeprefix(TEXT_MODEL)):
+            tensor = layer.at_strength(strength, weight).applied(weight).view(weight.shape)
+        return tensor.to(dtype or weight.dtype) if weight.is_floating_point() else weight
+
+    return LazyTensors(weights, read)
 
 
 def _located(part: str, lora: Lora, shapes: Mapping[str, torch.Size]) -> Iterator[tuple[str, Layer]]:

@@ -1,6 +1,6 @@
 """A method is a choice of the weights that learn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from dreamtune.adapters.fresh import fresh_lora
 from dreamtune.adapters.full import MasterWeights
 from dreamtune.adapters.lora import apply_lora
+from dreamtune.adapters.pack import Pack
 from dreamtune.adapters.regularizers import NormLimit, dropout_masks
 from dreamtune.formats.embedding import read_embedding
-from dreamtune.formats.lora.layers import Lora, tensors_of, with_tensors
+from dreamtune.formats.lora.layers import LayerId, Lora, tensors_of, with_tensors
 from dreamtune.formats.lora.reading import read_lora
 from dreamtune.formats.names import embedding_beside
 from dreamtune.models.memory_plan import MemoryPlan
@@ -36,6 +37,7 @@ class Trainable:
     constrain: Callable[[], None] = lambda: None  # follows each update
     random_inputs: Callable[[np.random.Generator], Tensors] = lambda _: {}  # of one sample, such as dropout masks
     lora: Lora = field(default_factory=dict)  # views of the same weights
+    base_weights: Callable[[], Iterable[tuple[LayerId, Tensor]]] = tuple  # those beneath its layers, as matrices
 
     def lora_with(self, weights: Tensors) -> Lora:
         """The adapter as it would be with these values of `weights`."""
@@ -68,7 +70,7 @@ def _adapter(model: Model, settings: Resolved) -> Trainable:
     """A new adapter, but for the layers that --start-from supplies."""
     parts = model.source.trained_parts(settings)
     initial = fresh_lora(model, settings)
-    for (part, path), layer in read_lora(settings.start_from, model.source).items():
+    for (part, path), layer in read_lora(settings.start_from, model.source, to_train=True).items():
         if part in parts:
             initial[part, path] = layer
     packs = apply_lora(model, initial, trainable=True)
@@ -79,12 +81,19 @@ def _adapter(model: Model, settings: Resolved) -> Trainable:
         named = {f"{part}.{name}": weight for name, weight in pack.weights.items()}
         weights |= {name: weight for name, weight in named.items() if _is_used(model, name)}
         lora |= {(part, path.removeprefix(TEXT_MODEL)): layer for path, layer in pack.layers.items()}
-    trainable = Trainable(weights, {part: pack.buffer for part, pack in packs.items()}, lora=lora)
+    buffers = {part: pack.buffer for part, pack in packs.items()}
+    trainable = Trainable(weights, buffers, lora=lora, base_weights=partial(_base_weights, packs))
     if settings.max_weight_norm:
         trainable = replace(trainable, constrain=NormLimit(lora.values(), settings.max_weight_norm))
     if settings.dropout or settings.rank_dropout or settings.module_dropout:
         trainable = replace(trainable, random_inputs=partial(dropout_masks, packs, settings))
     return trainable
+
+
+def _base_weights(packs: dict[str, Pack]) -> Iterator[tuple[LayerId, Tensor]]:
+    for part, pack in packs.items():
+        for path, weight in pack.base_weights():
+            yield (part, path.removeprefix(TEXT_MODEL)), weight
 
 
 def _token(model: Model, word: str, settings: Resolved) -> dict[str, nn.Parameter]:

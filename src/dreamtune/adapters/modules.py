@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dreamtune.adapters.base_layer import dense_weight, project, weight_spec
+from dreamtune.adapters.base_layer import dense_weight, project, stand_in_weight, weight_spec
 from dreamtune.formats.lora.layers import SHORTEST_ROW
 from dreamtune.runtime.cpu_layers import FEW_OUTPUTS, convolve_to_few
 
@@ -27,6 +27,10 @@ class Adapted(nn.Module):
         self.matrices: tuple[Tensor, ...] = ()
         self.dropout_mask: Tensor | None = None  # (batch, period, rank); it repeats along the tokens
         _, self._input_width, *self._kernel = weight_spec(base).shape
+
+    @property
+    def weight(self) -> Tensor:
+        return stand_in_weight(self.base)
 
     def forward(self, inputs: Tensor) -> Any:
         """(batch, inputs, height, width) to (batch, outputs, height, width), or (..., inputs) to (..., outputs)."""

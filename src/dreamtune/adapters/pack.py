@@ -4,14 +4,14 @@ With peft's layers, the casts and the small products around them are half of a s
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dreamtune.adapters.attaching import attach
-from dreamtune.adapters.base_layer import weight_spec
+from dreamtune.adapters.base_layer import dense_weight, weight_spec
 from dreamtune.adapters.modules import Adapted, Decomposed
 from dreamtune.formats.lora.layers import KronLayer, Layer, tensors_of, with_tensors
 from dreamtune.models.family import Family
@@ -53,6 +53,7 @@ class Pack:
         """
         layers = {path: _fitted(layer, network.get_submodule(path)) for path, layer in layers.items()}
         paths = attach(network, layers, family)
+        self._paths = paths
 
         self._by_up_shape: dict[UpShape, list[Adapted]] = defaultdict(list)
         self._kron_shapes: dict[Adapted, list[torch.Size]] = {}
@@ -86,6 +87,11 @@ class Pack:
             path: with_tensors(layer, {role: self.weights[f"{path}.{role}"].detach() for role in tensors_of(layer)})
             for path, layer in layers.items()
         }
+
+    def base_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields each adapted layer's path with its frozen weight, as a matrix."""
+        for module, paths in self._paths.items():
+            yield from zip(paths, dense_weight(module.base).chunk(len(paths)), strict=True)
 
     def _segments(self, layers: Mapping[str, Layer], paths: Mapping[Adapted, Sequence[str]]) -> list[Segment]:
         """The layers' tensors, laid out as the class's docstring says. `cast` takes them in the same order."""

@@ -6,13 +6,17 @@ from typing import Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import check_writable, remove_drafts, replacing, user_path
-from dreamtune.formats.lora.layers import cast_lora
-from dreamtune.formats.lora.reading import read_lora
+from dreamtune.formats.lora.layers import Lora, cast_lora, method_of
+from dreamtune.formats.lora.reading import read_file, read_lora
+from dreamtune.formats.lora.transformer import DoraScales, dora_scales, unknown_layers_notice
 from dreamtune.formats.metadata import converted_metadata, guess_family
 from dreamtune.formats.names import DIFFUSERS_LORA_FILE, is_file_name, lora_files
-from dreamtune.formats.writing import lora_formats, model_format, write_lora, write_model
+from dreamtune.formats.transformer_file import parts_in_file
+from dreamtune.formats.writing import check_layout, lora_formats, model_format, write_lora, write_model
 from dreamtune.models.source import Source
+from dreamtune.models.sources.loading import stored_weights
 from dreamtune.models.sources.locate import locate
+from dreamtune.models.table import FAMILIES
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.merging import merged_model
@@ -94,13 +98,21 @@ def _convert_lora(
 ) -> list[Path]:
     advice = "on a LoRA. To merge one, run: dreamtune convert BASE TARGET --lora FILE"
     settings.refuse(["lora", "merge", "ema", *vars(ModelChoice())], advice)
-    lora = read_lora(lora_files(file), base, reporter)
+    header = WeightFile(file).metadata
+    file, *halves = lora_files(file)
+    placed = read_file(file, base, reporter)
+    lora = placed.lora | read_lora(halves, base, reporter)
+    family = base.family.name if base else guess_family(lora, header)
+    check_layout(target, settings.layout, FAMILIES[family])
     lora = {layer_id: layer.at_strength(settings.strength) for layer_id, layer in lora.items()}
     if settings.dtype:
         lora = cast_lora(lora, DTYPES[settings.dtype])
-    header = WeightFile(file).metadata
-    family = base.family.name if base else guess_family(lora, header)
-    metadata = converted_metadata(header, family)
+    scales: DoraScales = placed.dora_scales
+    if not FAMILIES[family].has_kohya_names:
+        lora = _transformer_layers(lora, family, reporter)
+        if base and not scales:
+            scales = _dora_scales(lora, base, reporter)
+    metadata = converted_metadata(header, family, base)
     if weights:
         metadata |= weights.origin_metadata()
     formats = lora_formats(target, lora, settings.layout)
@@ -108,19 +120,52 @@ def _convert_lora(
         _check_target(path)
     for path, kind in formats.items():
         with replacing(path) as draft:
-            write_lora(draft, kind, lora, family, metadata)
+            write_lora(draft, kind, lora, family, metadata, scales)
     return list(formats)
+
+
+def _transformer_layers(lora: Lora, family: str, reporter: Reporter) -> Lora:
+    """The layers that a transformer's LoRA file holds. Says which others there are, and which a program will miss."""
+    layers = {(part, path): layer for (part, path), layer in lora.items() if part == FAMILIES[family].denoiser}
+    advice = "To keep them, merge it: dreamtune convert BASE FOLDER --lora FILE"
+    if not layers:
+        raise DreamtuneError(f"The LoRA has only a text encoder's layers, which its file would not hold. {advice}")
+    if others := {part for part, _ in lora.keys() - layers.keys()}:
+        reporter.say(f"The LoRA's layers for the {' and '.join(sorted(others))} are left out. {advice}")
+    if notice := unknown_layers_notice(layers, family):
+        reporter.say(notice)
+    return layers
+
+
+def _dora_scales(lora: Lora, base: Source, reporter: Reporter) -> DoraScales:
+    """What ComfyUI needs of another trainer's DoRA, which takes the base model's weights."""
+    if method_of(lora) != "dora":
+        return {}
+    base.download(reporter)
+    weights = stored_weights(base, base.denoiser)
+    return dora_scales(lora, base.family, (((part, path), weights[f"{path}.weight"]) for part, path in lora))
 
 
 def _convert_model(selected: Selected, target: Path, settings: ConvertSettings, reporter: Reporter) -> list[Path]:
     unused = ["layout", "model"] if selected.lora else ["layout", "model", "merge"]
     settings.refuse(unused, "on a whole model")
+    kind = model_format(target, selected.source.family)
     if settings.ema:
         selected = replace(selected, source=selected.source.with_average())
     for note in selected.source.notes:
         reporter.say(note)
     dtype = DTYPES[settings.dtype] if settings.dtype else None
     model = merged_model(selected, dtype, reporter, strength=settings.strength, title=target.stem)
+    if kind == "single-file" and not selected.source.family.has_kohya_names:
+        _review_transformer_file(selected, target, reporter)
     with replacing(target) as draft:
-        write_model(draft, model_format(target), model)
+        write_model(draft, kind, model)
     return [target]
+
+
+def _review_transformer_file(selected: Selected, target: Path, reporter: Reporter) -> None:
+    source = selected.source
+    reporter.say(f"{target.name} is to hold only the transformer. Use it with the base model's text encoder and VAE.")
+    adapted = {part for part, _ in read_lora(selected.lora_files, source)}
+    if lost := adapted - set(parts_in_file(source)):
+        reporter.say(f"So the LoRA's layers for the {' and '.join(sorted(lost))} are left out. A folder would hold them.")

@@ -1,15 +1,21 @@
 """What viewers show of a file, and what A1111 files it by. People share these, so no path or caption goes in."""
 
+import json
 import re
 from collections.abc import Mapping
+from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from dreamtune.formats.lora.layers import Lora
+from dreamtune.formats.names import FAMILY_ENTRY, SAMPLING_ENTRY
 from dreamtune.models.source import Source
+from dreamtune.models.table import FAMILIES
 from dreamtune.settings import Resolved
 
 STABILITY = "https://github.com/Stability-AI/generative-models"
+DIFFUSERS = "https://github.com/huggingface/diffusers"
+COMFYUI = "https://github.com/comfyanonymous/ComfyUI"
 # How the header entries begin that say nothing of the machine or the data that a file came from.
 SHAREABLE = (
     "modelspec.",
@@ -19,6 +25,8 @@ SHAREABLE = (
     "ss_output_name",
     "ss_resolution",
     "ss_clip_skip",
+    FAMILY_ENTRY,
+    SAMPLING_ENTRY,
 )
 
 
@@ -40,16 +48,45 @@ def _base_names(family: str, *, v_prediction: bool) -> BaseNames:
     return names.get(family, BaseNames(family, family))
 
 
+def _transformer_names(source: Source) -> BaseNames:
+    """The names that kohya's sd-scripts and musubi-tuner write, and ones like them for the families that they lack."""
+    config = source.config(source.denoiser)
+    klein_size = {24: "4b", 32: "9b"}.get(config.get("num_attention_heads", 0), "other")
+    sd35_size = "medium" if config.get("dual_attention_layers") else "large"
+    edit_version = "2511" if config.get("zero_cond_t") else "Plus"
+    names = {
+        "klein": BaseNames(f"flux_2_klein_{klein_size}", f"Flux.2-klein-{klein_size}"),
+        "z_image": BaseNames("z_image", "Z-Image"),
+        "qwen_image": BaseNames("qwen_image", "Qwen-Image"),
+        "qwen_image_edit": BaseNames("qwen_image_edit", f"Qwen-Image-Edit-{edit_version}"),
+        "flux1": BaseNames("flux1", "flux-1-schnell" if source.distilled else "flux-1-dev"),
+        "krea2": BaseNames("krea2", "Krea-2"),
+        "sd35": BaseNames(f"5-{sd35_size}", f"stable-diffusion-3-5-{sd35_size}"),
+        "anima": BaseNames("anima", "Anima"),
+        "qwen_image_21": BaseNames("qwen_image_21", "Qwen-Image-2.1"),
+        "flux3": BaseNames("flux3", "Flux.3-klein"),
+    }
+    return names[source.family.name]
+
+
 def model_metadata(source: Source, title: str, size: tuple[int, int] | None = None) -> dict[str, str]:
     width, height = size or source.size(None)
-    return {
+    metadata = {
         "modelspec.sai_model_spec": "1.0.1",
-        "modelspec.architecture": _base_names(source.family.name, v_prediction=source.v_prediction).modelspec,
-        "modelspec.implementation": STABILITY,
         "modelspec.title": title,
         "modelspec.resolution": f"{width}x{height}",
-        "modelspec.prediction_type": "v" if source.v_prediction else "epsilon",
         "modelspec.date": datetime.now(UTC).date().isoformat(),
+    }
+    if not source.family.has_kohya_names:  # the specification has no prediction type for flow matching
+        return metadata | {
+            "modelspec.architecture": _transformer_names(source).modelspec,
+            "modelspec.implementation": COMFYUI,
+            FAMILY_ENTRY: source.family.name,
+        }
+    return metadata | {
+        "modelspec.architecture": _base_names(source.family.name, v_prediction=source.v_prediction).modelspec,
+        "modelspec.implementation": STABILITY,
+        "modelspec.prediction_type": "v" if source.v_prediction else "epsilon",
     }
 
 
@@ -61,40 +98,67 @@ def embedding_metadata(source: Source, title: str) -> dict[str, str]:
 
 def lora_metadata(source: Source, settings: Resolved, step: int, images: int) -> dict[str, str]:
     size = source.size(settings.resolution, settings.height)
-    names = _base_names(source.family.name, v_prediction=source.v_prediction)
     values = {
         "ss_output_name": settings.name,
         "ss_sd_model_name": source.title,
-        "ss_base_model_version": names.kohya,
-        "ss_v2": source.family.name == "sd2",
-        "ss_network_module": "networks.lora" if settings.method == "lora" else "lycoris.kohya",
-        "ss_clip_skip": settings.clip_skip,
         "ss_network_dim": settings.rank,
         "ss_network_alpha": settings.alpha,
         "ss_resolution": size,
         "ss_num_train_images": images,
         "ss_learning_rate": settings.lr,
-        "ss_text_encoder_lr": settings.text_encoder_lr,
         "ss_optimizer": settings.optimizer,
         "ss_lr_scheduler": settings.schedule,
         "ss_steps": step,
         "ss_max_train_steps": settings.steps,
         "ss_seed": settings.seed,
-        "modelspec.architecture": f"{names.modelspec}/lora",
-        "modelspec.implementation": STABILITY if source.family.name == "sdxl" else "diffusers",
     }
+    if source.family.has_kohya_names:
+        values |= _unet_lora_values(source, settings)
+    else:
+        values |= _transformer_lora_values(source)
     return model_metadata(source, settings.name, size) | {key: str(value) for key, value in values.items()}
 
 
-def converted_metadata(header: Mapping[str, str], family: str) -> dict[str, str]:
+def _unet_lora_values(source: Source, settings: Resolved) -> dict[str, object]:
+    names = _base_names(source.family.name, v_prediction=source.v_prediction)
+    return {
+        "ss_base_model_version": names.kohya,
+        "ss_v2": source.family.name == "sd2",
+        "ss_network_module": "networks.lora" if settings.method == "lora" else "lycoris.kohya",
+        "ss_clip_skip": settings.clip_skip,
+        "ss_text_encoder_lr": settings.text_encoder_lr,
+        "modelspec.architecture": f"{names.modelspec}/lora",
+        "modelspec.implementation": STABILITY if source.family.name == "sdxl" else "diffusers",
+    }
+
+
+def _transformer_lora_values(source: Source) -> dict[str, str]:
+    names = _transformer_names(source)
+    return {
+        "ss_base_model_version": names.kohya,
+        "modelspec.architecture": f"{names.modelspec}/lora",
+        "modelspec.implementation": DIFFUSERS,
+        FAMILY_ENTRY: source.family.name,
+        SAMPLING_ENTRY: json.dumps(asdict(source.sampling)),
+    }
+
+
+def converted_metadata(header: Mapping[str, str], family: str, base: Source | None) -> dict[str, str]:
     """The header of a LoRA that is converted from a file with this header."""
-    metadata = {"ss_base_model_version": _base_names(family, v_prediction=False).kohya, "ss_v2": str(family == "sd2")}
+    metadata = {}
+    if FAMILIES[family].has_kohya_names:
+        kohya_name = _base_names(family, v_prediction=False).kohya
+        metadata = {"ss_base_model_version": kohya_name, "ss_v2": str(family == "sd2")}
+    elif base:
+        metadata = _transformer_lora_values(base)
     # A hash is of the bytes that were there.
     return metadata | {key: text for key, text in header.items() if key.startswith(SHAREABLE) and "hash" not in key}
 
 
 def guess_family(lora: Lora, header: Mapping[str, str]) -> str:
     """The family that a LoRA was made for: by its header, by layers that only SDXL has, or by the width of the text."""
+    if header.get(FAMILY_ENTRY) in FAMILIES:
+        return header[FAMILY_ENTRY]
     if "xl" in header.get("ss_base_model_version", ""):
         return "sdxl"
     if any(part == "text_encoder_2" or "transformer_blocks.1." in path for part, path in lora):

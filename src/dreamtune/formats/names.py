@@ -15,6 +15,13 @@ EMBEDDING_FILE = "embedding.safetensors"
 STATE_FILE = "state.safetensors"
 MODEL_FOLDER = "model"
 
+# Entries in the header of a transformer's file
+FAMILY_ENTRY = "dreamtune.family"  # the name of its row
+SAMPLING_ENTRY = "dreamtune.sampling"  # JSON: the steps and the guidance that suit its base model
+
+# The families for which nothing here shows which names ComfyUI wants in a whole transformer's file.
+NO_SINGLE_FILE = ("flux3",)
+
 
 def embedding_beside(lora: Path) -> Path | None:
     """The file of the token that a run learnt together with this adapter, if it learnt one."""

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from dreamtune.errors import DreamtuneError
 from dreamtune.files import read_text
 from dreamtune.formats.original_names import original_weights
 from dreamtune.formats.pipeline import index_without_extras, shareable, shareable_text
@@ -38,8 +37,6 @@ def write_single_file(
     average: MovingAverage | None = None,
 ) -> None:
     """Writes the model. With an `average`, the UNet goes in both ways, and the other networks only averaged."""
-    if source.family.name not in PREFIXES:
-        raise DreamtuneError(f"dreamtune cannot write {source.family.title} as a single file. Give a folder's name.")
 
     def renamed(part: str, prefix: str, tensors: Tensors) -> Tensors:
         open_clip = prefix.endswith(".model.")

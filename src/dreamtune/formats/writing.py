@@ -4,12 +4,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dreamtune.formats.lora import cloneofsimo, kohya, peft
+from dreamtune.errors import DreamtuneError
+from dreamtune.formats.lora import cloneofsimo, kohya, peft, transformer
 from dreamtune.formats.lora.layers import Lora
+from dreamtune.formats.lora.transformer import DoraScales
 from dreamtune.formats.metadata import model_metadata
-from dreamtune.formats.names import DIFFUSERS_LORA_FILE, Format, is_file_name, text_encoder_half
+from dreamtune.formats.names import DIFFUSERS_LORA_FILE, NO_SINGLE_FILE, Format, is_file_name, text_encoder_half
 from dreamtune.formats.pipeline import write_network, write_pipeline
 from dreamtune.formats.single_file import MovingAverage, write_single_file
+from dreamtune.formats.transformer_file import write_transformer_file
+from dreamtune.models.family import Family
 from dreamtune.models.source import Source
 from dreamtune.models.table import FAMILIES
 from dreamtune.tensors.named import Tensors, save_pickle, save_tensors
@@ -27,20 +31,30 @@ class WholeModel:
     metadata: Mapping[str, str] = field(default_factory=dict)  # more entries for a single file's header
     trained_parts: tuple[str, ...] = ()
     average: MovingAverage | None = None
+    copied_parts: tuple[str, ...] = ()  # networks whose own files go into a pipeline folder, if they can
 
 
-def model_format(target: Path) -> Format:
-    return "single-file" if is_file_name(target) else "pipeline"
+def model_format(target: Path, family: Family) -> Format:
+    """The format that the name implies. One that the family does not have is refused."""
+    if not is_file_name(target):
+        return "pipeline"
+    if family.name in NO_SINGLE_FILE:
+        raise DreamtuneError(f"dreamtune cannot write {family.title} as a single file. Give a folder's name.")
+    if not family.has_kohya_names and WeightFile(target).pickled:
+        raise DreamtuneError(f"{family.title} is not written as {target.suffix}. Use .safetensors or a folder's name.")
+    return "single-file"
 
 
 def write_model(path: Path, kind: Format, model: WholeModel) -> None:
+    metadata = model_metadata(model.source, model.title) | dict(model.metadata)
     if kind == "pipeline":
-        write_pipeline(path, model.source, model.weights)
+        write_pipeline(path, model.source, model.weights, model.copied_parts)
     elif kind == "networks":
         _write_trained_networks(path, model)
-    else:
-        metadata = model_metadata(model.source, model.title) | dict(model.metadata)
+    elif model.source.family.has_kohya_names:
         write_single_file(path, model.source, model.weights, metadata, step=model.step, average=model.average)
+    else:
+        write_transformer_file(path, model.source, model.weights, metadata)
 
 
 def _write_trained_networks(folder: Path, model: WholeModel) -> None:
@@ -51,6 +65,19 @@ def _write_trained_networks(folder: Path, model: WholeModel) -> None:
             write_network(folder / f"{part}_ema", model.source, part, model.weights(part))
         else:
             write_network(folder / part, model.source, part, model.weights(part))
+
+
+def check_layout(target: Path, layout: Format | None, family: Family) -> None:
+    """Refuses a layout, asked for or implied by the target's name, that the family's LoRAs are not written in."""
+    if family.has_kohya_names:
+        return
+    if layout is None and _usual_layout(target) == "cloneofsimo":
+        layout = "cloneofsimo"
+    if layout not in (None, "diffusers"):
+        raise DreamtuneError(
+            f"A LoRA for {family.title} is not written in the {layout} layout. Give a .safetensors name and no "
+            "--layout, for a file that both ComfyUI and diffusers load."
+        )
 
 
 def lora_formats(target: Path, lora: Lora, layout: Format | None) -> dict[Path, Format]:
@@ -71,15 +98,19 @@ def _usual_layout(file: Path) -> Format:
     return "cloneofsimo" if file.suffix.casefold() == ".pt" else "kohya"
 
 
-def write_lora(path: Path, kind: Format, lora: Lora, family: str, metadata: Mapping[str, str]) -> None:
+def write_lora(
+    path: Path,
+    kind: Format,
+    lora: Lora,
+    family: str,
+    metadata: Mapping[str, str],
+    dora_scales: DoraScales | None = None,
+) -> None:
     """A pickle has no header, and so gets no metadata. One of cloneofsimo's holds a single network."""
     if kind == "diffusers-folder":
         path.mkdir()
-        write_lora(path / DIFFUSERS_LORA_FILE, "diffusers", lora, family, metadata)
+        write_lora(path / DIFFUSERS_LORA_FILE, "diffusers", lora, family, metadata, dora_scales)
         return
-    if not FAMILIES[family].has_kohya_names and kind in ("kohya", "diffusers"):
-        kind = "diffusers"
-        lora = peft.without_alpha(lora)
     if kind == "cloneofsimo-unet":
         lora = _layers_of("unet", lora)
     elif kind == "cloneofsimo-text":
@@ -87,7 +118,9 @@ def write_lora(path: Path, kind: Format, lora: Lora, family: str, metadata: Mapp
 
     pickled = WeightFile(path).pickled
     layout_metadata: dict[str, str] = {}
-    if kind == "kohya":
+    if not FAMILIES[family].has_kohya_names:
+        tensors, layout_metadata = transformer.to_tensors(lora, family, dora_scales or {})
+    elif kind == "kohya":
         tensors = kohya.to_tensors(lora, family)
     elif kind == "diffusers":
         tensors, layout_metadata = peft.to_tensors(lora)

@@ -46,6 +46,6 @@ def keep(ledger: Ledger, step: int, why: Literal["best", "last"]) -> None:
 def _export(run: RunFolder, step: int, name: str, draft: Path) -> None:
     if name == MODEL_FOLDER:
         selected = select(Selection(source=str(run.path), checkpoint=step))
-        write_model(draft, "pipeline", merged_model(selected, torch.float32, Reporter()))
+        write_model(draft, "pipeline", merged_model(selected, torch.float32, Reporter(), cast_frozen=False))
     else:
         shutil.copyfile(run.checkpoint(step) / name, draft)

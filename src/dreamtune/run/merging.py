@@ -5,6 +5,7 @@ import torch
 from dreamtune.adapters.lora import merged
 from dreamtune.errors import DreamtuneError
 from dreamtune.formats.lora.reading import read_lora
+from dreamtune.formats.pipeline import frozen_parts
 from dreamtune.formats.writing import WholeModel
 from dreamtune.models.sources.loading import stored_weights, updated
 from dreamtune.progress.reporter import Reporter
@@ -14,20 +15,26 @@ from dreamtune.training.state_file import trained_weights
 
 
 def merged_model(
-    selected: Selected, dtype: torch.dtype | None, reporter: Reporter, *, strength: float = 1.0, title: str = ""
+    selected: Selected, dtype: torch.dtype | None, reporter: Reporter, *, strength: float = 1.0, title: str = "", cast_frozen: bool = True
 ) -> WholeModel:
-    """The base model, with its checkpoint's weights and its LoRA in it. Without `dtype`, tensors keep their types."""
+    """The base model, with its checkpoint's weights and its LoRA in it. Without `dtype`, tensors keep their types.
+
+    So do the frozen networks without `cast_frozen`, as when training writes its result.
+    """
     source = selected.source
     lora = read_lora(selected.lora_files, source, reporter)
     if missing := {part for part, _ in lora} - set(source.networks):
         raise DreamtuneError(f"The LoRA was made for another model: this one has no {min(missing)}.")
     source.download(reporter)
     trained = trained_weights(selected.checkpoint)
+    frozen = frozen_parts(source, changed=[*trained, *(part for part, _ in lora)])
+    as_stored = () if dtype and cast_frozen else frozen
 
     def weights(part: str) -> Tensors:
+        if part in as_stored:
+            return stored_weights(source, part)
         tensors = updated(stored_weights(source, part), trained.get(part, {}))
-        tensors = merged(part, tensors, lora, strength, dtype)
-        return {name: tensor.to(dtype) for name, tensor in tensors.items()}
+        return merged(source, part, tensors, lora, strength, dtype)
 
     origin = selected.weights.origin_metadata() if selected.weights else {}
-    return WholeModel(source, weights, title=title, metadata=origin)
+    return WholeModel(source, weights, title=title, metadata=origin, copied_parts=as_stored)

@@ -1,7 +1,7 @@
 """--start-from: which files it stands for, and the settings that follow from the adapter in them."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import file_digest
@@ -10,7 +10,7 @@ from dreamtune.models.source import Source
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.selection import find_lora
-from dreamtune.settings import Layers, Resolved, Settings
+from dreamtune.settings import Resolved, Settings
 from dreamtune.settings.presets import PLAIN
 
 if TYPE_CHECKING:
@@ -62,7 +62,8 @@ def read_start(source: Source, given: Settings, reporter: Reporter) -> "Lora":
     from dreamtune.formats.lora.layers import commonest_rank_and_alpha, method_of
     from dreamtune.formats.lora.reading import read_lora
 
-    lora = read_lora(given.start_from, source, reporter)
+    lora = read_lora(given.start_from, source, reporter, to_train=True)
+    lora = _without_frozen_text(lora, source, reporter)
     method = method_of(lora)
     if method != given.method:
         raise DreamtuneError(f"{given.start_from[0]} is a {method}. Give --method {method}.")
@@ -70,6 +71,18 @@ def read_start(source: Source, given: Settings, reporter: Reporter) -> "Lora":
     if method != "lokr" and given.rank not in (None, rank):
         raise DreamtuneError(f"{given.start_from[0]} has rank {rank}, not {given.rank}.")
     return lora
+
+
+def _without_frozen_text(lora: "Lora", source: Source, reporter: Reporter) -> "Lora":
+    """The layers that can learn. Those of a text encoder that never does must not decide the rank or the layers."""
+    if source.family.trains_text:
+        return lora
+    if frozen := {part for part, _ in lora} - {source.denoiser}:
+        reporter.say(f"The starting LoRA's layers for the {' and '.join(sorted(frozen))} are left out, as only the {source.family.denoiser_title} learns.")
+    learning = {(part, path): layer for (part, path), layer in lora.items() if part == source.denoiser}
+    if not learning:
+        raise DreamtuneError(f"The starting LoRA has no layer for the {source.family.denoiser_title}.")
+    return learning
 
 
 def settings_from_start(lora: "Lora", source: Source, given: Settings) -> dict[str, Any]:
@@ -91,16 +104,22 @@ def settings_from_start(lora: "Lora", source: Source, given: Settings) -> dict[s
 
 
 def _smallest_covering_set(lora: "Lora", source: Source) -> str:
-    for layer_set in get_args(Layers):
+    """The first set that holds all the layers, or else the widest. The adapter's other layers learn all the same."""
+    for layer_set in source.family.layer_sets:
         if all(source.family.in_layer_set(layer_set, path) for _, path in lora):
-            return str(layer_set)
-    return "all"
+            break
+    return layer_set
 
 
 def review_start(lora: "Lora", source: Source, given: Settings, settings: Resolved, reporter: Reporter) -> None:
     """Tells the user what the run takes from the starting adapter and its token, where that may surprise."""
     if untrained := {part for part, _ in lora} - set(source.trained_parts(settings)):
         reporter.say(f"The starting LoRA's layers for the {min(untrained)} are left out, as that is not being trained.")
+    if lora:
+        from dreamtune.formats.lora.transformer import unknown_layers_notice
+
+        if notice := unknown_layers_notice(lora, source.family.name):
+            reporter.say(notice)
     for file in filter(None, map(embedding_beside, settings.start_from)):
         if given.token:
             reporter.say(f"The token goes on from {file}.")

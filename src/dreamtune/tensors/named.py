@@ -58,10 +58,11 @@ def save_tensors(
 
 def _header_entries(tensors: Tensors) -> dict[str, Any]:
     """Each tensor's type, shape and bytes, in the order of the file. The widest types go first, to stay aligned."""
+    specs = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors.items()}  # each is read once
     entries = {}
     start = 0
-    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):
-        tensor = tensors[name]
+    for name in sorted(specs, key=lambda name: (-specs[name].itemsize, name)):
+        tensor = specs[name]
         end = start + tensor.nbytes
         entries[name] = {"dtype": TYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
         start = end

@@ -47,7 +47,7 @@ class WeightFile:
     @property
     def is_lora(self) -> bool:
         """Whether its tensors are named as kohya or diffusers name a LoRA's, or as in cloneofsimo's two layouts."""
-        return any("lora" in name or name == "0" or name.endswith(":up") for name in self.shapes)
+        return any("lora" in name or ".lokr_" in name or name == "0" or name.endswith(":up") for name in self.shapes)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:

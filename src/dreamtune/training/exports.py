@@ -12,14 +12,17 @@ from dreamtune.adapters.methods import TOKEN, Trainable
 from dreamtune.errors import DreamtuneError
 from dreamtune.formats.embedding import write_embedding
 from dreamtune.formats.lora.layers import Lora, cast_lora, tensors_of
+from dreamtune.formats.lora.transformer import dora_scales
 from dreamtune.formats.metadata import embedding_metadata, lora_metadata
 from dreamtune.formats.names import Format, ModelFormat
+from dreamtune.formats.pipeline import frozen_parts
 from dreamtune.formats.single_file import MovingAverage
 from dreamtune.formats.writing import WholeModel, write_lora, write_model
 from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import stored_weights, updated
 from dreamtune.runtime.device import DTYPES
 from dreamtune.settings import Resolved
+from dreamtune.tensors.lazy import LazyTensors
 from dreamtune.tensors.named import Tensors, under
 
 
@@ -49,7 +52,9 @@ class Snapshot:
             write_embedding(path, self.settings.token or "", under(TOKEN, self._result), metadata)
         else:
             metadata = lora_metadata(self.source, self.settings, self.step, self.images) | dict(extra or {})
-            write_lora(path, kind, self._lora(dtype or "fp32"), self.source.family.name, metadata)
+            lora = self._lora(dtype or "fp32")
+            scales = dora_scales(lora, self.source.family, self.trainable.base_weights())
+            write_lora(path, kind, lora, self.source.family.name, metadata, scales)
 
     def _lora(self, dtype: str) -> Lora:
         lora = cast_lora(self.trainable.lora_with(self._result), DTYPES[dtype])
@@ -69,9 +74,16 @@ class Snapshot:
             step=self.step,
             trained_parts=self.source.trained_parts(self.settings),
             average=average,
+            copied_parts=self._frozen_parts,
         )
 
+    @property
+    def _frozen_parts(self) -> tuple[str, ...]:
+        return frozen_parts(self.source, changed=self.source.trained_parts(self.settings))
+
     def _network_with(self, weights: Tensors, part: str) -> Tensors:
-        """All tensors of one network in fp32: those among `weights`, and the base model's for the rest."""
-        trained = {name: weight.float() for name, weight in under(f"{part}.", weights).items()}
-        return updated(stored_weights(self.source, part, torch.float32), trained)
+        """All tensors of one network, in fp32 unless it is frozen: those among `weights`, and the base model's."""
+        if part in self._frozen_parts:
+            return stored_weights(self.source, part)
+        tensors = updated(stored_weights(self.source, part, torch.float32), under(f"{part}.", weights))
+        return LazyTensors(tensors, lambda name: tensors[name].float())

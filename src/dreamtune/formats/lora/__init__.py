@@ -1,1 +1,1 @@
-"""LoRA files in kohya's, diffusers' and cloneofsimo's layouts."""
+"""LoRA files in the layouts of other trainers, and in the one that is written for transformers."""

@@ -7,7 +7,6 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from dreamtune.errors import DreamtuneError
 from dreamtune.formats.lora.layers import KronLayer, Layer, LayerId, Lora, group_into_layers
 from dreamtune.formats.original_names import unet_name
 from dreamtune.models.sd.published import CONFIGS
@@ -40,8 +39,6 @@ def layer_name(layer_id: LayerId, family: str) -> str:
 
 
 def to_tensors(lora: Lora, family: str) -> dict[str, Tensor]:
-    if any(part == "transformer" for part, _ in lora):
-        raise DreamtuneError("kohya's layout has no names for a transformer's layers. Name the base with --model.")
     tensors: dict[str, Tensor] = {}
     for layer_id, layer in lora.items():
         name = layer_name(layer_id, family)

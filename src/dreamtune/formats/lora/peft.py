@@ -22,7 +22,7 @@ from dreamtune.tensors.named import Tensors
 
 CONFIG = "lora_adapter_metadata"  # the header entry in which diffusers looks for an alpha
 KEY = r"(?P<name>.+?)(\.lora\.|_lora\.|\.lora_linear_layer\.|\.lora_)(?P<role>down|up|A|B|magnitude_vector)(\.weight)?"
-PREFIX = re.compile(r"(base_model\.model\.)?((?P<part>unet|transformer|text_encoder(_2)?)\.)?(text_model\.)?")
+PREFIX = re.compile(r"(base_model\.model\.)?((?P<part>unet|text_encoder(_2)?)\.)?(text_model\.)?")
 
 
 def to_tensors(adapter: Lora) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -40,15 +40,7 @@ def to_tensors(adapter: Lora) -> tuple[dict[str, Tensor], dict[str, str]]:
     return tensors, {CONFIG: json.dumps(config)}
 
 
-def without_alpha(adapter: Lora) -> Lora:
-    """The same LoRA with each scale folded into `up`, for programs that read no alpha from this layout."""
-    lora = low_rank_layers(adapter, "diffusers", ("lora",))
-    return {layer_id: replace(layer, up=layer.up * layer.scale, alpha=layer.rank) for layer_id, layer in lora.items()}
-
-
 def _by_key(part: str, path: str, layer: LoraLayer) -> Tensors:
-    if part == "transformer":
-        return {f"{part}.{path}.lora_A.weight": layer.down, f"{part}.{path}.lora_B.weight": layer.up}
     if part == "unet":
         factors = f"unet.{path}.lora"
         magnitude = f"unet.{path}.lora_magnitude_vector"  # diffusers adds ".weight" itself, but only for the UNet
@@ -81,7 +73,7 @@ def from_tensors(tensors: Tensors, metadata: Mapping[str, str]) -> Lora:
     lora: Lora = {}
     for name, layer in group_into_layers(tensors, KEY).items():
         layer_id = _layer_id(name)
-        lora[layer_id] = replace(layer, alpha=_alpha(layer_id, layer, config))
+        lora[layer_id] = replace(layer, alpha=alpha_of(layer_id, layer, config))
     return lora
 
 
@@ -90,14 +82,12 @@ def _layer_id(name: str) -> LayerId:
     prefix = PREFIX.match(name)
     part = (prefix and prefix["part"]) or "unet"
     path = PREFIX.sub("", name, count=1).replace(".processor", "")
-    if part == "transformer":
-        return part, path
     if part == "unet":
         return part, re.sub(r"to_out$", "to_out.0", path)
     return part, re.sub(r"to_(\w+)$", r"\1_proj", path)
 
 
-def _alpha(layer_id: LayerId, layer: Layer, config: Mapping[str, Any]) -> float:
+def alpha_of(layer_id: LayerId, layer: Layer, config: Mapping[str, Any]) -> float:
     """The alpha with which alpha / rank is the scale that peft would give the layer."""
     part, path = layer_id
     alpha: float = config.get(f"{part}.lora_alpha", layer.alpha)

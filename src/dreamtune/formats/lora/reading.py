@@ -1,42 +1,86 @@
 """Reads a LoRA in whichever layout it is."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.formats.lora import cloneofsimo, kohya, peft
+from dreamtune.formats.lora import cloneofsimo, kohya, peft, placing
 from dreamtune.formats.lora.layers import Lora
+from dreamtune.formats.lora.placing import Placed
+from dreamtune.formats.lora.transformer import with_trained_alpha
+from dreamtune.formats.names import FAMILY_ENTRY
 from dreamtune.models.source import Source
+from dreamtune.models.table import FAMILIES
 from dreamtune.progress.reporter import Reporter
+from dreamtune.tensors.named import Tensors
 from dreamtune.tensors.weight_files import WeightFile
 
+# The beginnings of keys that no UNet's LoRA has.
+TRANSFORMER_KEY = re.compile(
+    r"(lora_)?transformer|diffusion_model|net\.|"
+    r"(lora_unet_|lycoris_|base_model\.model\.)?(((double|single|joint|(single_)?transformer)_)?blocks|layers)[._]"
+)
+BUNDLED_TOKENS = ("bundle_emb.", "emb_params")  # OneTrainer's and ai-toolkit's
 
-def read_lora(files: Iterable[Path], base: Source | None = None, reporter: Reporter | None = None) -> Lora:
+
+def read_lora(
+    files: Iterable[Path], base: Source | None = None, reporter: Reporter | None = None, *, to_train: bool = False
+) -> Lora:
     """The layers of all the files, of which a later one wins.
 
-    `base` is needed only to place cloneofsimo's nameless layers in an unusual model.
+    `base` is needed for a transformer's LoRA that we did not write, and for cloneofsimo's of an unusual model.
     """
     lora: Lora = {}
     for file in files:
-        lora |= _read_file(file, base, reporter)
+        lora |= read_file(file, base, reporter or Reporter(), to_train=to_train).lora
     return lora
 
 
-def _read_file(path: Path, base: Source | None, reporter: Reporter | None) -> Lora:
+def read_file(path: Path, base: Source | None, reporter: Reporter, *, to_train: bool = False) -> Placed:
     if not path.is_file():
         raise DreamtuneError(f"There is no LoRA file {path}.")
     file = WeightFile(path)
     if not file.is_lora:
         raise DreamtuneError(f"{path} is not a LoRA.")
-    tokens = sorted(name for name in file.shapes if file.metadata.get(name) == cloneofsimo.TOKEN_MARK)
-    if reporter and tokens:
+    tokens = sorted(name for name in file.shapes if _is_token(name, file))
+    if tokens:
         reporter.say(f"{path.name} also holds the learnt tokens {', '.join(tokens)}. They are left out.")
     tensors = {name: tensor for name, tensor in file.tensors().items() if name not in tokens}
+    family = base.family if base else FAMILIES.get(file.metadata.get(FAMILY_ENTRY, ""))
     try:
-        if any(name.startswith("lora_") for name in tensors):
-            return kohya.from_tensors(tensors)
-        if any("lora" in name for name in tensors):
-            return peft.from_tensors(tensors, file.metadata)
-        return cloneofsimo.from_tensors(tensors, file.metadata, base)
+        if not family or family.has_kohya_names:
+            return Placed(_unet_lora(tensors, file, base))
+        placed = placing.from_tensors(tensors, file.metadata, family.name, base)
     except DreamtuneError as error:
         raise DreamtuneError(f"{path} cannot be used: {error}.") from error
+    if placed.expanded:
+        _review_expanded(path, placed.expanded, reporter, to_train=to_train)
+    if to_train:
+        placed.lora = {layer_id: with_trained_alpha(layer, file.metadata) for layer_id, layer in placed.lora.items()}
+    return placed
+
+
+def _is_token(name: str, file: WeightFile) -> bool:
+    return file.metadata.get(name) == cloneofsimo.TOKEN_MARK or name.startswith(BUNDLED_TOKENS)
+
+
+def _unet_lora(tensors: Tensors, file: WeightFile, base: Source | None) -> Lora:
+    if any(map(TRANSFORMER_KEY.match, tensors)):
+        if base:
+            raise DreamtuneError(f"it was made for another model, as {base.family.title} has no such layers")
+        raise DreamtuneError("it is for a transformer, and does not say which. Name its base model with --model")
+    if any(name.startswith("lora_") for name in tensors):
+        return kohya.from_tensors(tensors)
+    if any("lora" in name for name in tensors):
+        return peft.from_tensors(tensors, file.metadata)
+    return cloneofsimo.from_tensors(tensors, file.metadata, base)
+
+
+def _review_expanded(path: Path, names: list[str], reporter: Reporter, *, to_train: bool) -> None:
+    """Says that some LoKr layers are held in full, and refuses to train those, as they would be no adapter."""
+    problem = f"{len(names)} layers of {path.name}, such as {min(names)}, are no LoKr once they are split"
+    if to_train:
+        advice = f"Merge it with dreamtune convert BASE FOLDER --lora {path.name}, and train on that folder."
+        raise DreamtuneError(f"{problem} as dreamtune trains them. {advice}")
+    reporter.say(f"{problem}. They are held in full, which is exact but takes more room.")

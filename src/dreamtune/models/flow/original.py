@@ -232,14 +232,16 @@ def original_tensors(family: str, shapes: Mapping[str, Sequence[int]]) -> dict[s
     for name in shapes:
         original = original_name(family, name)
         flat = bool(re.fullmatch(r"blocks\.\d+\.mod\.lin", original))
-        originals[original] = Original(diffusers_names(family, original), _is_swapped(family, name, shapes), flat)
+        layer = name.rpartition(".")[0]
+        swapped = is_swapped(family, layer, shapes.get(f"{layer}.weight", ()))
+        originals[original] = Original(diffusers_names(family, original), swapped, flat)
     return originals
 
 
-def _is_swapped(family: str, name: str, shapes: Mapping[str, Sequence[int]]) -> bool:
-    layer = name.rpartition(".")[0]
+def is_swapped(family: str, layer: str, weight_shape: Sequence[int]) -> bool:
+    """Returns whether the original has the two halves of this layer's outputs the other way round."""
     if layer.endswith("norm1_context.linear"):  # in SD 3's last block it gives the text only a scale and a shift
-        outputs, inputs = shapes[f"{layer}.weight"]
+        outputs, inputs = weight_shape
         return outputs == 2 * inputs
     return layer == "norm_out.linear" and layer in TABLES.get(family, {}).values()
 

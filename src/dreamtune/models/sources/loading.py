@@ -121,13 +121,13 @@ def stored_average(source: Source) -> tuple[Tensors, int]:
     return prefixed(f"{source.denoiser}.", stored_weights(source.with_average(), source.denoiser)), updates
 
 
-def updated(stored: Tensors, changes: Tensors) -> dict[str, Tensor]:
+def updated(stored: Tensors, changes: Tensors) -> Tensors:
     """Returns `stored`, which has a file's names, with `changes`, which has those in memory, in place.
 
-    A tensor that is replaced is not read.
+    Each tensor is read when it is asked for.
     """
-    changed = {name if name in stored else TEXT_MODEL + name: tensor for name, tensor in changes.items()}
-    return {name: changed[name] if name in changed else stored[name] for name in stored}
+    changed = {name if name in stored else TEXT_MODEL + name: name for name in changes}
+    return LazyTensors(stored, lambda name: changes[changed[name]] if name in changed else stored[name])
 
 
 def _stored_dtype(part: Part) -> torch.dtype:

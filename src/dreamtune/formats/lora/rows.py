@@ -1,0 +1,42 @@
+"""Takes a layer apart by its outputs, where one program has a single layer for several of another's."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from dreamtune.formats.lora.layers import KronLayer, Layer
+
+
+def swapped_halves(count: int) -> Tensor:
+    """The numbers of so many rows, with the second half first."""
+    return torch.arange(count).roll(count // 2)
+
+
+def keeps_its_form(layer: Layer, rows: Tensor) -> bool:
+    """Whether these rows of the layer are a layer of its kind. A LoKr's must be whole blocks of its product."""
+    if not isinstance(layer, KronLayer):
+        return True
+    height = _block_height(layer)
+    if len(rows) % height:
+        return False
+    return bool((rows.view(-1, height) % height == torch.arange(height)).all())
+
+
+def with_rows(layer: Layer, rows: Tensor) -> Layer:
+    """The layer that changes just these rows of a weight, in this order, exactly as the given one does.
+
+    If a LoKr cannot keep its form, the result holds the change in full, and is as large as those rows.
+    """
+    if not isinstance(layer, KronLayer):
+        magnitude = None if layer.magnitude is None else layer.magnitude[rows]
+        return replace(layer, up=layer.up[rows], magnitude=magnitude)
+    if keeps_its_form(layer, rows):
+        height = _block_height(layer)
+        return replace(layer, outer=layer.outer[rows[::height] // height])
+    change = layer.applied(torch.zeros(1, 1))[rows]
+    return KronLayer(torch.ones(1, 1), change.to(layer.down.dtype), None, 1.0)
+
+
+def _block_height(layer: KronLayer) -> int:
+    return layer.shape[0] // len(layer.outer)
