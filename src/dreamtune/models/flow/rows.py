@@ -1,5 +1,6 @@
 """The flow-matching transformers' rows in the table of families. docs/models.md cites the source of each default."""
 
+from dataclasses import replace
 from functools import partial
 
 from dreamtune.models.family import Family, NamedBase, Sampling
@@ -84,6 +85,57 @@ Z_IMAGE = _flow_family(
     },
 )
 
+
+_ATTENTION = r"blocks\.(\w+\.)?\d+\.attn\d?\.(to_[qkv]|to_out\.0)"
+ANIMA = _flow_family(
+    name="anima",
+    title="Anima",
+    bases=(NamedBase("anima", "circlestone-labs/Anima-Base-v1.0-Diffusers", "Anima", "Small, for anime", 1024),),
+    networks={
+        "transformer": "diffusers:CosmosTransformer3DModel",
+        "vae": "diffusers:AutoencoderKLQwenImage",
+        "text_encoder": "transformers:Qwen3Model",
+        "text_conditioner": "diffusers:AnimaTextConditioner",
+    },
+    tokenizers=("t5_tokenizer", "tokenizer"),
+    pipeline_class="AnimaModularPipeline",
+    model_class="dreamtune.models.flow.anima:Anima",
+    latent_channels=16,
+    text_tokens=512,
+    max_text_tokens=512,
+    sampling=Sampling(steps=30, guidance=4),
+    recipes=_recipes(shift=1),
+    layer_sets={"attention": _ATTENTION, "transformer": rf"{_ATTENTION}|ff\.net\.(0\.proj|2)"},
+)
+
+_FLUX3_SHIFT = 6.93
+FLUX3 = _flow_family(
+    name="flux3",
+    title="FLUX.3 klein",
+    bases=(
+        NamedBase("flux3-klein", "black-forest-labs/flux-3-image-klein-base", "FLUX.3 klein", "New, and edits", 1024),
+    ),
+    networks={
+        "transformer": "diffusers:Flux3Transformer2DModel",
+        "vae": "diffusers:AutoencoderKLFlux2",
+        "text_encoder": "transformers:Qwen3VLForConditionalGeneration",
+    },
+    scheduler={"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": _FLUX3_SHIFT},
+    pipeline_class="Flux3ModularPipeline",
+    model_class="dreamtune.models.flow.flux3:Flux3",
+    source_class="dreamtune.models.flow.variants:Flux3Source",
+    latent_channels=128,
+    latent_scale=16,
+    text_tokens=80,
+    max_text_tokens=8192,
+    sampling=Sampling(steps=50, guidance=3.5),
+    recipes=replace(_recipes(shift=None), timesteps=Timesteps("uniform", _FLUX3_SHIFT)),
+    layer_sets={"attention": _ATTENTION, "transformer": rf"{_ATTENTION}|ff\.linear_(in|out)"},
+    edits=True,
+    reference_layers=r"\bimage_cond\.",
+)
+
+
 _FEED_FORWARD = r"ff(_context)?\.net\.(0\.proj|2)"
 FLUX1 = _flow_family(
     name="flux1",
@@ -137,4 +189,53 @@ SD35 = _flow_family(
     layer_sets={"attention": _SD35_ATTENTION, "transformer": rf"{_SD35_ATTENTION}|{_FEED_FORWARD}"},
 )
 
-FLOW_FAMILIES = (KLEIN, Z_IMAGE, FLUX1, SD35)
+_QWEN_TRANSFORMER = rf"{_JOINT_ATTENTION}|(img|txt)_mlp\.net\.(0\.proj|2)"
+QWEN_IMAGE = _flow_family(
+    name="qwen_image",
+    title="Qwen-Image",
+    bases=(NamedBase("qwen-image", "Qwen/Qwen-Image", "Qwen-Image", "Very large, and good at lettering", 1024),),
+    networks={
+        "transformer": "diffusers:QwenImageTransformer2DModel",
+        "vae": "diffusers:AutoencoderKLQwenImage",
+        "text_encoder": "transformers:Qwen2_5_VLForConditionalGeneration",
+    },
+    pipeline_class="QwenImagePipeline",
+    model_class="dreamtune.models.flow.qwen_image:QwenImage",
+    source_class="dreamtune.models.flow.variants:QwenImageSource",
+    latent_channels=16,
+    text_tokens=64,
+    max_text_tokens=1024,
+    sampling=Sampling(steps=50, guidance=4),
+    recipes=_recipes(shift=2.2),
+    layer_sets={"attention": _JOINT_ATTENTION, "transformer": _QWEN_TRANSFORMER},
+)
+
+_KREA2_ATTENTION = r"\.\d+\.attn\.(to_[qkv]|to_gate|to_out\.0)"
+_KREA2_TRANSFORMER = rf"{_KREA2_ATTENTION}|ff\.(gate|up|down)"  # also in the blocks that fuse the text's layers
+KREA2 = _flow_family(
+    name="krea2",
+    title="Krea 2",
+    bases=(NamedBase("krea2", "krea/Krea-2-Raw", "Krea 2 Raw", "Large; its LoRAs also work on Turbo", 1024),),
+    networks={
+        "transformer": "diffusers:Krea2Transformer2DModel",
+        "vae": "diffusers:AutoencoderKLQwenImage",
+        "text_encoder": "transformers:Qwen3VLModel",
+    },
+    pipeline_class="Krea2Pipeline",
+    model_class="dreamtune.models.flow.krea2:Krea2",
+    source_class="dreamtune.models.flow.variants:Krea2Source",
+    latent_channels=16,
+    text_tokens=32,
+    max_text_tokens=507,
+    sampling=Sampling(steps=28, guidance=5.5),
+    distilled_sampling=Sampling(steps=8, guidance=1),
+    recipes=_recipes(shift=2.5),
+    layer_sets={
+        "attention": rf"transformer_blocks{_KREA2_ATTENTION}",
+        "transformer": _KREA2_TRANSFORMER,
+        "all": rf"{_KREA2_TRANSFORMER}|img_in|time_mod_proj|projector|linear(_[12])?",  # as its authors advise
+    },
+)
+
+
+FLOW_FAMILIES = (KLEIN, Z_IMAGE, QWEN_IMAGE, FLUX1, KREA2, SD35, ANIMA, FLUX3)
