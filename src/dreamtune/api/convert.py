@@ -6,7 +6,7 @@ from typing import Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import check_writable, remove_drafts, replacing, user_path
-from dreamtune.formats.lora.layers import Lora, cast_lora, method_of
+from dreamtune.formats.lora.layers import Lora, cast_lora, is_dora
 from dreamtune.formats.lora.reading import read_file, read_lora
 from dreamtune.formats.lora.transformer import DoraScales, dora_scales, unknown_layers_notice
 from dreamtune.formats.metadata import converted_metadata, guess_family
@@ -139,7 +139,7 @@ def _transformer_layers(lora: Lora, family: str, reporter: Reporter) -> Lora:
 
 def _dora_scales(lora: Lora, base: Source, reporter: Reporter) -> DoraScales:
     """What ComfyUI needs of another trainer's DoRA, which takes the base model's weights."""
-    if method_of(lora) != "dora":
+    if not any(map(is_dora, lora.values())):
         return {}
     base.download(reporter)
     weights = stored_weights(base, base.denoiser)

@@ -3,12 +3,20 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from dreamtune.models.family import Family
+from dreamtune.models.family import Family, Sampling
 from dreamtune.models.table import FAMILIES
 from dreamtune.tensors.weight_files import WeightFile
 
 # Why diffusers cannot be given a method's file, by method.
 UNREAD_BY_DIFFUSERS = {"dora": "diffusers would drop DoRA's magnitudes", "lokr": "diffusers cannot read this LoKr"}
+# How each transformer's pipeline is told the classifier-free guidance. A modular one has a guider for it.
+GUIDANCE_ARGUMENTS = {
+    "klein": "guidance_scale={guidance:g}",
+    "sd35": "guidance_scale={guidance:g}",
+    "z_image": "guidance_scale={beyond_one:g}",
+    "krea2": "guidance_scale={beyond_one:g}",
+}
+TRUE_CFG = "true_cfg_scale={guidance:g}"  # of the others, for which guidance_scale is an input of the model
 
 
 def script(opening: str, loads: Sequence[str], prompts: Sequence[str]) -> str:
@@ -17,13 +25,59 @@ def script(opening: str, loads: Sequence[str], prompts: Sequence[str]) -> str:
     return "\n".join(["import diffusers", "", opening, *loads, *generations])
 
 
+def transformer_script(
+    family: Family, sampling: Sampling, model: str, loads: Sequence[str], prompts: Sequence[str], references: int = 0
+) -> str:
+    """A whole program for a transformer's pipeline in a folder or on the Hub. It edits if it is given `references`."""
+    lines = ["import diffusers", "import torch", ""]
+    arguments = [f"num_inference_steps={sampling.steps}"]
+    modular = "Modular" in family.pipeline_class
+    if modular:
+        lines += [
+            f"pipeline = diffusers.ModularPipeline.from_pretrained({model!r})",
+            "pipeline.load_components(dtype=torch.bfloat16)",
+            f"pipeline.update_components(guider=diffusers.ClassifierFreeGuidance({sampling.guidance:g}))",
+        ]
+    else:
+        lines.append(f"pipeline = diffusers.DiffusionPipeline.from_pretrained({model!r}, dtype=torch.bfloat16)")
+        arguments += _guidance_arguments(family, sampling.guidance)
+    lines += [*loads, 'pipeline.to("cuda")']
+    if references:
+        files = [f"reference-{number}.png" for number in range(1, references + 1)]
+        lines.append(f"references = [diffusers.utils.load_image(file) for file in {files!r}]")
+        arguments.append("image=references")
+    for prompt in prompts:
+        call = ", ".join([f"prompt={prompt!r}", *arguments])
+        lines.append(f"image = pipeline({call}, output='images')[0]" if modular else f"image = pipeline({call}).images[0]")
+    return "\n".join(lines)
+
+
+def _guidance_arguments(family: Family, guidance: float) -> list[str]:
+    template = GUIDANCE_ARGUMENTS.get(family.name, TRUE_CFG)
+    arguments = [template.format(guidance=guidance, beyond_one=guidance - 1)]
+    if template == TRUE_CFG and guidance > 1:
+        arguments.append("negative_prompt=''")  # without one they do not guide
+    return arguments
+
+
+def load_transformer_adapter(folder_or_repo: str, file_name: str, method: str) -> list[str]:
+    """The lines that add an adapter. Most pipelines turn a LoKr away, though their transformers take it."""
+    if method == "lokr":
+        return [
+            f"weights = pipeline.lora_state_dict({folder_or_repo!r}, weight_name={file_name!r})",
+            "pipeline.transformer.load_lora_adapter(weights)",
+        ]
+    line = load_lora(folder_or_repo, file_name)
+    return [f"{line}  # it warns of dora_scale, which is there for ComfyUI" if method == "dora" else line]
+
+
 def open_pipeline(folder_or_repo: str) -> str:
     return f"pipeline = diffusers.DiffusionPipeline.from_pretrained({folder_or_repo!r})"
 
 
 def open_single_file(path_or_url: str, family: Family | None = None) -> str:
     """The line that opens a single file. If its family is not known, a comment names the other classes to try."""
-    candidates = [family] if family else list(FAMILIES.values())
+    candidates = [family] if family else [each for each in FAMILIES.values() if each.has_kohya_names]
     pipeline_class = candidates[0].pipeline_class
     line = f"pipeline = diffusers.{pipeline_class}.from_single_file({path_or_url!r})"
     others = [

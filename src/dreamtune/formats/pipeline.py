@@ -1,21 +1,37 @@
 """A diffusers pipeline folder."""
 
 import json
-from collections.abc import Callable, Mapping
+import shutil
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from dreamtune.files import read_text
 from dreamtune.hub.repository import INDEX
 from dreamtune.models.source import Source
+from dreamtune.models.sources.parts import FolderPart, Part
 from dreamtune.tensors.named import Tensors, save_tensors
 
 PATH_KEYS = ("_name_or_path", "name_or_path", "special_tokens_map_file")
 
 
-def write_pipeline(folder: Path, source: Source, weights: Callable[[str], Tensors]) -> None:
+def frozen_parts(source: Source, changed: Collection[str]) -> tuple[str, ...]:
+    """The networks that a result holds as they are stored. A family that can train its text has none such."""
+    if source.family.trains_text:
+        return ()
+    return tuple(part for part in source.networks if part not in changed)
+
+
+def write_pipeline(
+    folder: Path, source: Source, weights: Callable[[str], Tensors], copied_parts: Collection[str] = ()
+) -> None:
+    """Writes the folder. It has no modular index, which would name the base model's repository for every part."""
     for part in source.networks:
-        write_network(folder / part, source, part, weights(part))
+        if part in copied_parts and _is_plain(source.parts[part]):
+            _copy_network(folder / part, source.parts[part])
+        else:
+            write_network(folder / part, source, part, weights(part))
     for part in source.tokenizers:
         (folder / part).mkdir()
         for path in source.parts[part].paths():
@@ -24,15 +40,28 @@ def write_pipeline(folder: Path, source: Source, weights: Callable[[str], Tensor
     _write_config(folder / INDEX, index_without_extras(source))
 
 
+def _is_plain(part: Part) -> bool:
+    """Whether diffusers would load copies of its files without being told of a variant, and without unpickling."""
+    return isinstance(part, FolderPart) and all(file.path.suffixes == [".safetensors"] for file in part.weight_files())
+
+
+def _copy_network(folder: Path, part: Part) -> None:
+    _write_config(folder / "config.json", part.config)
+    for path in part.paths():
+        if path.name != "config.json":
+            shutil.copyfile(path, folder / path.name)
+
+
 def write_network(folder: Path, source: Source, part: str, weights: Tensors) -> None:
     """Writes one network's folder: its config and its weights."""
     config = dict(source.config(part))
     class_name = source.family.class_name(part)
-    if part in source.text_encoders:
+    if source.family.networks[part].startswith("transformers:"):
         file = "model.safetensors"
         dtype = str(next(iter(weights.values())).dtype).removeprefix("torch.")
         config.pop("torch_dtype", None)
-        config |= {"model_type": "clip_text_model", "architectures": [source.family.class_name(part)], "dtype": dtype}
+        model_type = resolve_name(source.family.networks[part]).config_class.model_type
+        config |= {"model_type": model_type, "architectures": [class_name], "dtype": dtype}
     else:
         file = "diffusion_pytorch_model.safetensors"
         config["_class_name"] = class_name
@@ -48,12 +77,18 @@ def index_without_extras(source: Source) -> dict[str, Any]:
             index[part] = [None, None]
     if "safety_checker" in index:
         index["requires_safety_checker"] = False
+    if source.distilled:  # some show it only by a name, which the copy will not have
+        index["is_distilled"] = True
     return index
 
 
 def shareable(config: Mapping[str, Any]) -> dict[str, Any]:
     """The config without the paths that the libraries note down as they save."""
-    return {key: value for key, value in config.items() if key not in PATH_KEYS}
+    return {
+        key: shareable(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in PATH_KEYS
+    }
 
 
 def shareable_text(path: Path) -> str:

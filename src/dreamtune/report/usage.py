@@ -1,15 +1,22 @@
 """How to load a run's result in other programs."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from dreamtune.errors import DreamtuneError
 from dreamtune.formats import diffusers_code
-from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE
-from dreamtune.models.sources.locate import SHORT_NAMES
+from dreamtune.formats.names import EMBEDDING_FILE, FAMILY_ENTRY, LORA_FILE, NO_SINGLE_FILE, SAMPLING_ENTRY
+from dreamtune.models.family import Family, Sampling
+from dreamtune.models.sources.locate import SHORT_NAMES, locate
+from dreamtune.models.table import FAMILIES, family_named
 from dreamtune.run.folder import RunFolder
+from dreamtune.run.model_card import reference_count
 from dreamtune.run.written import Result
 from dreamtune.settings import Resolved
 from dreamtune.settings.recipes import folder_name
+from dreamtune.tensors.unmapped import read_metadata
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,11 @@ def usage(run: RunFolder, settings: Resolved, result: Result) -> dict[str, list[
     lora = files.get(f"{settings.name}.safetensors") or files.get(LORA_FILE, folder / LORA_FILE)
     embedding = files.get(EMBEDDING_FILE, folder / EMBEDDING_FILE)
     pipeline = next((path for path in result.paths if path.is_dir()), None)
+    if trained := _transformer_trained(settings, lora, pipeline):
+        return {
+            "ComfyUI": _transformer_in_comfyui(folder, settings, *trained, lora),
+            "diffusers": _transformer_in_diffusers(folder, settings, *trained, lora, pipeline),
+        }
     comfy: list[Instruction] = []
     a1111: list[Instruction] = []
     if settings.method == "full":
@@ -92,6 +104,61 @@ def _diffusers(
         loads += diffusers_code.load_embedding(embedding, settings.token)
     opening = diffusers_code.open_single_file(model) if Path(model).is_file() else diffusers_code.open_pipeline(model)
     return [*steps, Instruction("In Python:", diffusers_code.script(opening, loads, [_example_prompt(settings)]))]
+
+
+def _transformer_trained(settings: Resolved, lora: Path, pipeline: Path | None) -> tuple[Family, Sampling] | None:
+    """The family and its base's sampling, if the run trained a transformer. The Hub is not asked."""
+    with suppress(DreamtuneError, OSError, ValueError, KeyError):  # the result is gone, or is not a transformer's
+        header = read_metadata(lora)
+        return FAMILIES[header[FAMILY_ENTRY]], Sampling(**json.loads(header[SAMPLING_ENTRY]))
+    family = family_named(settings.model)
+    sampling = family.sampling if family else None
+    if pipeline:
+        with suppress(DreamtuneError):
+            source = locate(str(pipeline))
+            family = source.family
+            sampling = source.sampling
+    return (family, sampling) if family and sampling and not family.has_kohya_names else None
+
+
+def _transformer_in_comfyui(
+    folder: Path, settings: Resolved, family: Family, sampling: Sampling, lora: Path
+) -> list[Instruction]:
+    name = _file_stem(settings.name)
+    sampler = Instruction(f"Begin with {sampling.steps} steps and a cfg of {sampling.guidance:g}.")
+    if settings.method != "full":
+        node = f"In a workflow for {family.title}, choose it in a LoraLoaderModelOnly node after the model's loader."
+        return [_copy(lora, folder, f"models/loras/{name}.safetensors"), Instruction(node), sampler]
+    if family.name in NO_SINGLE_FILE:
+        return [Instruction(f"dreamtune cannot write a full fine-tune of {family.title} as a file for ComfyUI.")]
+    return [
+        Instruction("Make a single file:", f'dreamtune convert "{folder}" {name}.safetensors --dtype bf16'),
+        Instruction(
+            "Put it in models/diffusion_models, and choose it in the Load Diffusion Model node of a workflow for "
+            f"{family.title}. The text encoder and the VAE stay the base model's."
+        ),
+        sampler,
+    ]
+
+
+def _transformer_in_diffusers(
+    folder: Path, settings: Resolved, family: Family, sampling: Sampling, lora: Path, pipeline: Path | None
+) -> list[Instruction]:
+    model = SHORT_NAMES.get(settings.model, settings.model)
+    is_one_pipeline = not (Path(model).is_file() or settings.vae or settings.text_encoder)
+    steps = []
+    loads = []
+    if pipeline:
+        model = str(pipeline)
+    elif settings.method != "full" and is_one_pipeline:
+        loads = diffusers_code.load_transformer_adapter(str(lora.parent), lora.name, settings.method)
+    else:
+        model = f"{_file_stem(settings.name)}-merged"
+        convert = f'dreamtune convert "{folder}" {model}'
+        steps.append(Instruction("Make a pipeline folder:", convert if settings.method == "full" else f"{convert} --merge"))
+    prompts = [_example_prompt(settings)]
+    script = diffusers_code.transformer_script(family, sampling, model, loads, prompts, reference_count(settings))
+    return [*steps, Instruction("In Python:", script)]
 
 
 def _example_prompt(settings: Resolved) -> str:

@@ -14,6 +14,8 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, scratch, user_path
 from dreamtune.files.paths import nearest_folder
 from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, STATE_FILE
+from dreamtune.formats.pipeline import frozen_parts
+from dreamtune.models.sources.parts import FolderPart
 from dreamtune.run.finding import folder_for
 from dreamtune.run.folder import CHECKPOINTS, EVALUATION, SAMPLES, RunFolder, result_files
 from dreamtune.run.layout import Layout
@@ -135,7 +137,7 @@ def _needs(plan: Plan) -> Counter[Path]:
     at_once = max(at_once, len(resumable) - len(existing))
     models = 2 if settings.keep == "best" else 1
     needs: Counter[Path] = Counter()
-    needs[plan.layout.root] += models * FP32_BYTES * sum(map(source.parameter_count, source.networks))
+    needs[plan.layout.root] += models * sum(_result_bytes(plan, part) for part in source.networks)
     needs[plan.run.path / CHECKPOINTS] += checkpoint_bytes * at_once
     for series in plan.layout.series:
         before = plan.start // series.every
@@ -144,6 +146,15 @@ def _needs(plan: Plan) -> Counter[Path]:
             copies = min(copies, max(1, series.keep + 1 - before))
         needs[plan.layout.root] += FP32_BYTES * trained * copies
     return needs
+
+
+def _result_bytes(plan: Plan, part: str) -> int:
+    """The size of one network in the result. A frozen one's files are copied, and any other takes fp32 at most."""
+    source = plan.source
+    stored = source.parts[part]
+    if part in frozen_parts(source, source.trained_parts(plan.settings)) and isinstance(stored, FolderPart):
+        return sum(path.stat().st_size for path in stored.paths())
+    return FP32_BYTES * source.parameter_count(part)
 
 
 def _inside(path: Path, folder: Path) -> bool:

@@ -8,9 +8,14 @@ import yaml
 
 from dreamtune.formats import diffusers_code
 from dreamtune.formats.names import EMBEDDING_FILE
-from dreamtune.models.family import Family
+from dreamtune.models.family import Family, Sampling
 from dreamtune.run.summary import METHODS
 from dreamtune.settings import Resolved
+
+
+def reference_count(settings: Resolved) -> int:
+    """How many references an edit of this run takes, which is 0 if it learnt none."""
+    return max(len(concept.references) for concept in settings.each_concept())
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class ModelCard:
     family: Family
     base: str | None  # the base model's Hub id, if it has one
     prompts: list[str]
+    sampling: Sampling | None = None  # the base model's, if that is not its family's
 
     def text(self) -> str:
         settings = self.settings
@@ -33,12 +39,13 @@ class ModelCard:
         )
 
     def _header(self) -> str:
-        tags = ["text-to-image", "diffusers", "dreamtune"]
+        task = "image-to-image" if reference_count(self.settings) else "text-to-image"
+        tags = [task, "diffusers", "dreamtune"]
         if self.settings.has_adapter:
             tags.append("lora")
         if self.settings.token:
             tags.append("textual_inversion")
-        header = {"library_name": "diffusers", "pipeline_tag": "text-to-image", "tags": tags}
+        header = {"library_name": "diffusers", "pipeline_tag": task, "tags": tags}
         if self.base:
             header["base_model"] = self.base
         if self.prompts:
@@ -48,6 +55,8 @@ class ModelCard:
     def _usage(self) -> str:
         """Python for diffusers, or a dreamtune command where diffusers would read only a part or need several steps."""
         settings = self.settings
+        if not self.family.has_kohya_names:
+            return self._transformer_usage()
         if settings.method == "full":
             return diffusers_code.script(self._open_fine_tune(), [], self.prompts)
         base = self.base or "the base model"
@@ -60,6 +69,17 @@ class ModelCard:
         if settings.token:
             words.append(f"--embedding {EMBEDDING_FILE}")
         return " ".join([*words, '--prompt "..."'])
+
+    def _transformer_usage(self) -> str:
+        method = self.settings.method
+        model = self.repo
+        loads = []
+        if method != "full":
+            model = self.base or "the base model"
+            loads = diffusers_code.load_transformer_adapter(self.repo, self.result.name, method)
+        sampling = self.sampling or self.family.sampling
+        prompts = self.prompts or ["your prompt"]
+        return diffusers_code.transformer_script(self.family, sampling, model, loads, prompts, reference_count(self.settings))
 
     def _open_fine_tune(self) -> str:
         if self.result.is_dir():

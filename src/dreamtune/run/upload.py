@@ -50,7 +50,8 @@ class Upload:
     def _card(self, result: Path) -> str:
         plan = self._plan
         prompts = [framed.concept.prompt for framed in plan.framed_datasets if framed.concept.prompt]
-        return ModelCard(self._repo, result, plan.settings, plan.source.family, plan.source.hub_id, prompts).text()
+        source = plan.source
+        return ModelCard(self._repo, result, plan.settings, source.family, source.hub_id, prompts, source.sampling).text()
 
 
 def _request(request: Callable[[], T], repo: str, failure: str) -> T:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dreamtune.formats.lora.layers import SHORTEST_ROW, KronLayer, Layer, LayerId, Lora, LoraLayer, method_of
+from dreamtune.formats.lora.layers import SHORTEST_ROW, KronLayer, Layer, LayerId, Lora, LoraLayer, is_dora
 from dreamtune.formats.lora.rows import swapped_halves, with_rows
 from dreamtune.models.family import Family
 from dreamtune.models.flow.original import is_swapped, original_name
@@ -75,7 +75,7 @@ def dora_scales(lora: Lora, family: Family, base_weights: Iterable[tuple[LayerId
     DoRA divides a row's magnitude by the length of the adapted row, and ComfyUI by that of the base model's.
     Other methods and other layouts need none, and then no weight is read.
     """
-    if family.has_kohya_names or method_of(lora) != "dora":
+    if family.has_kohya_names or not any(map(is_dora, lora.values())):
         return {}
     scales = {}
     for layer_id, weight in base_weights:
