@@ -66,7 +66,9 @@ def _cast(pack: Pack, mask_name: str, batch: Tensors) -> None:
     pack.cast(batch.get(mask_name))
 
 
-def merged(source: Source, part: str, weights: Tensors, lora: Lora, strength: float, dtype: torch.dtype | None) -> Tensors:
+def merged(
+    source: Source, part: str, weights: Tensors, lora: Lora, strength: float, dtype: torch.dtype | None
+) -> Tensors:
     """One network's tensors with the adapter merged in, each made when it is asked for.
 
     Each sum is rounded once: to `dtype`, or to its weight's.

@@ -168,4 +168,6 @@ def _review_transformer_file(selected: Selected, target: Path, reporter: Reporte
     reporter.say(f"{target.name} is to hold only the transformer. Use it with the base model's text encoder and VAE.")
     adapted = {part for part, _ in read_lora(selected.lora_files, source)}
     if lost := adapted - set(parts_in_file(source)):
-        reporter.say(f"So the LoRA's layers for the {' and '.join(sorted(lost))} are left out. A folder would hold them.")
+        reporter.say(
+            f"So the LoRA's layers for the {' and '.join(sorted(lost))} are left out. A folder would hold them."
+        )

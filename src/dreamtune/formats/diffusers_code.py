@@ -48,7 +48,9 @@ def transformer_script(
         arguments.append("image=references")
     for prompt in prompts:
         call = ", ".join([f"prompt={prompt!r}", *arguments])
-        lines.append(f"image = pipeline({call}, output='images')[0]" if modular else f"image = pipeline({call}).images[0]")
+        lines.append(
+            f"image = pipeline({call}, output='images')[0]" if modular else f"image = pipeline({call}).images[0]"
+        )
     return "\n".join(lines)
 
 

@@ -108,7 +108,7 @@ def _diffusers(
 
 def _transformer_trained(settings: Resolved, lora: Path, pipeline: Path | None) -> tuple[Family, Sampling] | None:
     """The family and its base's sampling, if the run trained a transformer. The Hub is not asked."""
-    with suppress(DreamtuneError, OSError, ValueError, KeyError):  # the result is gone, or is not a transformer's
+    with suppress(KeyError):  # the result is gone, or is not a transformer's
         header = read_metadata(lora)
         return FAMILIES[header[FAMILY_ENTRY]], Sampling(**json.loads(header[SAMPLING_ENTRY]))
     family = family_named(settings.model)
@@ -145,7 +145,7 @@ def _transformer_in_diffusers(
     folder: Path, settings: Resolved, family: Family, sampling: Sampling, lora: Path, pipeline: Path | None
 ) -> list[Instruction]:
     model = SHORT_NAMES.get(settings.model, settings.model)
-    is_one_pipeline = not (Path(model).is_file() or settings.vae or settings.text_encoder)
+    is_one_pipeline = not (Path(model).is_file() or settings.vae)
     steps = []
     loads = []
     if pipeline:
@@ -155,7 +155,9 @@ def _transformer_in_diffusers(
     else:
         model = f"{_file_stem(settings.name)}-merged"
         convert = f'dreamtune convert "{folder}" {model}'
-        steps.append(Instruction("Make a pipeline folder:", convert if settings.method == "full" else f"{convert} --merge"))
+        steps.append(
+            Instruction("Make a pipeline folder:", convert if settings.method == "full" else f"{convert} --merge")
+        )
     prompts = [_example_prompt(settings)]
     script = diffusers_code.transformer_script(family, sampling, model, loads, prompts, reference_count(settings))
     return [*steps, Instruction("In Python:", script)]

@@ -15,7 +15,13 @@ from dreamtune.training.state_file import trained_weights
 
 
 def merged_model(
-    selected: Selected, dtype: torch.dtype | None, reporter: Reporter, *, strength: float = 1.0, title: str = "", cast_frozen: bool = True
+    selected: Selected,
+    dtype: torch.dtype | None,
+    reporter: Reporter,
+    *,
+    strength: float = 1.0,
+    title: str = "",
+    cast_frozen: bool = True,
 ) -> WholeModel:
     """The base model, with its checkpoint's weights and its LoRA in it. Without `dtype`, tensors keep their types.
 

@@ -79,7 +79,9 @@ class ModelCard:
             loads = diffusers_code.load_transformer_adapter(self.repo, self.result.name, method)
         sampling = self.sampling or self.family.sampling
         prompts = self.prompts or ["your prompt"]
-        return diffusers_code.transformer_script(self.family, sampling, model, loads, prompts, reference_count(self.settings))
+        return diffusers_code.transformer_script(
+            self.family, sampling, model, loads, prompts, reference_count(self.settings)
+        )
 
     def _open_fine_tune(self) -> str:
         if self.result.is_dir():

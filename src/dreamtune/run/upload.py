@@ -51,7 +51,9 @@ class Upload:
         plan = self._plan
         prompts = [framed.concept.prompt for framed in plan.framed_datasets if framed.concept.prompt]
         source = plan.source
-        return ModelCard(self._repo, result, plan.settings, source.family, source.hub_id, prompts, source.sampling).text()
+        return ModelCard(
+            self._repo, result, plan.settings, source.family, source.hub_id, prompts, source.sampling
+        ).text()
 
 
 def _request(request: Callable[[], T], repo: str, failure: str) -> T:

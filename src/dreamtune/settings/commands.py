@@ -52,7 +52,9 @@ class ConvertSettings(Selection):
     dtype: Literal["fp32", "bf16", "fp16"] | None = option(None, OUTPUT, "Default: as the source has it.")
     merge: bool = option(False, OUTPUT, "Merge a run's LoRA into its base model. --lora always merges.")
     ema: bool = option(False, MODEL, "Take the moving average from a single file that has one.")
-    model: str | None = option(None, MODEL, "The base of another trainer's LoRA for a transformer, or of an unusual one of cloneofsimo's.")
+    model: str | None = option(
+        None, MODEL, "The base of another trainer's LoRA for a transformer, or of an unusual one of cloneofsimo's."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

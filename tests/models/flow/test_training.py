@@ -19,7 +19,7 @@ def test_the_step_reads_nothing_back_to_the_host(trainer, options, more):
 
 @pytest.mark.slow
 def test_a_captured_run_that_is_resumed_equals_an_unbroken_eager_one(train, options, recorder, listener):
-    options |= {"previews": [{"prompt": "a dog", "steps": 1}], "sample_every": 5}
+    options |= {"method": "dora", "previews": [{"prompt": "a dog", "steps": 1}], "sample_every": 5}
     eager = train(output="eager", steps=10, eager=True, **options)
     assert not recorder.replays
     train(steps=5, **options)
