@@ -78,9 +78,8 @@ def _without_frozen_text(lora: "Lora", source: Source, reporter: Reporter) -> "L
     if source.family.trains_text:
         return lora
     if frozen := {part for part, _ in lora} - {source.denoiser}:
-        reporter.say(
-            f"The starting LoRA's layers for the {' and '.join(sorted(frozen))} are left out, as only the {source.family.denoiser_title} learns."
-        )
+        parts = " and ".join(sorted(frozen))
+        reporter.say(f"The starting LoRA's layers for the {parts} are left out, as that is not being trained.")
     learning = {(part, path): layer for (part, path), layer in lora.items() if part == source.denoiser}
     if not learning:
         raise DreamtuneError(f"The starting LoRA has no layer for the {source.family.denoiser_title}.")

@@ -29,7 +29,7 @@ DENOISER_PREFIXES = (
     *("", "transformer_", "diffusion_model_", "model_diffusion_model_", "base_model_model_", "net_"),
     *("lora_unet_", "lora_transformer_", "lycoris_"),
 )
-# How the names of the other networks' layers begin, and the parts that this may mean, of which the first is tried first.
+# How the names of the other networks' layers begin, and the parts that this may mean, the likelier first.
 TEXT_PREFIXES = {
     r"lora_te2_|text_encoder_2_|text_encoders_clip_g_transformer_": ("text_encoder_2",),
     r"lora_te3_|text_encoder_3_|text_encoders_t5xxl_transformer_": ("text_encoder_3", "text_encoder_2"),
