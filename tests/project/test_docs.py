@@ -21,7 +21,7 @@ from tests.helpers import PROMPT
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Other tests run these whole. Here they are only parsed.
-SLOW = re.compile(r"dreamtune (demo|ui|caption)|--engine mindspore|--processes|\\")
+SLOW = re.compile(r"dreamtune (demo|ui|caption)|--engine mindspore|--processes|--reference|\\")
 
 
 def blocks(page, language=""):
@@ -76,7 +76,7 @@ def test_the_documented_python_and_toml_work(reader):
     names = {}
     for code in blocks(ROOT / "docs/python.md", "python"):
         exec(code, names)
-    assert [Image.open(path).size for path in names["pictures"]] == [(64, 64)] * 4
+    assert [Image.open(path).size for path in names["images"]] == [(64, 64)] * 4
     for name in ("dog", "teapot"):
         shutil.copytree("captioned", f"photos/{name}")
     (text,) = blocks(ROOT / "docs/training.md", "toml")

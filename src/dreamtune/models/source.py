@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from dreamtune.data.views import on_grid
+from dreamtune.data.views import Framing, on_grid
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
 from dreamtune.models.family import Family, Sampling
 from dreamtune.models.sources.parts import Part, download_notices, is_tokenizer
 from dreamtune.progress.reporter import Reporter
-from dreamtune.settings import ModelChoice, Resolved
+from dreamtune.settings import Concept, ModelChoice, Resolved
 from dreamtune.settings.shared import SamplingOptions
 
 if TYPE_CHECKING:
@@ -86,6 +86,11 @@ class Source:
         if options.embedded_guidance and not self.sampling.embedded_guidance:
             raise DreamtuneError(f"--embedded-guidance has no effect on {self.describe()}. Use --guidance.")
 
+    def framing(self, concept: Concept) -> Framing:
+        """Returns how the concept's images are sized for this model."""
+        size = self.size(concept.resolution, concept.height)
+        return Framing(size, concept, latent_scale=self.latent_scale, size_multiple=self.size_multiple)
+
     @property
     def title(self) -> str:
         """A name that may be shared: it holds no path."""
@@ -138,6 +143,11 @@ class Source:
     @property
     def max_text_tokens(self) -> int | None:
         return self.family.max_text_tokens
+
+    @property
+    def text_width(self) -> int | None:
+        """How many values each position of an encoded text has, if the configs tell. It serves only estimates."""
+        return None
 
     @property
     def noise_schedule(self) -> dict[str, Any]:
