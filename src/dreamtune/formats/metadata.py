@@ -98,7 +98,7 @@ def embedding_metadata(source: Source, title: str) -> dict[str, str]:
 
 def lora_metadata(source: Source, settings: Resolved, step: int, images: int) -> dict[str, str]:
     size = source.size(settings.resolution, settings.height)
-    values = {
+    values: dict[str, object] = {
         "ss_output_name": settings.name,
         "ss_sd_model_name": source.title,
         "ss_network_dim": settings.rank,
