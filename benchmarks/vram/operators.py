@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from benchmarks.vram.allocator import rounded_up
 
 aten = torch.ops.aten
+_attention_on_host = torch.nn.functional.scaled_dot_product_attention
 
 CARD = torch.device("meta")
 LEAST_LEFT_UNCOMPUTED = 2**17  # values in a host tensor, from which it is taken for weights
@@ -59,7 +60,9 @@ class Operators(TorchDispatchMode):
             self._card.use_cublas()
         if kind == "in place":
             return args[0]
-        if operator is aten.index.Tensor and any(_is_host_mask(index) for index in args[1]):  # its values give the shape
+        if operator is aten.index.Tensor and any(
+            _is_host_mask(index) for index in args[1]
+        ):  # its values give the shape
             self.results[signature] = Result(operator(Result(args[0]).make(CARD), args[1]))
         if signature not in self.results:
             self.results[signature] = tree_map_only(Tensor, Result, _on_meta(operator, args, kwargs))
@@ -81,8 +84,12 @@ class Operators(TorchDispatchMode):
                 self._card.free(block)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *more: Any, **named: Any
+) -> Tensor:
     """Attends with a card's fused kernel. On meta tensors PyTorch would form the whole matrix of scores."""
+    if query.is_cpu:
+        return _attention_on_host(query, key, value, attn_mask, *more, **named)
     return aten._scaled_dot_product_efficient_attention(query, key, value, attn_mask, query.requires_grad)[0]
 
 

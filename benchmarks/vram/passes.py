@@ -1,26 +1,25 @@
 """Holds a flow family's footprint to what its passes allocate on the simulated card, with every block in place."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
 
 from benchmarks.vram.card import Card
 from benchmarks.vram.operators import CARD
 from benchmarks.vram.weightless import weightless, write_model
 from dreamtune.adapters.methods import make_trainable
 from dreamtune.memory.estimate import Estimate
-from dreamtune.models.model import ROOMY
+from dreamtune.models.flow.outline import outline_of
 from dreamtune.models.registry import open_model
 from dreamtune.models.source import Source
 from dreamtune.models.sources.locate import locate
 from dreamtune.runtime.device import Runtime
 from dreamtune.settings import Resolved, Settings
 from dreamtune.settings.recipes import resolve
+from dreamtune.tensors.named import Tensors
 
 RUNTIME = Runtime(CARD, "bf16")
 SIZE = (1024, 1024)
@@ -50,23 +49,24 @@ def compare_passes(kind: str, options: dict[str, Any], references: int = 0) -> d
             "denoising": 2 * (footprint.denoising - footprint.conditioning()),
             **{f"{blocks} recomputed": 2 * peaks[blocks] for blocks in (0, len(peaks) - 1)},
         }
+        text = outline_of(source, RUNTIME.precision).text(footprint.text_length, (SIZE,) * references).conditioning
         with card.installed(), weightless(card, None):
-            allocated = _allocated(card, source, settings, references, footprint.by_size())
+            allocated = _allocated(card, source, settings, text, references, footprint.by_size())
     return {name: Comparison(counted[name], allocated[name]) for name in counted}
 
 
-def _allocated(card: Card, source: Source, settings: Resolved, references: int, blocks: list[str]) -> dict[str, int]:
+def _allocated(
+    card: Card, source: Source, settings: Resolved, text: Tensors, references: int, blocks: list[str]
+) -> dict[str, int]:
     def most_added(work: Callable[[], object]) -> int:
         before = card.allocator.allocated
         card.allocator.peak_allocated = before
         work()
         return card.allocator.peak_allocated - before
 
-    model: Any = open_model(source, RUNTIME, replace(ROOMY, text_on_cpu=True))
+    model = open_model(source, RUNTIME)
     RUNTIME.take_workspaces()
-    shown = [Image.new("RGB", SIZE)] * references if source.family.text_sees_references else []
-    with torch.no_grad():
-        conditioning = RUNTIME.send(model.encode_prompt("a dog", shown))
+    conditioning = {name: torch.empty(each.shape, dtype=each.dtype, device=CARD) for name, each in text.items()}
     latents = torch.empty(1, *model.latent_shape(SIZE), device=CARD)
     if references:
         conditioning["references"] = latents.expand(1, references, -1, -1, -1)

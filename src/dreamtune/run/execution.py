@@ -209,7 +209,7 @@ def _planner(plan: Plan) -> Planner:
     model = open_model(plan.source, plan.runtime)
     text_length = max(model.text_length(caption, plan.settings.max_tokens) for caption in longest)
     chunks = math.ceil(text_length / plan.source.family.text_tokens)
-    references = [len(example.references) for _, example in examples]
+    references = [len(example.references) for example in examples]
     references += [len(preview.reference) for preview in plan.settings.each_preview()]
     return Planner(plan.source, plan.settings, plan.runtime, sorted(sizes), chunks, max(references))
 
