@@ -20,6 +20,7 @@ from dreamtune.run.selection import Selected, select
 from dreamtune.run.weights import Weights, weights_of_file
 from dreamtune.runtime.device import DTYPES
 from dreamtune.settings import ConvertSettings, ModelChoice
+from dreamtune.tensors.quantised import open_weights
 from dreamtune.tensors.weight_files import WeightFile
 
 
@@ -69,7 +70,7 @@ def _lone_lora(settings: ConvertSettings) -> Path | None:
     path = user_path(settings.source)
     if not settings.merge and (path / DIFFUSERS_LORA_FILE).is_file():
         path /= DIFFUSERS_LORA_FILE
-    return path if path.is_file() and WeightFile(path).is_lora else None
+    return path if path.is_file() and open_weights(path).is_lora else None
 
 
 def _review(selected: Selected, target: Path, reporter: Reporter) -> None:

@@ -62,7 +62,10 @@ class Family:
     footprint_class: str  # a Footprint
     noise_class: str  # a NoiseProcess
     source_class: str = "dreamtune.models.source:Source"
-    file_reader: str | None = None  # (WeightFile, prediction type) -> its Source, or None for another family's file
+    file_reader: str | None = None  # (WeightFile, prediction type, edits) -> its Source, or None for another's file
+    parts_reader: str = (
+        "dreamtune.models.sources.locate:with_other_parts"  # (Source, ModelChoice) -> with --vae and such
+    )
 
     # Its shapes. A family's own Source may read them from the model's configs instead.
     resolution: int

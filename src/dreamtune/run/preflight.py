@@ -211,4 +211,8 @@ def _absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
     for name in PATH_LISTS:
         if values.get(name):
             absolute[name] = [str(path.absolute()) for path in to_declared(flag(name), values[name], tuple[Path, ...])]
+    if names := values.get("text_encoder"):
+        absolute["text_encoder"] = [
+            str(user_path(name).absolute()) if user_path(name).exists() else name for name in names
+        ]
     return absolute

@@ -10,7 +10,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
 from dreamtune.formats.names import DIFFUSERS_LORA_FILE, EMBEDDING_FILE, LORA_FILE, embedding_beside, lora_files
 from dreamtune.models.source import INDEX, Source
-from dreamtune.models.sources.locate import locate
+from dreamtune.models.sources.locate import has_references, locate
 from dreamtune.models.sources.matching import matching
 from dreamtune.models.sources.prediction import with_prediction
 from dreamtune.run.finding import find_run, plain_path, runs_at, writer_of
@@ -169,7 +169,7 @@ def base_of(run: RunFolder, choice: ModelChoice) -> Source:
     trained = run.settings()
     changes = {name: value for name, value in vars(choice.part(ModelChoice)).items() if value}
     identity = run.identity().get("model")
-    base = locate(trained.model, trained.part(ModelChoice, **changes))
+    base = locate(trained.model, trained.part(ModelChoice, **changes), edits=has_references(trained))
     if not changes:
         note = f"{base.name} has changed since this run was trained on it."
         return matching(base, identity) or replace(base, notes=(*base.notes, note))

@@ -31,6 +31,9 @@ class MemorySettings(HardwareSettings):
 class ModelChoice(Options):
     """What may be said of a base model besides its name. All are free: runs compare the model that results."""
 
+    text_encoder: tuple[str, ...] = option(
+        (), MODEL, "A transformer's text encoder: a single file, a folder or a Hub id. Repeatable.", free=True
+    )
     vae: str | None = option(None, MODEL, "Another VAE: a folder, a Hub id or a single file.", free=True)
     tokenizer: str | None = option(None, MODEL, "Another tokenizer: a folder or a Hub id.", free=True)
     revision: str | None = option(None, MODEL, "A branch, tag or commit of a Hub model.", free=True)

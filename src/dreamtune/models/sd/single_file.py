@@ -22,7 +22,7 @@ FORMAT = 1  # of that entry
 Texts = dict[str, str]  # a tokenizer's files, by name
 
 
-def read_single_file(file: WeightFile, prediction_type: str | None) -> Source | None:
+def read_single_file(file: WeightFile, prediction_type: str | None, edits: bool) -> Source | None:
     """Returns the file's model, or None if it holds no UNet.
 
     `prediction_type` is for a file that states none. Without it, such a file is epsilon until it is probed.
@@ -58,12 +58,12 @@ def _source(
             raise DreamtuneError(f"{file.path} is not a whole model: it has no {part}.")
         parts[part] = FilePart(part, file, prefix, configs[part])
     for part, texts in tokenizers.items():
-        parts[part] = _tokenizer(part, texts)
+        parts[part] = cached_tokenizer(part, texts)
     notes = (PLAIN_NOTE.format(file.path.name),) if has_ema(file) else ()
     return StableDiffusionSource(str(file.path), family, index, scheduler, parts, notes=notes)
 
 
-def _tokenizer(part: str, texts: Texts) -> FolderPart:
+def cached_tokenizer(part: str, texts: Texts) -> FolderPart:
     """Returns a tokenizer that is laid out in the cache, as transformers reads them only from folders."""
     folder = cache_root() / "tokenizers" / digest(texts)[:32]
     if "tokenizer.json" not in texts:

@@ -25,6 +25,7 @@ from dreamtune.models.table import (
 from dreamtune.settings import ConvertSettings, HardwareSettings, ModelChoice, SampleSettings, Settings
 from dreamtune.settings.options import flag, is_set
 from dreamtune.settings.presets import PLAIN
+from dreamtune.tensors.quantised import open_weights
 from dreamtune.tensors.weight_files import WeightFile
 
 T = TypeVar("T")
@@ -38,41 +39,43 @@ AS_IT_IS = ModelChoice()
 USUAL_SCALING_FACTOR = 0.18215  # diffusers' default, for a VAE whose config states none
 
 
-def locate(model: str, choice: ModelChoice = AS_IT_IS) -> Source:
-    """Returns the model, with no weight downloaded or read. A short name wins over a folder, which ./ selects."""
+def locate(model: str, choice: ModelChoice = AS_IT_IS, *, edits: bool = False) -> Source:
+    """Returns the model, with no weight downloaded or read. A short name wins over a folder, which ./ selects.
+
+    `edits` says that it is one that edits, even if `choice` names no references. Some files do not show that.
+    """
     location = SHORT_NAMES.get(model, model)
     if known := family_named(model):
         _refuse_unsupported(choice, known)
     if user_path(location).is_file():
-        source = identify(user_path(location), choice.prediction_type)
+        source = identify(user_path(location), choice.prediction_type, edits or has_references(choice))
     else:
-        source = _find(location, lambda repository: _pipeline(repository, choice), choice.revision)
+        source = find_model(location, lambda repository: _pipeline(repository, choice), choice.revision)
     source.check_as_stored()
     _refuse_unsupported(choice, source.family)
-
-    parts = dict(source.parts)
-    if choice.vae:
-        parts["vae"] = _other_vae(choice.vae, source)
-    elif isinstance(parts["vae"], FilePart) and not parts["vae"].parameter_count():
-        raise DreamtuneError(f"{source.name} holds no VAE. Give one with --vae: a file, a folder or a Hub id.")
-    if choice.tokenizer:
-        parts["tokenizer"] = _folder_part("tokenizer", choice.tokenizer)
+    source = resolve_name(source.family.parts_reader)(source, choice)
     name = model if model == MINIATURE.short_name else source.name
-    return replace(source, name=name, parts=parts).with_options(choice)
+    return replace(source, name=name).with_options(choice)
 
 
-def identify(path: Path, prediction_type: str | None) -> Source:
-    """Returns the model in a single file. `prediction_type` is for a file that states none."""
-    file = WeightFile(path.absolute())
+def identify(path: Path, prediction_type: str | None, edits: bool = False) -> Source:
+    """Returns the model in a single file. `prediction_type` and `edits` are for a file that does not show them."""
+    file = open_weights(path.absolute())
     readers = dict.fromkeys(family.file_reader for family in FAMILIES.values())
     for reader in filter(None, readers):
-        source: Source | None = resolve_name(reader)(file, prediction_type)
+        source: Source | None = resolve_name(reader)(file, prediction_type, edits)
         if source:
             return source
     if file.is_lora:
         advice = "Name its base, and give it with --lora or --start-from."
         raise DreamtuneError(f"{file.path} is a LoRA, not a base model. {advice}")
     raise DreamtuneError(f"{file.path} is not an {family_titles('or')} model.")
+
+
+def has_references(choice: ModelChoice) -> bool:
+    if isinstance(choice, Settings):
+        return any(concept.references for concept in choice.each_concept())
+    return isinstance(choice, SampleSettings) and bool(choice.reference)
 
 
 def _refuse_unsupported(choice: ModelChoice, family: Family) -> None:
@@ -96,7 +99,7 @@ def _refuse_unsupported(choice: ModelChoice, family: Family) -> None:
             raise DreamtuneError(f"--{option} {value} is not for {family.title}, which takes {', '.join(values)}.")
 
 
-def _find(name: str, read: Callable[[Repository], T], revision: str | None = None) -> T:
+def find_model(name: str, read: Callable[[Repository], T], revision: str | None = None) -> T:
     """Returns what `read` makes of a folder or a repository on the Hub."""
     if not user_path(name).is_dir() and not may_be_hub_id(name):
         *others, last = (base.short_name for base in published_bases())
@@ -162,18 +165,44 @@ def _needs_fp32(choice: ModelChoice) -> bool:
     return isinstance(choice, HardwareSettings) and choice.precision == "fp32"
 
 
+def with_other_parts(source: Source, choice: ModelChoice) -> Source:
+    """Returns the model with the VAE and the tokenizer that the user names."""
+    parts = dict(source.parts)
+    if choice.vae:
+        parts["vae"] = _other_vae(choice.vae, source)
+    elif isinstance(parts["vae"], FilePart) and not parts["vae"].parameter_count():
+        raise DreamtuneError(f"{source.name} holds no VAE. Give one with --vae: a file, a folder or a Hub id.")
+    if choice.tokenizer:
+        parts["tokenizer"] = folder_part("tokenizer", choice.tokenizer)
+    return replace(source, parts=parts)
+
+
 def _other_vae(name: str, source: Source) -> Part:
     """Returns the VAE that --vae names, for use with this model."""
+    folder = folder_of(name, "diffusion_pytorch_model")
+    if not folder:
+        return _vae_in_file(user_path(name), source)
+    vae = folder_part("vae", folder)
+    check_scaling(folder, vae, source)
+    return vae
+
+
+def folder_of(name: str, stem: str) -> str | None:
+    """Returns the folder or Hub id that a name stands for, or None for a lone file.
+
+    A file stands for its folder if its name begins with the library's `stem`, and a config lies beside it.
+    """
     path = user_path(name)
-    if path.is_file():
-        has_config = path.stem.startswith("diffusion_pytorch_model") and path.with_name("config.json").exists()
-        return _other_vae(str(path.parent), source) if has_config else _vae_in_file(path, source)
-    vae = _folder_part("vae", name)
+    if not path.is_file():
+        return name
+    return str(path.parent) if path.stem.startswith(stem) and path.with_name("config.json").exists() else None
+
+
+def check_scaling(name: str, vae: Part, source: Source) -> None:
     theirs = vae.config.get("scaling_factor", USUAL_SCALING_FACTOR)
     ours = source.config("vae").get("scaling_factor", USUAL_SCALING_FACTOR)
     if theirs != ours:
         raise DreamtuneError(f"{name} is a VAE for another family: it scales latents by {theirs}, not {ours}.")
-    return vae
 
 
 def _vae_in_file(path: Path, source: Source) -> FilePart:
@@ -184,10 +213,10 @@ def _vae_in_file(path: Path, source: Source) -> FilePart:
     raise DreamtuneError(f"{path} holds no VAE.")
 
 
-def _folder_part(part: str, name: str) -> FolderPart:
+def folder_part(part: str, name: str) -> FolderPart:
     """Returns a part that has a folder or a repository to itself, or that belongs to another pipeline."""
 
     def read(repository: Repository) -> FolderPart:
         return FolderPart(part, repository, f"{part}/" if INDEX in repository.files else "")
 
-    return _find(name, read)
+    return find_model(name, read)
