@@ -67,7 +67,10 @@ def _heads(shapes: Shapes, attention: str = FIRST_ATTENTION) -> Config:
 
 
 def _flux_blocks(shapes: Shapes) -> Config:
-    return _heads(shapes, "single_transformer_blocks.0.attn") | {
+    head_width = shapes.outputs("single_transformer_blocks.0.attn.norm_q")
+    return {
+        "attention_head_dim": head_width,
+        "num_attention_heads": shapes.outputs("context_embedder") // head_width,
         "num_single_layers": shapes.count("single_transformer_blocks"),
         "joint_attention_dim": shapes.inputs("context_embedder"),
         "in_channels": shapes.outputs("proj_out"),  # a model that is given more than latents then does not fit

@@ -9,6 +9,7 @@ from dreamtune.models.flow.files.recognition import Found, recognise
 from dreamtune.models.source import Source
 from dreamtune.models.sources.parts import FilePart, Part
 from dreamtune.models.table import FAMILIES
+from dreamtune.settings import ModelChoice
 from dreamtune.tensors.weight_files import WeightFile
 
 SCHEDULER_CLASS = "FlowMatchEulerDiscreteScheduler"
@@ -40,6 +41,16 @@ def read_transformer_file(file: WeightFile, prediction_type: str | None, edits: 
     scheduler = {"_class_name": SCHEDULER_CLASS} | _scheduler(family, transformer.config)
     source: Source = resolve_name(family.source_class)(str(file.path), family, index, scheduler, parts, notes=notes)
     return source
+
+
+def with_other_parts(source: Source, choice: ModelChoice) -> Source:
+    """Returns the model with all of its parts. A whole pipeline is left as it is, without importing torch."""
+    is_whole = not isinstance(source.parts["transformer"], FilePart)
+    if is_whole and not (choice.text_encoder or choice.vae or choice.tokenizer):
+        return source
+    from dreamtune.models.flow.files.companions import with_companions
+
+    return with_companions(source, choice)
 
 
 def _which_qwen_image(file: WeightFile, found: Found, edits: bool) -> tuple[Family, Config, tuple[str, ...]]:
