@@ -172,7 +172,7 @@ def settings(config):
     """Every entry of a config that could change what its network computes."""
     entries = config.to_dict() if hasattr(config, "to_dict") else config
     idle = ("_", "bos_", "pad_", "tie_", "max_position", "scale_decoder")
-    entries = {key: value for key, value in entries.items() if not key.startswith(idle)}
+    entries = {key: value for key, value in entries.items() if not str(key).startswith(idle)}
     if entries.get("model_type", "").startswith("qwen"):
         entries.pop("eos_token_id", None)
     return {
