@@ -1,4 +1,4 @@
-"""Pipelines that have only modular_model_index.json, and the parts and variants that are peculiar to them."""
+"""Pipelines that have only modular_model_index.json, and what only Anima, FLUX.3 and Qwen-Image 2.1 have."""
 
 import json
 import shutil
@@ -15,6 +15,7 @@ from dreamtune.models.sources.index import check_places
 from dreamtune.models.sources.locate import locate
 from dreamtune.runtime.device import Runtime
 from tests.helpers import relative_error
+from tests.models.flow.test_variants import prediction_error
 
 pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
@@ -108,8 +109,31 @@ def test_flux3s_reference_blocks_are_fine_tuned_only_in_an_edit(trainer, options
     assert editing - plain == {name for name in editing if ".image_cond." in name} != set()
 
 
+@pytest.mark.parametrize("family", ["qwen_image_21"])
+@pytest.mark.parametrize(
+    ("file", "entries", "reason"),
+    [
+        ("model_index.json", {"sample_sigmas": [1, 0.5]}, "is distilled"),
+        ("transformer/config.json", {"causal_condition": False}, "without causal_condition"),
+    ],
+)
+def test_a_qwen_image_21_that_would_be_run_wrongly_is_refused(copy, file, entries, reason):
+    change(copy / file, **entries)
+    with pytest.raises(DreamtuneError, match=reason):
+        locate(str(copy))
+
+
+@pytest.mark.parametrize("family", ["qwen_image_21"])
+@torch.no_grad()
+def test_padding_does_not_move_qwen_image_21s_image(family, tiny_flow, stock):
+    model = open_model(locate(str(tiny_flow(family))), Runtime(CPU, "fp32"))
+    prompts = ["", "a dog that runs over a green meadow"]
+    assert len(set(map(model.text_length, prompts))) == 1
+    assert prediction_error(model, stock, prompts) < 1e-5
+
+
 @pytest.mark.filterwarnings("error:Mismatch dtype")
-@pytest.mark.parametrize("family", ["anima", "flux3"])
+@pytest.mark.parametrize("family", ["anima", "flux3", "qwen_image_21"])
 @torch.no_grad()
 def test_bf16_predicts_nearly_what_fp32_does(family, tiny_flow):
     predictions = []

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from dreamtune.data.images import Size
+from dreamtune.hub.silence import quiet
 from dreamtune.models.flow.vaes import Codec
 from dreamtune.models.model import Model
 from dreamtune.models.noise.process import NoiseProcess
@@ -52,6 +53,14 @@ class FlowModel(Model):
     def tokenizer(self) -> Any:
         """The tokenizer that reads the most of a text, and by which --max-tokens counts."""
         return self.tokenizers[self.source.tokenizers[-1]]
+
+    @cached_property
+    def image_processor(self) -> Any:
+        """What prepares references for a Qwen encoder. The whole processor would need torchvision, for videos."""
+        from transformers import Qwen2VLImageProcessorPil
+
+        with quiet():
+            return Qwen2VLImageProcessorPil.from_pretrained(self.source.parts["processor"].paths()[0].parent)
 
     def count_tokens(self, text: str) -> int:
         return len(self._ids(text))

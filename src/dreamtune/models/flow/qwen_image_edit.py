@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
 
 from PIL import Image
 from torch import Tensor
 
 from dreamtune.data.images import Size
-from dreamtune.hub.silence import quiet
 from dreamtune.models.flow.qwen_image import CLOSING, QwenImage
 
 OPENING = (
@@ -25,16 +22,8 @@ ENCODER_PIXELS = 384 * 384  # of a reference, as the text encoder sees it
 class QwenImageEdit(QwenImage):
     opening_tokens = 64
 
-    @cached_property
-    def _image_processor(self) -> Any:
-        """The whole processor would need torchvision, for videos."""
-        from transformers import Qwen2VLImageProcessorPil
-
-        with quiet():
-            return Qwen2VLImageProcessorPil.from_pretrained(self.source.parts["processor"].paths()[0].parent)
-
     def chat_ids(self, text: str, references: Sequence[Size]) -> list[int]:
-        processor = self._image_processor
+        processor = self.image_processor
         chat = OPENING
         for number, size in enumerate(references, start=1):
             width, height = _encoder_size(size)
@@ -49,7 +38,7 @@ class QwenImageEdit(QwenImage):
         # Unless it is told which tokens are an image's, transformers 5 puts them in a line, not on the grid that the
         # model was trained with. diffusers 0.44 does not tell it.
         is_image = ids == self.tokenizer.convert_tokens_to_ids(IMAGE_TOKEN)
-        return {**self._image_processor(resized, return_tensors="pt"), "mm_token_type_ids": is_image.int()}
+        return {**self.image_processor(resized, return_tensors="pt"), "mm_token_type_ids": is_image.int()}
 
 
 def _encoder_size(size: Size) -> Size:
