@@ -103,7 +103,7 @@ def sd35(tensors):
     fuse(tensors, QKV, "qkv")
     fuse(tensors, TEXT_QKV, "text_qkv")
     rules = r"""
-        ^transformer_blocks\.(\d+)\.(\w+_context|attn\.(text_qkv|to_add_out|norm_added)) joint_blocks.\1.context_block.\2
+        ^transformer_blocks\.(\d+)\.(\w+_context|attn\.(text_qkv|to_add|norm_added)) joint_blocks.\1.context_block.\2
         ^transformer_blocks\.(\d+) joint_blocks.\1.x_block
         text_qkv qkv
         to_out\.0|to_add_out proj

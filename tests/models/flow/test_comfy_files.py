@@ -21,6 +21,7 @@ from dreamtune.settings import HardwareSettings, ModelChoice
 from dreamtune.tensors import unmapped, weight_files
 from tests.evaluation.test_evaluate import judges  # noqa: F401
 from tests.helpers import PROMPT, identical, relative_error, result
+from tests.hub.test_hub import connected, hub  # noqa: F401
 from tests.models.flow import comfy
 
 # Where the tiny models differ from the libraries' defaults in what no shape shows.
@@ -219,8 +220,13 @@ def test_gguf_files_give_what_safetensors_give(files_of, name, architecture):
 
 @slow
 def test_a_run_from_files_resumes_samples_is_scored_and_merged(
-    files_of, tiny_flow, train, listener, judges, monkeypatch
-):  # noqa: F811
+    files_of,
+    tiny_flow,
+    train,
+    listener,
+    judges,
+    monkeypatch,  # noqa: F811
+):
     files = files_of("klein")
     relative = files | {"text_encoder": ["klein/text_encoder.safetensors"], "vae": "klein/vae.safetensors"}
     usual = {"resolution": 64, "checkpoint_every": 2}
@@ -238,7 +244,7 @@ def test_a_run_from_files_resumes_samples_is_scored_and_merged(
     merged = dreamtune.convert(run, "merged", merge=True, reporter=listener)
     expected = dreamtune.convert(run.with_name("folder"), "expected", merge=True, reporter=listener)
     torch.testing.assert_close(computed(locate(str(merged))), computed(locate(str(expected))))
-    assert not any("has changed" in line for line in listener.said)
+    assert "has changed" not in listener.said
 
 
 @slow
@@ -252,7 +258,7 @@ def test_an_unmarked_qwen_file_edits_if_its_run_has_references(files_of, train, 
 
     before = shutil.copytree(photos, "before")
     train(steps=1, resolution=64, references=[before], **files)
-    assert any("taken as Qwen-Image-Edit 2509" in line for line in listener.said)
+    assert "taken as Qwen-Image-Edit 2509" in listener.said
     assert dreamtune.sample("run", prompt=PROMPT, reference=["before/0.png"], steps=1, device="cpu", reporter=listener)
 
 
@@ -264,3 +270,22 @@ def test_stable_diffusion_refuses_a_text_encoder():
 def test_without_the_hub_it_says_which_tokenizer_to_give(files_of):
     with pytest.raises(DreamtuneError, match=r"(?s)HF_HUB_OFFLINE.*FLUX\.2-klein-base-4B.*--tokenizer FOLDER"):
         located(files_of("klein"), tokenizer=None)
+
+
+def test_only_the_tokenizer_is_fetched_and_only_once(files_of, tiny_flow, connected):  # noqa: F811
+    shutil.copytree(tiny_flow("klein"), connected.root / "black-forest-labs/FLUX.2-klein-base-4B")
+    files = files_of("klein")
+    source = located(files, tokenizer=None)
+    source.download(dreamtune.Reporter())
+    fetched = {path.partition("/resolve/")[2].split("/")[1] for path in connected.asked if "/resolve/" in path}
+    assert fetched == {"model_index.json", "tokenizer"}
+    connected.asked.clear()
+    assert located(files, tokenizer=None).identity() == source.identity() == located(files).identity()
+    assert not connected.asked
+
+
+@slow
+def test_a_text_encoder_may_be_a_hub_id(files_of, tiny_flow, connected):  # noqa: F811
+    shutil.copytree(tiny_flow("klein") / "text_encoder", connected.root / "maker/encoder")
+    files = files_of("klein")
+    assert identical(weights(located(files, text_encoder=["maker/encoder"])), weights(located(files)))

@@ -54,7 +54,8 @@ def locate(model: str, choice: ModelChoice = AS_IT_IS, *, edits: bool = False) -
         source = find_model(location, lambda repository: _pipeline(repository, choice), choice.revision)
     source.check_as_stored()
     _refuse_unsupported(choice, source.family)
-    source = resolve_name(source.family.parts_reader)(source, choice)
+    with_parts: Callable[[Source, ModelChoice], Source] = resolve_name(source.family.parts_reader)
+    source = with_parts(source, choice)
     name = model if model == MINIATURE.short_name else source.name
     return replace(source, name=name).with_options(choice)
 

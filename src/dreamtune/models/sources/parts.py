@@ -74,7 +74,7 @@ class FolderPart:
             return self._network_files(present)
         if set(VOCABULARY) <= present or "tokenizer.json" in present:
             # A pipeline's folder may hold a whole processor. A repository that lends its tokenizer lends no more.
-            known = (*PROCESSOR_FILES, *TOKENIZER_FILES) if self.prefix else TOKENIZER_FILES
+            known = (*PROCESSOR_FILES, *TOKENIZER_FILES) if self.prefix or self.name == "processor" else TOKENIZER_FILES
             return [file for file in known if file in present]
         return []
 

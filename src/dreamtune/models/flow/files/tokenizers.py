@@ -37,6 +37,8 @@ def _held(repository: Repository, family: Family) -> dict[str, FolderPart]:
     if "tokenizer_config.json" in repository.files:
         stated = repository.read_json("tokenizer_config.json").get("tokenizer_class", T5)  # T5's own states none
         prefixes = {part: "" for part in family.tokenizers if stated.startswith(_kind(part, family))}
+        if "preprocessor_config.json" not in repository.files:
+            prefixes.pop("processor", None)
         if CLIP in stated:
             prefixes = dict(list(prefixes.items())[:1])  # the second pads with another token
     else:
@@ -64,9 +66,8 @@ def _published(part: str, family: Family) -> FolderPart:
     try:
         return find_model(hub_id, read)
     except DreamtuneError as error:
-        folders = " and ".join(name for name in family.tokenizers if _kind(name, family) != CLIP)
         raise DreamtuneError(
             f"{family.title} needs {kind}'s tokenizer, which none of its files holds. {error}\n"
-            f"Or copy the tokenizer's files of {hub_id} from another computer, and give --tokenizer FOLDER, "
-            f"where FOLDER has them in a folder named {part}." + (f" It needs {folders}." if folders != part else "")
+            f"Or fetch the {part} files of {hub_id} on another computer. Put them in FOLDER/{part}, "
+            "and add --tokenizer FOLDER."
         ) from error
