@@ -1,7 +1,8 @@
 """Writes a pipeline as the files that ComfyUI's users hold. It goes from diffusers' names, and uses no map of ours.
 
-The names follow ComfyUI's modules and the makers'. For FLUX.1, SD 3.5, Qwen-Image, Anima's transformer, their VAEs,
-CLIP, T5 and Qwen2.5-VL, they have been compared with the state of ComfyUI's own classes (October 2025).
+At full size, the names and shapes were found equal to those of ComfyUI's own classes of October 2025 for FLUX.1,
+SD 3.5, Qwen-Image, Anima without its conditioner, the VAEs of FLUX.1 and Qwen-Image, CLIP-G, T5-XXL and Qwen2.5-VL, and
+the names alone for Qwen-Image 2.1's VAE. The others follow the makers' names as diffusers' converters have them.
 """
 
 import re

@@ -107,6 +107,7 @@ def weights(source):
     }
 
 
+@slow
 @pytest.mark.parametrize("prefix", ["model.diffusion_model.", "net."])
 def test_a_prefix_and_norms_that_are_saved_as_weights_change_nothing(files_of, prefix):
     files = files_of("klein")
@@ -160,6 +161,7 @@ def test_a_checkpoint_supplies_its_own_parts_unless_others_are_named(files_of, n
         located(alone, model=comfy.write(without_t5, "smaller.safetensors"))
 
 
+@slow
 def test_files_and_folders_can_be_mixed(files_of, tiny_flow):
     files = files_of("klein")
     pipeline = tiny_flow("klein")
@@ -219,14 +221,7 @@ def test_gguf_files_give_what_safetensors_give(files_of, name, architecture):
 
 
 @slow
-def test_a_run_from_files_resumes_samples_is_scored_and_merged(
-    files_of,
-    tiny_flow,
-    train,
-    listener,
-    judges,
-    monkeypatch,  # noqa: F811
-):
+def test_a_run_resumes_samples_is_scored_and_merged(files_of, tiny_flow, train, listener, monkeypatch, request):
     files = files_of("klein")
     relative = files | {"text_encoder": ["klein/text_encoder.safetensors"], "vae": "klein/vae.safetensors"}
     usual = {"resolution": 64, "checkpoint_every": 2}
@@ -240,11 +235,12 @@ def test_a_run_from_files_resumes_samples_is_scored_and_merged(
     monkeypatch.chdir("folder")  # the run remembers its files from anywhere
     hardware = {"steps": 1, "device": "cpu", "precision": "fp32", "prompt": PROMPT, "reporter": listener}
     assert dreamtune.sample(run, **hardware)
-    assert dreamtune.evaluate(run, count=2, **hardware, **judges)
+    assert dreamtune.evaluate(run, count=2, **hardware, **request.getfixturevalue("judges"))
     merged = dreamtune.convert(run, "merged", merge=True, reporter=listener)
     expected = dreamtune.convert(run.with_name("folder"), "expected", merge=True, reporter=listener)
     torch.testing.assert_close(computed(locate(str(merged))), computed(locate(str(expected))))
     assert "has changed" not in listener.said
+    dreamtune.convert(shutil.copy(run / "lora.safetensors", "."), "lone", model=files["model"], reporter=listener)
 
 
 @slow
