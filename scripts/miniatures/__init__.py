@@ -1,1 +1,1 @@
-"""The parts of make_miniature.py: the drawn data, the training loop, and a module for each model."""
+"""The parts of make_miniature.py: the training data, the training loop, and a module for each model."""

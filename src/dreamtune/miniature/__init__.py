@@ -1,1 +1,1 @@
-"""A miniature Stable Diffusion model, and the drawings that it was trained on."""
+"""Two miniature models, in the formats of Stable Diffusion and FLUX.2 klein, and the drawings they were trained on."""
