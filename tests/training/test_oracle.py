@@ -80,7 +80,9 @@ def test_loss_and_gradients_with_prior_preservation_and_min_snr(trainer, tiny, t
         if method == "lora":
             weights[name].data.copy_(weight)
     scheduler = DDPMScheduler.from_config(pipeline.scheduler.config)
-    latents, noise, timesteps = batch["latents"], batch["noise"], batch["timesteps"]
+    latents = batch["latents"]
+    noise = batch["noise"]
+    timesteps = batch["timesteps"]
     time_ids = torch.tensor([[64.0, 64, 0, 0, 64, 64]] * 4)
     noisy = scheduler.add_noise(latents, noise, timesteps)
     prediction = stock_prediction(pipeline, noisy, timesteps, [PROMPT] * 2 + ["a dog"] * 2, time_ids)
@@ -105,8 +107,8 @@ def test_latents_are_fresh_samples_of_the_stock_posterior(trainer, tiny, tmp_pat
     vae = stock_pipeline(tiny()).vae
     with torch.no_grad():
         posterior = vae.encode(torch.tensor(np.asarray(image)).permute(2, 0, 1)[None] / 127.5 - 1).latent_dist
-    drawn = torch.cat([ours.batcher.batches(step)[0]["latents"] for step in range(200)])
-    scores = (drawn / 0.18215 - posterior.mean) / posterior.std
+    latents = torch.cat([ours.batcher.batches(step)[0]["latents"] for step in range(200)])
+    scores = (latents / 0.18215 - posterior.mean) / posterior.std
     assert abs(scores.mean()) < 0.02
     assert abs(scores.std(dim=0).mean() - 1) < 0.02
     (stored,) = [entry for path in tmp_path.glob("cache/encoded*/??/*") if "mean" in (entry := load_file(path))]
@@ -119,24 +121,22 @@ def test_sdxl_is_told_the_crop_that_was_really_taken(trainer, tiny, tmp_path):
     ours = trainer(folder_of(tmp_path / "one", image), model=tiny("sdxl"), crop="random", flip=True, steps=12)
     seen = set()
     for step in range(12):
-        (row,) = ours.batcher.order.samples(step)
+        (sample,) = ours.batcher.order.samples(step)
         height, width, top, left, *size = ours.batcher.batches(step)[0]["time_ids"][0].int().tolist()
         assert (height, width, top, size) == (128, 256, 0, [64, 64])
         scaled = image.resize((128, 64), Image.Resampling.LANCZOS)
-        expected = (ImageOps.mirror(scaled) if row.view.flip else scaled).crop((left, 0, left + 64, 64))
-        assert row.view.render().tobytes() == expected.tobytes()
-        seen.add((left, row.view.flip))
+        expected = (ImageOps.mirror(scaled) if sample.view.flip else scaled).crop((left, 0, left + 64, 64))
+        assert sample.view.render().tobytes() == expected.tobytes()
+        seen.add((left, sample.view.flip))
     assert len({left for left, _ in seen}) > 3
     assert {flip for _, flip in seen} == {False, True}
 
 
-def test_noise_offset_is_one_draw_for_each_channel():
-    objective, rng = (
-        Objective(DiscreteProcess({"prediction_type": "epsilon"}), "cpu", Settings(data="-", noise_offset=0.5)),
-        np.random.default_rng(0),
-    )
-    draws = [objective.sample_noise(rng, (4, 32, 32)) for _ in range(2000)]
-    noise, timesteps = (torch.stack([draw[name] for draw in draws]) for name in ("noise", "timesteps"))
+def test_noise_offset_is_one_number_for_each_channel():
+    objective = Objective(DiscreteProcess({"prediction_type": "epsilon"}), "cpu", Settings(data="-", noise_offset=0.5))
+    rng = np.random.default_rng(0)
+    samples = [objective.sample_noise(rng, (4, 32, 32)) for _ in range(2000)]
+    noise, timesteps = (torch.stack([sample[name] for sample in samples]) for name in ("noise", "timesteps"))
     assert noise.mean(dim=(2, 3)).std() == pytest.approx(0.5, abs=0.02)
     assert noise.mean(dim=(1, 2, 3)).std() == pytest.approx(0.25, abs=0.02)
     assert noise.std(dim=(2, 3)).mean() == pytest.approx(1, abs=0.01)
@@ -191,7 +191,8 @@ def test_stand_ins_have_the_published_sizes(kind, counts):
 @pytest.mark.parametrize("keys", [77, 600])
 def test_attention_in_chunks_is_attention(monkeypatch, keys, keep):
     monkeypatch.setattr(attention, "SCORES_AT_ONCE", 100 * keys)
-    generator, gradients = torch.Generator().manual_seed(0), []
+    generator = torch.Generator().manual_seed(0)
+    gradients = []
     *inputs, upstream = (torch.randn(2, 3, length, 8, generator=generator) for length in (250, keys, keys, 250))
     for attend in (partial(attention.attend_in_chunks, keep=keep), torch.nn.functional.scaled_dot_product_attention):
         for dtype in (torch.float32, torch.bfloat16):
@@ -205,16 +206,20 @@ def test_attention_in_chunks_is_attention(monkeypatch, keys, keep):
 
 
 def test_a_lora_of_mixed_ranks_and_on_convolutions_acts_as_if_merged(trainer, tiny):
-    model, generator = trainer(model=tiny(), method="full").model, torch.Generator().manual_seed(0)
-    stock, lora = stock_pipeline(tiny()).unet, {}
+    model = trainer(model=tiny(), method="full").model
+    generator = torch.Generator().manual_seed(0)
+    stock = stock_pipeline(tiny()).unet
+    lora = {}
     for number, (path, module) in enumerate(stock.named_modules()):
         if isinstance(module, torch.nn.Linear | torch.nn.Conv2d):
-            rank, (outputs, *inputs) = 1 + number // 7 % 3, module.weight.shape
+            rank = 1 + number // 7 % 3
+            outputs, *inputs = module.weight.shape
             down, up = (0.05 * torch.randn(shape, generator=generator) for shape in ((rank, *inputs), (outputs, rank)))
             lora["unet", path] = LoraLayer(down, up, 1.5)
             module.weight.data += 1.5 / rank * (up @ down.flatten(1)).view(module.weight.shape)
     apply_lora(model, lora)
-    noisy, text = torch.randn(2, 4, 9, 8, generator=generator), torch.randn(2, 77, 16, generator=generator)
+    noisy = torch.randn(2, 4, 9, 8, generator=generator)
+    text = torch.randn(2, 77, 16, generator=generator)
     with torch.no_grad():
         found = model.predict(noisy, torch.tensor([5, 700]), {"text": text})
         assert relative_error(found, stock(noisy, torch.tensor([5, 700]), text).sample) < 1e-4

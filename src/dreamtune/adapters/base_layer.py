@@ -22,7 +22,7 @@ class WeightSpec(NamedTuple):
 
 
 def has_weight(module: nn.Module) -> bool:
-    return hasattr(module, "weight")
+    return getattr(module, "weight", None) is not None  # a norm may have none
 
 
 def weight_spec(layer: Any) -> WeightSpec:
@@ -34,6 +34,17 @@ def dense_weight(layer: Any) -> Tensor:
     """The weight as a matrix of shape (outputs, inputs x kernel). It may be a copy, so do not hold on to it."""
     weight: Tensor = layer.weight
     return weight.flatten(1)
+
+
+def replace_weight(layer: Any, matrix: Tensor) -> None:
+    """Gives the layer this weight, which is shaped as `dense_weight` returns it."""
+    layer.weight.copy_(matrix.view(layer.weight.shape))
+
+
+def stand_in_weight(layer: Any) -> Tensor:
+    """What a network's own code finds as `weight`. Some read it to learn which type their input must have."""
+    weight: Tensor = layer.weight
+    return weight
 
 
 def project(layer: Any, tokens: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """A method is a choice of the weights that learn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from dreamtune.adapters.fresh import fresh_lora
 from dreamtune.adapters.full import MasterWeights
 from dreamtune.adapters.lora import apply_lora
+from dreamtune.adapters.pack import Pack
 from dreamtune.adapters.regularizers import NormLimit, dropout_masks
 from dreamtune.formats.embedding import read_embedding
-from dreamtune.formats.lora.layers import Lora, tensors_of, with_tensors
+from dreamtune.formats.lora.layers import LayerId, Lora, tensors_of, with_tensors
 from dreamtune.formats.lora.reading import read_lora
 from dreamtune.formats.names import embedding_beside
 from dreamtune.models.memory_plan import MemoryPlan
@@ -36,6 +37,7 @@ class Trainable:
     constrain: Callable[[], None] = lambda: None  # follows each update
     random_inputs: Callable[[np.random.Generator], Tensors] = lambda _: {}  # of one sample, such as dropout masks
     lora: Lora = field(default_factory=dict)  # views of the same weights
+    base_weights: Callable[[], Iterable[tuple[LayerId, Tensor]]] = tuple  # those beneath its layers, as matrices
 
     def lora_with(self, weights: Tensors) -> Lora:
         """The adapter as it would be with these values of `weights`."""
@@ -59,8 +61,10 @@ def make_trainable(model: Model, settings: Resolved, plan: MemoryPlan) -> Traina
     return replace(trainable, weights=trainable.weights | vectors, leaves={**trainable.leaves, **vectors})
 
 
-def _is_used(model: Model, name: str) -> bool:
+def _is_used(model: Model, settings: Resolved, name: str) -> bool:
     """Whether the weight of this name gets a gradient. Weight decay would shrink the others."""
+    if model.source.is_idle(name, settings):
+        return False
     return not name.replace(TEXT_MODEL, "").startswith(model.unused())
 
 
@@ -68,7 +72,7 @@ def _adapter(model: Model, settings: Resolved) -> Trainable:
     """A new adapter, but for the layers that --start-from supplies."""
     parts = model.source.trained_parts(settings)
     initial = fresh_lora(model, settings)
-    for (part, path), layer in read_lora(settings.start_from, model.source).items():
+    for (part, path), layer in read_lora(settings.start_from, model.source, to_train=True).items():
         if part in parts:
             initial[part, path] = layer
     packs = apply_lora(model, initial, trainable=True)
@@ -77,14 +81,21 @@ def _adapter(model: Model, settings: Resolved) -> Trainable:
     lora: Lora = {}
     for part, pack in packs.items():
         named = {f"{part}.{name}": weight for name, weight in pack.weights.items()}
-        weights |= {name: weight for name, weight in named.items() if _is_used(model, name)}
+        weights |= {name: weight for name, weight in named.items() if _is_used(model, settings, name)}
         lora |= {(part, path.removeprefix(TEXT_MODEL)): layer for path, layer in pack.layers.items()}
-    trainable = Trainable(weights, {part: pack.buffer for part, pack in packs.items()}, lora=lora)
+    buffers = {part: pack.buffer for part, pack in packs.items()}
+    trainable = Trainable(weights, buffers, lora=lora, base_weights=partial(_base_weights, packs))
     if settings.max_weight_norm:
         trainable = replace(trainable, constrain=NormLimit(lora.values(), settings.max_weight_norm))
     if settings.dropout or settings.rank_dropout or settings.module_dropout:
         trainable = replace(trainable, random_inputs=partial(dropout_masks, packs, settings))
     return trainable
+
+
+def _base_weights(packs: dict[str, Pack]) -> Iterator[tuple[LayerId, Tensor]]:
+    for part, pack in packs.items():
+        for path, weight in pack.base_weights():
+            yield (part, path.removeprefix(TEXT_MODEL)), weight
 
 
 def _token(model: Model, word: str, settings: Resolved) -> dict[str, nn.Parameter]:
@@ -108,13 +119,13 @@ def _full(model: Model, settings: Resolved, plan: MemoryPlan) -> Trainable:
     if plan.sharded:
         from dreamtune.adapters.sharded import local_slice, shard
 
-        sharded = shard(model, parts, partial(_is_used, model))
+        sharded = shard(model, parts, partial(_is_used, model, settings))
         return Trainable({name: local_slice(weight) for name, weight in sharded.items()}, sharded)
 
     working = {}  # the weights that the networks compute with
     for part in parts:
         for name, weight in model.network(part).named_parameters(prefix=part):
-            if _is_used(model, name):
+            if _is_used(model, settings, name):
                 working[name] = weight.requires_grad_()
     if plan.bf16_weights or (model.runtime.precision == "fp32" and not plan.offload):
         return Trainable(working, dict(working))

@@ -14,6 +14,8 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, scratch, user_path
 from dreamtune.files.paths import nearest_folder
 from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, STATE_FILE
+from dreamtune.formats.pipeline import frozen_parts
+from dreamtune.models.sources.parts import FolderPart
 from dreamtune.run.finding import folder_for
 from dreamtune.run.folder import CHECKPOINTS, EVALUATION, SAMPLES, RunFolder, result_files
 from dreamtune.run.layout import Layout
@@ -32,6 +34,7 @@ def check_inputs_are_safe(settings: Settings, layout: Layout | None) -> None:
     concepts = settings.each_concept()
     data = [("the data", Path(concept.data)) for concept in concepts]
     data += [("the masks", concept.mask_dir) for concept in concepts if concept.mask_dir]
+    data += [("the references", folder) for concept in concepts for folder in concept.references]
     models = [("the base model", user_path(name)) for name in (settings.model, settings.vae) if name]
     classes = [("the class folder", concept.class_dir) for concept in concepts if concept.class_dir]
     inputs = [(name, path) for name, path in data + models if path.exists()]
@@ -46,7 +49,9 @@ def check_inputs_are_safe(settings: Settings, layout: Layout | None) -> None:
     for (_, path), (_, folder) in product(data, classes):
         if _inside(path, folder):
             raise DreamtuneError(f"The data is inside {folder}. Give the class images a folder of their own.")
-    for name, path in inputs + classes + [("the starting LoRA", path) for path in settings.start_from]:
+    files = [("the starting LoRA", path) for path in settings.start_from]
+    files += [("a preview's reference", path) for preview in settings.each_preview() for path in preview.reference]
+    for name, path in inputs + classes + files:
         if _is_at_risk(path, run, layout, settings.name or ""):
             raise DreamtuneError(f"{path} is {name}, but this run would replace it. Give another output.")
 
@@ -134,7 +139,7 @@ def _needs(plan: Plan) -> Counter[Path]:
     at_once = max(at_once, len(resumable) - len(existing))
     models = 2 if settings.keep == "best" else 1
     needs: Counter[Path] = Counter()
-    needs[plan.layout.root] += models * FP32_BYTES * sum(map(source.parameter_count, source.networks))
+    needs[plan.layout.root] += models * sum(_result_bytes(plan, part) for part in source.networks)
     needs[plan.run.path / CHECKPOINTS] += checkpoint_bytes * at_once
     for series in plan.layout.series:
         before = plan.start // series.every
@@ -143,6 +148,15 @@ def _needs(plan: Plan) -> Counter[Path]:
             copies = min(copies, max(1, series.keep + 1 - before))
         needs[plan.layout.root] += FP32_BYTES * trained * copies
     return needs
+
+
+def _result_bytes(plan: Plan, part: str) -> int:
+    """The size of one network in the result. A frozen one's files are copied, and any other takes fp32 at most."""
+    source = plan.source
+    stored = source.parts[part]
+    if part in frozen_parts(source, source.trained_parts(plan.settings)) and isinstance(stored, FolderPart):
+        return sum(path.stat().st_size for path in stored.paths())
+    return FP32_BYTES * source.parameter_count(part)
 
 
 def _inside(path: Path, folder: Path) -> bool:

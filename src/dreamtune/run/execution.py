@@ -1,6 +1,7 @@
 """Carries out a plan: class images, then training under a memory plan that steps down if it must."""
 
 import heapq
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -185,13 +186,13 @@ class _Attempt:
 
 
 def _planner(plan: Plan) -> Planner:
-    examples = [(framed, example) for framed in plan.framed_datasets for example in framed.dataset.examples]
-    sizes = {framed.framing.bucket(example.size) for framed, example in examples}
-    sizes |= {framed.framing.size for framed in plan.framed_datasets if framed.concept.class_prompt}
-    captions = {caption for _, example in examples for caption in example.entry.captions}
+    examples = [example for dataset in plan.datasets for example in dataset.examples]
+    sizes = {size for framed in plan.framed_datasets for size in framed.sizes()}
+    captions = {caption for example in examples for caption in example.entry.captions}
     longest = heapq.nlargest(CAPTIONS_TO_TOKENIZE, captions, key=lambda caption: (len(caption.encode()), caption))
     model = open_model(plan.source, plan.runtime)
-    chunks = max(model.tokenize(caption, plan.settings.max_tokens).shape[1] for caption in longest)
+    text_length = max(model.text_length(caption, plan.settings.max_tokens) for caption in longest)
+    chunks = math.ceil(text_length / plan.source.family.text_tokens)
     return Planner(plan.source, plan.settings, plan.runtime, sorted(sizes), chunks)
 
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import user_path
 from dreamtune.formats.names import DIFFUSERS_LORA_FILE, EMBEDDING_FILE, LORA_FILE, embedding_beside, lora_files
-from dreamtune.models.source import INDEX, Source
+from dreamtune.hub.repository import INDEX
+from dreamtune.models.source import Source
 from dreamtune.models.sources.locate import locate
 from dreamtune.models.sources.matching import matching
 from dreamtune.models.sources.prediction import with_prediction
@@ -19,6 +20,7 @@ from dreamtune.run.ledger import read_ledger
 from dreamtune.run.weights import Weights, checkpoint_weights, result_weights, weights_of_file
 from dreamtune.settings import ModelChoice
 from dreamtune.settings.commands import Selection
+from dreamtune.settings.shared import SamplingOptions
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,13 @@ class Selected:
         if self.weights and self.weights.note:
             return [self.weights.note, *self.source.notes]
         return list(self.source.notes)
+
+    def size(self, options: SamplingOptions) -> tuple[int, int]:
+        """The width and height to generate at: as the options say, or else the run's, or else the model's."""
+        if self.run and not options.resolution:
+            trained = self.run.settings()
+            return self.source.size(trained.resolution, options.height or trained.height)
+        return self.source.size(options.resolution, options.height)
 
 
 class FoundLora(NamedTuple):

@@ -8,7 +8,7 @@ from huggingface_hub import CommitOperationAdd, HfApi
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.hub import requests as hub
-from dreamtune.models.source import INDEX
+from dreamtune.hub.repository import INDEX
 from dreamtune.run.model_card import ModelCard
 from dreamtune.run.plan import Plan
 
@@ -50,7 +50,10 @@ class Upload:
     def _card(self, result: Path) -> str:
         plan = self._plan
         prompts = [framed.concept.prompt for framed in plan.framed_datasets if framed.concept.prompt]
-        return ModelCard(self._repo, result, plan.settings, plan.source.family, plan.source.hub_id, prompts).text()
+        source = plan.source
+        return ModelCard(
+            self._repo, result, plan.settings, source.family, source.hub_id, prompts, source.sampling
+        ).text()
 
 
 def _request(request: Callable[[], T], repo: str, failure: str) -> T:

@@ -13,6 +13,7 @@ from dreamtune.settings.shared import MemorySettings, ModelChoice, SamplingOptio
 
 @dataclass(frozen=True, kw_only=True)
 class CheckSettings(Concept):
+    model: str | None = option(None, MODEL, "Size the images as for this model. No weights are downloaded.")
     json: bool = option(False, OUTPUT, "Print only JSON: every image, and every file that is skipped.")
     dump: Path | None = option(None, OUTPUT, "Write each image into this folder, as training will see it.")
     sheet: Path | None = option(None, OUTPUT, "A PNG file for the contact sheet. Default: in the cache.")
@@ -32,6 +33,7 @@ class Selection(ModelChoice):
 @dataclass(frozen=True, kw_only=True)
 class SampleSettings(MemorySettings, SamplingOptions, Selection):
     prompt: tuple[str, ...] = option((), GENERATION, "What to generate. Repeatable.")
+    reference: tuple[Path, ...] = option((), GENERATION, "An image to edit; the result takes its shape. Repeatable.")
     output: Path | None = option(None, OUTPUT, "Folder for the PNGs. Default: the run's samples folder, or samples.")
 
     def __post_init__(self) -> None:
@@ -51,7 +53,9 @@ class ConvertSettings(Selection):
     dtype: Literal["fp32", "bf16", "fp16"] | None = option(None, OUTPUT, "Default: as the source has it.")
     merge: bool = option(False, OUTPUT, "Merge a run's LoRA into its base model. --lora always merges.")
     ema: bool = option(False, MODEL, "Take the moving average from a single file that has one.")
-    model: str | None = option(None, MODEL, "The base of a cloneofsimo LoRA, if its blocks are not SD 1's or 2's.")
+    model: str | None = option(
+        None, MODEL, "The base of another trainer's LoRA for a transformer, or of an unusual one of cloneofsimo's."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

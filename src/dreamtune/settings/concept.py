@@ -19,6 +19,9 @@ class Concept(Options):
     data: str = option("", DATA, "A folder of images, or a Hugging Face dataset by id or path.", free=True)
     prompt: str | None = option(None, DATA, "The caption of every image that has none of its own.", free=True)
     ignore_captions: bool = option(False, DATA, "Train every image on the prompt.", free=True, needs="prompt")
+    references: tuple[Path, ...] = option(
+        (), DATA, "Teach an edit: a folder with each image as it was before, under its name. Repeatable.", free=True
+    )
     repeats: float = option(1.0, DATA, "How often an epoch shows each image.", above=0, below=100_000)
     weight: float = option(1.0, DATA, "Weight of these images' loss.", least=0)
     hold_out: int | None = option(
@@ -33,6 +36,13 @@ class Concept(Options):
     tag_dropout: float = option(0.0, CAPTIONS, "How often each tag is left out.", least=0, below=1)
     keep_tags: int = option(
         0, CAPTIONS, "Leading tags that stay in place, after the trigger.", least=0, needs="shuffle_tags|tag_dropout"
+    )
+    tag_variants: int | None = option(
+        None,
+        CAPTIONS,
+        "Encode so many variants of each caption ahead. Default: 4; Stable Diffusion makes a new one each time.",
+        least=1,
+        needs="shuffle_tags|tag_dropout",
     )
 
     mask: Literal["none", "alpha", "files"] = option("none", LOSS, "Learn only what is opaque, or white in a mask.")
@@ -54,6 +64,7 @@ class Concept(Options):
 
     resolution: int | None = option(None, FRAMING, "Side of a square. Default: the model's own.", least=64, below=8193)
     height: int | None = option(None, FRAMING, "Makes it an oblong, with --resolution as width.", least=64, below=8193)
+    extra_resolution: tuple[int, ...] = option((), FRAMING, "Train every image at this resolution too. Repeatable.")
     crop: Crop = option("bucket", FRAMING, "Buckets keep each image's shape; center and random cut a square.")
     flip: bool = option(False, FRAMING, "Mirror images half of the time.")
     bucket_step: int | None = option(None, FRAMING, "Sides are multiples of this. Default: 64.", least=8)
@@ -92,6 +103,11 @@ class Concept(Options):
             raise DreamtuneError("--class-prompt is empty.")
         if self.trigger is not None and not self.trigger.strip():
             raise DreamtuneError("--trigger is empty.")
+        resolution_rules = next(rules for declared, rules in self.declarations() if declared.name == "resolution")
+        for resolution in self.extra_resolution:
+            resolution_rules.check_range("extra_resolution", resolution)
+        if self.references and self.class_prompt:
+            raise DreamtuneError("Class images have no references, so they cannot keep an edit. Drop --class-prompt.")
         try:
             ImageColor.getrgb(self.background)
         except ValueError as error:

@@ -100,6 +100,10 @@ class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
             raise DreamtuneError("--token-lr has no effect without an adapter. Give --lr.")
         if self.max_timestep and self.min_timestep >= self.max_timestep:
             raise DreamtuneError("--min-timestep must be below --max-timestep.")
+        if self.timestep_sampling == "uniform":
+            self.refuse(["logit_std"], "with --timestep-sampling uniform")
+        if self.shift_by_resolution:
+            self.refuse(["timestep_shift"], "with --shift-by-resolution")
         self.check_method()
         self.points()  # these two raise if their text is malformed
         self.optimizer_arguments()
@@ -153,7 +157,7 @@ class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
     @property
     def encodes_text_live(self) -> bool:
         """Whether captions are encoded in the step. Text that learns, or is new each time, cannot be cached."""
-        return self.learns_text or any(concept.varies_tags for concept in self.each_concept())
+        return self.learns_text or any(each.varies_tags and not each.tag_variants for each in self.each_concept())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,10 @@
-"""What a sample is made of: its image, caption and mask, each encoded once and kept in the cache."""
+"""What a sample is made of: its image, caption, mask and references, each encoded once and kept in the cache."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import groupby
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +27,18 @@ T = TypeVar("T")
 
 TOKENIZED_IN_MEMORY = 2**14  # captions
 CAPTIONS_AT_ONCE = 32
+WORTH_TELLING = 1e9  # bytes in the cache
+
+
+class Text(NamedTuple):
+    """All that the text encoders are given for one sample."""
+
+    caption: str
+    references: tuple[View, ...] = ()
+
+
+def _area(view: View) -> int:
+    return math.prod(view.size)
 
 
 class Encodings:
@@ -36,38 +49,53 @@ class Encodings:
         self._max_tokens = settings.max_tokens
         self._image_key = model.image_key()
         self._text_key = digest(model.text_key(), settings.max_tokens)
-        self.tokens = lru_cache(TOKENIZED_IN_MEMORY)(partial(model.tokenize, max_tokens=settings.max_tokens))
+        self._tokens = lru_cache(TOKENIZED_IN_MEMORY)(partial(model.tokenize, max_tokens=settings.max_tokens))
+        self._length = lru_cache(TOKENIZED_IN_MEMORY)(self._measure)
 
     def fill(self, samples: Iterable[Sample], reporter: Reporter) -> None:
         """Encodes what the cache lacks of these samples, and releases the encoders that the step has no use for."""
         # Sets that keep their order, so that all processes share out the same lists.
         views: dict[View, None] = {}
         masked_views: dict[View, None] = {}
-        captions: dict[str, None] = {}
+        texts: dict[Text, None] = {}
         for sample in samples:
             views[sample.view] = None
             if sample.unmasked < 1:
                 masked_views[sample.view] = None
             if not self._encodes_text_live:
-                captions[sample.caption] = None
+                texts[self._text_of(sample)] = None
 
         self._report_cut_captions(views, reporter)
         if not self._encodes_text_live:
-            self._encode_missing("Encoding captions", captions, self._caption_key, self._encode_captions, reporter)
+            by_key = {self._caption_key(text): text for text in texts}
+            self._encode_missing("Encoding captions", by_key, self._length, self._encode_texts, reporter)
             self._model.release(*self._model.source.text_encoders)
-        self._encode_missing("Encoding images", views, self._view_key, self._encode_views, reporter)
-        self._encode_missing("Reading masks", masked_views, self._mask_key, self._encode_masks, reporter)
+        references = [reference for view in views for reference in view.references]
+        images = {self._view_key(view): view for view in (*views, *references)}
+        self._encode_missing("Encoding images", images, _area, self._encode_views, reporter)
+        masks = {self._mask_key(view): view for view in masked_views}
+        self._encode_missing("Reading masks", masks, _area, self._encode_masks, reporter)
         self._model.release("vae")
 
     def posterior(self, view: View) -> Tensors:
         """Returns the "mean" and "std" of the view's latents (channels, height, width)."""
         return self._cache.get(self._view_key(view))
 
-    def text(self, caption: str) -> Tensors:
+    def references(self, view: View) -> Tensor:
+        """Returns the latents (references, channels, height, width) of the view's references.
+
+        They are the posterior's mean, as when an image is generated.
+        """
+        return torch.stack([self.posterior(reference)["mean"] for reference in view.references])
+
+    def text_length(self, sample: Sample) -> int:
+        return self._length(self._text_of(sample))
+
+    def text(self, sample: Sample) -> Tensors:
         """Returns the caption's conditioning, or its "tokens" if the step itself encodes text."""
         if self._encodes_text_live:
-            return {"tokens": self.tokens(caption)}
-        return self._cache.get(self._caption_key(caption))
+            return {"tokens": self._tokens(sample.caption)}
+        return self._cache.get(self._caption_key(self._text_of(sample)))
 
     def mask(self, view: View) -> Tensor:
         """Returns the share (1, height, width) of each latent that lies within the view's mask."""
@@ -79,11 +107,22 @@ class Encodings:
     def _mask_key(self, view: View) -> str:
         return digest("mask", view.example.mask_digest, view.latent_scale, view.recipe())
 
-    def _caption_key(self, caption: str) -> str:
-        return digest(self._text_key, caption)
+    def _caption_key(self, text: Text) -> str:
+        return digest(self._text_key, text.caption, *(reference.recipe() for reference in text.references))
+
+    def _text_of(self, sample: Sample) -> Text:
+        if self._model.source.family.text_sees_references:
+            return Text(sample.caption, sample.view.references)
+        return Text(sample.caption)
+
+    def _measure(self, text: Text) -> int:
+        if text.references:
+            sizes = [reference.size for reference in text.references]
+            return self._model.instruction_length(text.caption, sizes, self._max_tokens)
+        return self._model.text_length(text.caption, self._max_tokens)
 
     def _report_cut_captions(self, views: Iterable[View], reporter: Reporter) -> None:
-        limit = self._max_tokens
+        limit = min(filter(None, [self._max_tokens, self._model.source.max_text_tokens]), default=None)
         if not limit:
             return
         captions = dict.fromkeys(text for view in views for text in view.example.entry.captions)
@@ -93,13 +132,15 @@ class Encodings:
     def _encode_missing(
         self,
         task: str,
-        items: Iterable[T],
-        key: Callable[[T], str],
+        by_key: dict[str, T],
+        extent: Callable[[T], int],
         encode: Callable[[list[T]], Iterator[Tensors]],
         reporter: Reporter,
     ) -> None:
-        """Puts in the cache the items that it lacks. The processes share the work, and each keeps every result."""
-        by_key = {key(item): item for item in items}
+        """Puts in the cache the items that it lacks. The processes share the work, and each keeps every result.
+
+        An entry's bytes are in proportion to the item's `extent`, so the first one shows how much room all will take.
+        """
         missing = self._cache.claim(by_key)
 
         def serialized(names: list[str]) -> Iterator[bytes]:
@@ -110,13 +151,37 @@ class Encodings:
                 yield save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
 
         encoded = self._model.runtime.world.share_out([name for name in by_key if name in missing], serialized)
-        for name, content in reporter.track(task, encoded, len(missing)):
+        for index, (name, content) in enumerate(reporter.track(task, encoded, len(missing))):
+            if index == 0:
+                unit_bytes = len(content) / extent(by_key[name])
+                self._cache.make_room(task, round(unit_bytes * sum(extent(by_key[key]) for key in missing)))
+                self._report_size(task, unit_bytes * sum(map(extent, by_key.values())), reporter)
             self._cache.put(name, load(content))
+
+    def _report_size(self, task: str, size: float, reporter: Reporter) -> None:
+        if size < WORTH_TELLING:
+            return
+        words = f"{task} takes about {size / 1e9:.0f} GB in the cache."
+        if size > self._cache.limit_bytes:
+            words += " What is over --cache-gb is removed after the run, and encoded again for the next."
+        reporter.say(words)
+
+    def _encode_texts(self, texts: list[Text]) -> Iterator[Tensors]:
+        for has_references, alike in groupby(texts, lambda text: bool(text.references)):
+            if has_references:
+                yield from self._encode_instructions(list(alike))
+            else:
+                yield from self._encode_captions([text.caption for text in alike])
+
+    def _encode_instructions(self, texts: list[Text]) -> Iterator[Tensors]:
+        rendered = in_threads(lambda text: [reference.render() for reference in text.references], texts)
+        for text, images in zip(texts, rendered, strict=True):
+            yield from unstack(self._model.encode_instruction(text.caption, images, self._max_tokens))
 
     def _encode_captions(self, captions: list[str]) -> Iterator[Tensors]:
         # Alone on the CPU, where a result must not depend on its neighbours down to the last bit.
         batch_size = 1 if self._model.runtime.device.type == "cpu" else CAPTIONS_AT_ONCE
-        for _, alike in groupby(captions, lambda caption: self.tokens(caption).shape):
+        for _, alike in groupby(captions, lambda caption: self._length(Text(caption))):
             for batch in chunks(list(alike), batch_size):
                 yield from unstack(self._model.encode_prompts(batch, self._max_tokens))
 

@@ -73,7 +73,7 @@ def from_tensors(tensors: Tensors, metadata: Mapping[str, str]) -> Lora:
     lora: Lora = {}
     for name, layer in group_into_layers(tensors, KEY).items():
         layer_id = _layer_id(name)
-        lora[layer_id] = replace(layer, alpha=_alpha(layer_id, layer, config))
+        lora[layer_id] = replace(layer, alpha=alpha_of(layer_id, layer, config))
     return lora
 
 
@@ -87,7 +87,7 @@ def _layer_id(name: str) -> LayerId:
     return part, re.sub(r"to_(\w+)$", r"\1_proj", path)
 
 
-def _alpha(layer_id: LayerId, layer: Layer, config: Mapping[str, Any]) -> float:
+def alpha_of(layer_id: LayerId, layer: Layer, config: Mapping[str, Any]) -> float:
     """The alpha with which alpha / rank is the scale that peft would give the layer."""
     part, path = layer_id
     alpha: float = config.get(f"{part}.lora_alpha", layer.alpha)

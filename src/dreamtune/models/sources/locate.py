@@ -8,16 +8,33 @@ from typing import Any, TypeVar
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import may_be_hub_id, user_path
-from dreamtune.hub.repository import FP16, Repository, find
-from dreamtune.models.family import FAMILIES, MINIATURE, Family, family_of, family_titles, mirror_of, published_bases
-from dreamtune.models.source import INDEX, Source
+from dreamtune.hub.repository import FP16, INDEX, MODULAR_INDEX, Repository, find
+from dreamtune.models.family import Family
+from dreamtune.models.source import Source
+from dreamtune.models.sources.index import check_places, read_index
 from dreamtune.models.sources.parts import FilePart, FolderPart, Part
-from dreamtune.settings import ConvertSettings, HardwareSettings, ModelChoice, Settings
+from dreamtune.models.table import (
+    FAMILIES,
+    MINIATURE,
+    check_references,
+    family_named,
+    family_of,
+    family_titles,
+    mirror_of,
+    published_bases,
+)
+from dreamtune.settings import ConvertSettings, HardwareSettings, ModelChoice, SampleSettings, Settings
+from dreamtune.settings.options import flag, is_set
+from dreamtune.settings.presets import PLAIN
 from dreamtune.tensors.weight_files import WeightFile
 
 T = TypeVar("T")
 
 SHORT_NAMES = {base.short_name: base.location for base in (*published_bases(), MINIATURE)}
+TEXT_OPTIONS = (
+    *("token", "embedding", "freeze_unet", "train_text_encoder"),
+    *("text_encoder_lr", "text_encoder_steps", "text_encoder_weight_decay"),
+)
 AS_IT_IS = ModelChoice()
 USUAL_SCALING_FACTOR = 0.18215  # diffusers' default, for a VAE whose config states none
 
@@ -25,14 +42,14 @@ USUAL_SCALING_FACTOR = 0.18215  # diffusers' default, for a VAE whose config sta
 def locate(model: str, choice: ModelChoice = AS_IT_IS) -> Source:
     """Returns the model, with no weight downloaded or read. A short name wins over a folder, which ./ selects."""
     location = SHORT_NAMES.get(model, model)
+    if known := family_named(model):
+        _refuse_unsupported(choice, known)
     if user_path(location).is_file():
         source = identify(user_path(location), choice.prediction_type)
     else:
         source = _find(location, lambda repository: _pipeline(repository, choice), choice.revision)
     source.check_as_stored()
-    if not source.family.has_embeddings:
-        options = [name for name in ("token", "embedding") if hasattr(choice, name)]
-        choice.refuse(options, f"on {source.family.title}")
+    _refuse_unsupported(choice, source.family)
 
     parts = dict(source.parts)
     if choice.vae:
@@ -59,6 +76,27 @@ def identify(path: Path, prediction_type: str | None) -> Source:
     raise DreamtuneError(f"{file.path} is not an {family_titles('or')} model.")
 
 
+def _refuse_unsupported(choice: ModelChoice, family: Family) -> None:
+    """Refuses the command's options for which the family's row has nothing."""
+    refused = family.refuses if family.trains_text else (*family.refuses, *TEXT_OPTIONS)
+    for declared, _ in choice.declarations():
+        if declared.name in refused and is_set(declared, getattr(choice, declared.name)):
+            raise DreamtuneError(f"{flag(declared.name)} has no effect on {family.title}.")
+    if isinstance(choice, SampleSettings):
+        check_references(family, "--reference", given=bool(choice.reference))
+    if not isinstance(choice, Settings):
+        return
+    for concept in choice.each_concept():
+        check_references(family, "--references", given=bool(concept.references))
+    if any(preview.reference for preview in choice.each_preview()):
+        check_references(family, "A preview's reference", given=True)
+    offered = {"method": family.methods, "layers": family.layer_sets, "preset": [*family.recipes.presets, PLAIN]}
+    for option, values in offered.items():
+        value = getattr(choice, option)
+        if value and value not in values:
+            raise DreamtuneError(f"--{option} {value} is not for {family.title}, which takes {', '.join(values)}.")
+
+
 def _find(name: str, read: Callable[[Repository], T], revision: str | None = None) -> T:
     """Returns what `read` makes of a folder or a repository on the Hub."""
     if not user_path(name).is_dir() and not may_be_hub_id(name):
@@ -70,14 +108,14 @@ def _find(name: str, read: Callable[[Repository], T], revision: str | None = Non
 
 def _pipeline(repository: Repository, choice: ModelChoice) -> Source:
     """Returns the model in diffusers' layout, with each network in no more precision than the command can use."""
-    index = repository.read_json(INDEX)
+    index = read_index(repository)
     variant = choice.variant or (FP16 if choice.revision == FP16 else None)
     exact = not variant and _needs_fp32(choice)
     family = _recognise(repository, index, variant)
+    notes = repository.notes + check_places(repository, (*family.networks, *family.tokenizers, "scheduler"))
     parts = {name: FolderPart(name, repository, f"{name}/", variant) for name in (*family.networks, *family.tokenizers)}
 
     large = [name for name in family.networks if name != "vae"]  # the VAE is small, and computes in a wider type
-    notes = repository.notes
     if not variant and not exact:
         parts |= {name: replace(parts[name], variant=FP16) for name in large if not parts[name].downloaded}
     elif exact and repository.upstream and any(parts[name].half for name in large):
@@ -86,7 +124,10 @@ def _pipeline(repository: Repository, choice: ModelChoice) -> Source:
             return _pipeline(whole, choice)
         notes += (f"The Hub did not supply {repository.name} in fp32. Using the fp16 copy that is here.",)
 
-    scheduler = repository.read_json("scheduler/scheduler_config.json")
+    if family.scheduler and "scheduler" not in index:
+        scheduler = dict(family.scheduler)
+    else:
+        scheduler = repository.read_json("scheduler/scheduler_config.json")
     source_class: type[Source] = resolve_name(family.source_class)
     return source_class(repository.name, family, index, scheduler, dict(parts), repository.hub_id, notes)
 
@@ -96,7 +137,7 @@ def _recognise(repository: Repository, index: dict[str, Any], variant: str | Non
 
     def lists(family: Family, part: str) -> bool:
         *_, listed_class = index.get(part) or [None]
-        return bool(listed_class == family.class_name(part))
+        return _without_head(str(listed_class)) == _without_head(family.class_name(part))
 
     described = f"{repository.name} is a {index.get('_class_name')}"
     advice = f"dreamtune takes {family_titles('and')} base models."
@@ -104,11 +145,16 @@ def _recognise(repository: Repository, index: dict[str, Any], variant: str | Non
     if not related:
         raise DreamtuneError(f"{described}. {advice}")
     denoiser = FolderPart(related.denoiser, repository, f"{related.denoiser}/", variant)
-    family = family_of(related.class_name(related.denoiser), denoiser.config)
+    family = family_of(related.class_name(related.denoiser), denoiser.config | {"pipeline": index.get("_class_name")})
     for part in family.networks:
         if not lists(family, part):
             raise DreamtuneError(f"{described} without a {family.class_name(part)} as its {part}. {advice}")
     return family
+
+
+def _without_head(class_name: str) -> str:
+    """Returns the class of a language model's body. No head is ever loaded, so a pipeline may list either."""
+    return class_name.replace("ForCausalLM", "Model")
 
 
 def _needs_fp32(choice: ModelChoice) -> bool:
@@ -146,6 +192,7 @@ def _folder_part(part: str, name: str) -> FolderPart:
     """Returns a part that has a folder or a repository to itself, or that belongs to another pipeline."""
 
     def read(repository: Repository) -> FolderPart:
-        return FolderPart(part, repository, f"{part}/" if INDEX in repository.files else "")
+        is_pipeline = INDEX in repository.files or MODULAR_INDEX in repository.files
+        return FolderPart(part, repository, f"{part}/" if is_pipeline else "")
 
     return _find(name, read)

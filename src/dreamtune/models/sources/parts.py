@@ -1,7 +1,8 @@
 """Where one component of a model is stored."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.files import file_digest
 from dreamtune.hub.repository import FP16, Repository
 from dreamtune.tensors.lazy import LazyTensors
+from dreamtune.tensors.quantised import refuse_quantisation
 from dreamtune.tensors.weight_files import WeightFile
 
 if TYPE_CHECKING:
@@ -22,9 +24,21 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "chat_template.jinja",
     "tokenizer.json",
     *VOCABULARY,
 )
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.json",
+)
+
+
+def is_tokenizer(part: str) -> bool:
+    """Returns whether the part of this name is a tokenizer, or a processor that holds one."""
+    return "tokenizer" in part or part == "processor"
 
 
 @dataclass(frozen=True)
@@ -39,33 +53,34 @@ class FolderPart:
     def __post_init__(self) -> None:
         if self.files:
             return
-        if self._is_tokenizer:
+        if is_tokenizer(self.name):
             missing = "vocabulary"
         else:
             missing = "weights" if self.repository.pickles else "weights in safetensors"
         raise DreamtuneError(f"{self.repository.name} is not a whole model: {self.name} has no {missing}.")
 
-    @property
-    def _is_tokenizer(self) -> bool:
-        return self.name.startswith("tokenizer")
-
     @cached_property
     def config(self) -> dict[str, Any]:
-        return self.repository.read_json(f"{self.prefix}config.json")
+        config = self.repository.read_json(f"{self.prefix}config.json")
+        if quantisation := config.get("quantization_config"):
+            refuse_quantisation(f"The {self.name} of {self.repository.name}", str(quantisation.get("quant_method")))
+        return config
 
     @cached_property
     def files(self) -> list[str]:
         """The names of the files that loading reads, the weights last. Empty if some are missing."""
         present = {file.removeprefix(self.prefix) for file in self.repository.files if file.startswith(self.prefix)}
-        if not self._is_tokenizer:
+        if not is_tokenizer(self.name):
             return self._network_files(present)
         if set(VOCABULARY) <= present or "tokenizer.json" in present:
-            return [file for file in TOKENIZER_FILES if file in present]
+            # A pipeline's folder may hold a whole processor. A repository that lends its tokenizer lends no more.
+            known = (*PROCESSOR_FILES, *TOKENIZER_FILES) if self.prefix else TOKENIZER_FILES
+            return [file for file in known if file in present]
         return []
 
     def _network_files(self, present: set[str]) -> list[str]:
         """Returns the config and one copy of the weights: safetensors first, then the variant asked for."""
-        is_text = self.name.startswith("text")
+        is_text = self.name.startswith("text_encoder")
         stems = {"safetensors": "model" if is_text else "diffusion_pytorch_model"}
         if self.repository.pickles:
             stems["bin"] = "pytorch_model" if is_text else "diffusion_pytorch_model"
@@ -145,3 +160,15 @@ class FilePart:
 
 
 Part = FolderPart | FilePart
+
+
+def download_notices(parts: Iterable[Part]) -> list[str]:
+    """Returns the size and the licence of what these parts still need, in a sentence for each repository."""
+    repositories = {}
+    files: dict[str, list[str]] = defaultdict(list)
+    for part in parts:
+        if isinstance(part, FolderPart):
+            repositories[part.repository.name] = part.repository
+            files[part.repository.name] += [part.prefix + file for file in part.files]
+    notices = [repository.announce_download(files[name]) for name, repository in repositories.items()]
+    return [notice for notice in notices if notice]

@@ -1,0 +1,280 @@
+"""The flow-matching transformers' rows in the table of families. docs/models.md cites the source of each default."""
+
+from dataclasses import replace
+from functools import partial
+
+from dreamtune.models.family import Family, NamedBase, Sampling
+from dreamtune.settings import presets
+from dreamtune.settings.recipes import FamilyRecipes, Recipe, Timesteps
+
+_flow_family = partial(
+    Family,
+    denoiser="transformer",
+    denoiser_title="transformer",
+    footprint_class="dreamtune.models.flow.footprint:TransformerFootprint",
+    noise_class="dreamtune.models.noise.flow:FlowProcess",
+    source_class="dreamtune.models.flow.source:FlowSource",
+    resolution=1024,
+    latent_scale=8,
+    size_multiple=16,
+    methods=("lora", "dora", "lokr", "full"),
+    refuses=("min_snr", "debiased", "conv_rank", "conv_alpha", "prediction_type", "clip_skip", "zero_terminal_snr"),
+)
+
+
+def _recipes(shift: float | None) -> FamilyRecipes:
+    """Returns the defaults of a family that trains with this shift, or with one that follows the resolution."""
+    return FamilyRecipes(presets.FLOW, plain_full=Recipe(steps=2000, lr=1e-5), timesteps=Timesteps(shift=shift))
+
+
+_JOINT_ATTENTION = r"blocks\.\d+\.attn\.(to_[qkv]|to_out\.0|add_[qkv]_proj|to_add_out)"
+
+# A single-stream block's attention and feed-forward layers are one layer.
+_KLEIN_ATTENTION = rf"{_JOINT_ATTENTION}|single_transformer_blocks\.\d+\.attn\.(to_qkv_mlp_proj|to_out)"
+KLEIN = _flow_family(
+    name="klein",
+    title="FLUX.2 klein",
+    bases=(
+        NamedBase("klein-4b", "black-forest-labs/FLUX.2-klein-base-4B", "FLUX.2 klein 4B", "Small, and edits", 1024),
+        NamedBase("klein-9b", "black-forest-labs/FLUX.2-klein-base-9B", "FLUX.2 klein 9B", "Finer, and edits", 1024),
+    ),
+    networks={
+        "transformer": "diffusers:Flux2Transformer2DModel",
+        "vae": "diffusers:AutoencoderKLFlux2",
+        "text_encoder": "transformers:Qwen3ForCausalLM",
+    },
+    pipeline_class="Flux2KleinPipeline",
+    model_class="dreamtune.models.flow.klein:Klein",
+    noise_class="dreamtune.models.flow.klein:KleinProcess",
+    latent_channels=128,
+    latent_scale=16,
+    text_tokens=512,
+    max_text_tokens=512,
+    sampling=Sampling(steps=50, guidance=4),
+    distilled_sampling=Sampling(steps=4, guidance=1),
+    recipes=_recipes(shift=None),
+    layer_sets={"attention": _KLEIN_ATTENTION, "transformer": rf"{_KLEIN_ATTENTION}|ff(_context)?\.linear_(in|out)"},
+    edits=True,
+)
+
+_Z_IMAGE_ATTENTION = r"layers\.\d+\.attention\.(to_[qkv]|to_out\.0)"  # not the refiners'
+Z_IMAGE = _flow_family(
+    name="z_image",
+    title="Z-Image",
+    bases=(
+        NamedBase("z-image", "Tongyi-MAI/Z-Image", "Z-Image", "Good at photos, and free to use", 1024),
+        NamedBase("z-image-turbo", "Tongyi-MAI/Z-Image-Turbo", "Z-Image Turbo", "Generates in 8 steps", 1024),
+    ),
+    networks={
+        "transformer": "diffusers:ZImageTransformer2DModel",
+        "vae": "diffusers:AutoencoderKL",
+        "text_encoder": "transformers:Qwen3Model",
+    },
+    pipeline_class="ZImagePipeline",
+    model_class="dreamtune.models.flow.z_image:ZImage",
+    source_class="dreamtune.models.flow.variants:ZImageSource",
+    latent_channels=16,
+    text_tokens=32,
+    max_text_tokens=512,
+    sampling=Sampling(steps=30, guidance=4),
+    distilled_sampling=Sampling(steps=8, guidance=1),
+    recipes=_recipes(shift=2),
+    layer_sets={
+        "attention": _Z_IMAGE_ATTENTION,
+        "transformer": rf"{_Z_IMAGE_ATTENTION}|layers\.\d+\.feed_forward\.w[123]",
+    },
+)
+
+
+_ATTENTION = r"blocks\.(\w+\.)?\d+\.attn\d?\.(to_[qkv]|to_out\.0)"
+ANIMA = _flow_family(
+    name="anima",
+    title="Anima",
+    bases=(NamedBase("anima", "circlestone-labs/Anima-Base-v1.0-Diffusers", "Anima", "Small, for anime", 1024),),
+    networks={
+        "transformer": "diffusers:CosmosTransformer3DModel",
+        "vae": "diffusers:AutoencoderKLQwenImage",
+        "text_encoder": "transformers:Qwen3Model",
+        "text_conditioner": "diffusers:AnimaTextConditioner",
+    },
+    tokenizers=("t5_tokenizer", "tokenizer"),
+    pipeline_class="AnimaModularPipeline",
+    model_class="dreamtune.models.flow.anima:Anima",
+    latent_channels=16,
+    text_tokens=512,
+    max_text_tokens=512,
+    sampling=Sampling(steps=30, guidance=4),
+    recipes=_recipes(shift=1),
+    layer_sets={"attention": _ATTENTION, "transformer": rf"{_ATTENTION}|ff\.net\.(0\.proj|2)"},
+)
+
+QWEN_IMAGE_21 = _flow_family(
+    name="qwen_image_21",
+    title="Qwen-Image 2.1",
+    bases=(NamedBase("qwen-image-2.1", "Qwen/Qwen-Image-2.1", "Qwen-Image 2.1", "Edits, for research only", 1024),),
+    networks={
+        "transformer": "diffusers:QwenImage21Transformer2DModel",
+        "vae": "diffusers:AutoencoderKLQwenImage21",
+        "text_encoder": "transformers:Qwen3VLForConditionalGeneration",
+    },
+    tokenizers=("processor",),
+    pipeline_class="QwenImage21Pipeline",
+    model_class="dreamtune.models.flow.qwen_image_21:QwenImage21",
+    source_class="dreamtune.models.flow.variants:QwenImage21Source",
+    latent_channels=64,
+    latent_scale=16,
+    size_multiple=32,
+    text_tokens=64,
+    sampling=Sampling(steps=40, guidance=1),
+    recipes=_recipes(shift=3),
+    layer_sets={"attention": _ATTENTION, "transformer": rf"{_ATTENTION}|img_mlp\.(proj|gate_layer|out)"},
+    edits=True,
+    text_sees_references=True,
+)
+
+_FLUX3_SHIFT = 6.93
+FLUX3 = _flow_family(
+    name="flux3",
+    title="FLUX.3 klein",
+    bases=(
+        NamedBase("flux3-klein", "black-forest-labs/flux-3-image-klein-base", "FLUX.3 klein", "New, and edits", 1024),
+    ),
+    networks={
+        "transformer": "diffusers:Flux3Transformer2DModel",
+        "vae": "diffusers:AutoencoderKLFlux2",
+        "text_encoder": "transformers:Qwen3VLForConditionalGeneration",
+    },
+    scheduler={"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": _FLUX3_SHIFT},
+    pipeline_class="Flux3ModularPipeline",
+    model_class="dreamtune.models.flow.flux3:Flux3",
+    source_class="dreamtune.models.flow.variants:Flux3Source",
+    latent_channels=128,
+    latent_scale=16,
+    text_tokens=80,
+    max_text_tokens=8192,
+    sampling=Sampling(steps=50, guidance=3.5),
+    recipes=replace(_recipes(shift=None), timesteps=Timesteps("uniform", _FLUX3_SHIFT)),
+    layer_sets={"attention": _ATTENTION, "transformer": rf"{_ATTENTION}|ff\.linear_(in|out)"},
+    edits=True,
+    reference_layers=r"\bimage_cond\.",
+)
+
+
+_FEED_FORWARD = r"ff(_context)?\.net\.(0\.proj|2)"
+FLUX1 = _flow_family(
+    name="flux1",
+    title="FLUX.1",
+    bases=(NamedBase("flux1", "black-forest-labs/FLUX.1-dev", "FLUX.1 dev", "Large, and widely used", 1024),),
+    networks={
+        "transformer": "diffusers:FluxTransformer2DModel",
+        "vae": "diffusers:AutoencoderKL",
+        "text_encoder": "transformers:CLIPTextModel",
+        "text_encoder_2": "transformers:T5EncoderModel",
+    },
+    tokenizers=("tokenizer", "tokenizer_2"),
+    pipeline_class="FluxPipeline",
+    model_class="dreamtune.models.flow.flux1:Flux1",
+    source_class="dreamtune.models.flow.variants:Flux1Source",
+    latent_channels=16,
+    text_tokens=512,
+    max_text_tokens=512,
+    sampling=Sampling(steps=28, guidance=1, embedded_guidance=3.5),
+    distilled_sampling=Sampling(steps=4, guidance=1),
+    recipes=_recipes(shift=None),
+    layer_sets={
+        "attention": _JOINT_ATTENTION,
+        "transformer": rf"{_JOINT_ATTENTION}|{_FEED_FORWARD}|single_transformer_blocks\.\d+\.proj_(mlp|out)",
+    },
+)
+
+_SD35_ATTENTION = rf"{_JOINT_ATTENTION}|attn2\.(to_[qkv]|to_out\.0)"  # Medium has a second, of the image alone
+SD35 = _flow_family(
+    name="sd35",
+    title="SD 3.x",
+    bases=(NamedBase("sd35", "stabilityai/stable-diffusion-3.5-medium", "SD 3.5 Medium", "For small cards", 1024),),
+    networks={
+        "transformer": "diffusers:SD3Transformer2DModel",
+        "vae": "diffusers:AutoencoderKL",
+        "text_encoder": "transformers:CLIPTextModelWithProjection",
+        "text_encoder_2": "transformers:CLIPTextModelWithProjection",
+        "text_encoder_3": "transformers:T5EncoderModel",
+    },
+    tokenizers=("tokenizer", "tokenizer_2", "tokenizer_3"),
+    pipeline_class="StableDiffusion3Pipeline",
+    model_class="dreamtune.models.flow.sd35:StableDiffusion3",
+    noise_class="dreamtune.models.flow.sd35:StableDiffusion3Process",
+    source_class="dreamtune.models.flow.variants:StableDiffusion3Source",
+    latent_channels=16,
+    text_tokens=77 + 256,
+    max_text_tokens=256,
+    sampling=Sampling(steps=40, guidance=4.5),
+    distilled_sampling=Sampling(steps=4, guidance=1),
+    recipes=_recipes(shift=3),
+    layer_sets={"attention": _SD35_ATTENTION, "transformer": rf"{_SD35_ATTENTION}|{_FEED_FORWARD}"},
+)
+
+_QWEN_TRANSFORMER = rf"{_JOINT_ATTENTION}|(img|txt)_mlp\.net\.(0\.proj|2)"
+QWEN_IMAGE = _flow_family(
+    name="qwen_image",
+    title="Qwen-Image",
+    bases=(NamedBase("qwen-image", "Qwen/Qwen-Image", "Qwen-Image", "Very large, and good at lettering", 1024),),
+    networks={
+        "transformer": "diffusers:QwenImageTransformer2DModel",
+        "vae": "diffusers:AutoencoderKLQwenImage",
+        "text_encoder": "transformers:Qwen2_5_VLForConditionalGeneration",
+    },
+    pipeline_class="QwenImagePipeline",
+    model_class="dreamtune.models.flow.qwen_image:QwenImage",
+    source_class="dreamtune.models.flow.variants:QwenImageSource",
+    latent_channels=16,
+    text_tokens=64,
+    max_text_tokens=1024,
+    sampling=Sampling(steps=50, guidance=4),
+    recipes=_recipes(shift=2.2),
+    layer_sets={"attention": _JOINT_ATTENTION, "transformer": _QWEN_TRANSFORMER},
+)
+QWEN_IMAGE_EDIT = replace(
+    QWEN_IMAGE,
+    name="qwen_image_edit",
+    title="Qwen-Image-Edit",
+    bases=(
+        NamedBase("qwen-image-edit", "Qwen/Qwen-Image-Edit-2511", "Qwen-Image-Edit", "Very large, and edits", 1024),
+    ),
+    tokenizers=("processor", "tokenizer"),
+    pipeline_class="QwenImageEditPlusPipeline",
+    config_marks={"pipeline": "QwenImageEditPlusPipeline", "zero_cond_t": True},  # 2509's config is Qwen-Image's
+    model_class="dreamtune.models.flow.qwen_image_edit:QwenImageEdit",
+    max_text_tokens=None,
+    edits=True,
+    text_sees_references=True,
+)
+
+_KREA2_ATTENTION = r"\.\d+\.attn\.(to_[qkv]|to_gate|to_out\.0)"
+_KREA2_TRANSFORMER = rf"{_KREA2_ATTENTION}|ff\.(gate|up|down)"  # also in the blocks that fuse the text's layers
+KREA2 = _flow_family(
+    name="krea2",
+    title="Krea 2",
+    bases=(NamedBase("krea2", "krea/Krea-2-Raw", "Krea 2 Raw", "Large; its LoRAs also work on Turbo", 1024),),
+    networks={
+        "transformer": "diffusers:Krea2Transformer2DModel",
+        "vae": "diffusers:AutoencoderKLQwenImage",
+        "text_encoder": "transformers:Qwen3VLModel",
+    },
+    pipeline_class="Krea2Pipeline",
+    model_class="dreamtune.models.flow.krea2:Krea2",
+    source_class="dreamtune.models.flow.variants:Krea2Source",
+    latent_channels=16,
+    text_tokens=32,
+    max_text_tokens=507,
+    sampling=Sampling(steps=28, guidance=5.5),
+    distilled_sampling=Sampling(steps=8, guidance=1),
+    recipes=_recipes(shift=2.5),
+    layer_sets={
+        "attention": rf"transformer_blocks{_KREA2_ATTENTION}",
+        "transformer": _KREA2_TRANSFORMER,
+        "all": rf"{_KREA2_TRANSFORMER}|img_in|time_mod_proj|projector|linear(_[12])?",  # as its authors advise
+    },
+)
+
+
+FLOW_FAMILIES = (KLEIN, Z_IMAGE, QWEN_IMAGE, QWEN_IMAGE_EDIT, FLUX1, KREA2, SD35, ANIMA, QWEN_IMAGE_21, FLUX3)
