@@ -64,8 +64,8 @@ def _from_wan_names(tensors: Deferrals) -> Deferrals:
 
 def _from_ldm_names(tensors: Deferrals) -> Deferrals:
     tensors = renamed(tensors, {r"^(en|de)coder\.((post_)?quant_conv)": r"\2"})  # where FLUX.2's makers keep them
-    config = {"down_block_types": range(Shapes(tensors).count("encoder.down"))}
-    config["up_block_types"] = config["down_block_types"]
+    levels = range(Shapes(tensors).count("encoder.down"))
+    config = {"down_block_types": levels, "up_block_types": levels}  # the converter only counts them
     converted = with_diffusers("convert_ldm_vae_checkpoint", tensors, config=config)
     batch_norm = {name: tensor for name, tensor in tensors.items() if name.startswith("bn.")}
     if batch_norm:
