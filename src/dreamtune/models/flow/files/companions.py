@@ -52,7 +52,7 @@ class Encoder(NamedTuple):
 
     @property
     def described(self) -> str:
-        """Its title, and the name that ComfyUI's users know its file by."""
+        """The title, with the name that ComfyUI's users know its file by."""
         file = ENCODER_FILES.get(self.title)
         return f"{self.title} ({file}.safetensors)" if file else self.title
 

@@ -12,7 +12,9 @@ from dreamtune.models.source import Source
 from dreamtune.models.sources.locate import find_model
 from dreamtune.models.sources.parts import FolderPart
 
-CLIP, T5, QWEN = "CLIP", "T5", "Qwen"
+CLIP = "CLIP"
+T5 = "T5"
+QWEN = "Qwen"
 
 
 def tokenizers_for(source: Source, name: str | None) -> dict[str, FolderPart]:
