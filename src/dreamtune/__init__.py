@@ -1,4 +1,4 @@
-"""Photos in, a fine-tuned Stable Diffusion model out."""
+"""Photos in, a fine-tuned image model out."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

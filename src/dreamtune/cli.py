@@ -28,7 +28,7 @@ Config = Annotated[Path | None, Parameter(help="A TOML file of these settings. F
 
 app = App(
     name="dreamtune",
-    help="Photos in, a fine-tuned Stable Diffusion model out.\n\n"
+    help="Photos in, a fine-tuned image model out.\n\n"
     "It also takes old commands, in place of python or accelerate launch: dreamtune train_dreambooth.py ...",
     help_format="plaintext",
     version=lambda: version("dreamtune"),

@@ -21,6 +21,9 @@ class NamedBase:
     title: str
     about: str
     resolution: int  # only for showing the photos; training asks the model
+    download_gb: int = 0  # of all its parts, estimated from their numbers of weights
+    licence: str = ""
+    gated: bool = False  # whether the Hub gives it only to those who have accepted its terms
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,11 @@ class Sampling:
     steps: int
     guidance: float  # classifier-free, where 1 means none
     embedded_guidance: float | None = None  # for a model that was distilled to take the strength as an input
+
+    @property
+    def passes(self) -> int:
+        """How often the denoiser runs for one image."""
+        return self.steps if self.guidance == 1 else 2 * self.steps
 
 
 @dataclass(frozen=True)

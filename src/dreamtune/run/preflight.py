@@ -159,6 +159,7 @@ def _settle(
         prompts=[_own_prompt(dataset, given.seed) for dataset in datasets],
         showings=showings,
         caches_text=not source.family.trains_text,
+        preview_passes=source.sampling.passes,
     )
     framed_datasets = [
         FramedDataset(replace(dataset, concept=concept), source.framing(concept))

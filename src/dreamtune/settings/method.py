@@ -45,7 +45,11 @@ class Method(Options):
         None, ADAPTER, "Width of the adapter. Default: from the preset.", least=1, below=10**6, needs=ANY_ADAPTER
     )
     alpha: float | None = option(
-        None, ADAPTER, "It acts at alpha / rank. Default: half the rank.", above=0, needs=ANY_ADAPTER
+        None,
+        ADAPTER,
+        "It acts at alpha / rank. Default: the rank; for SD 1, 2 and XL, half.",
+        above=0,
+        needs=ANY_ADAPTER,
     )
     layers: Layers | None = option(
         None,

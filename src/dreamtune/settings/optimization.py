@@ -38,7 +38,7 @@ class Optimization(Options):
     schedule: Schedule | None = option(
         None,
         OPTIMIZER,
-        "How the learning rate moves after the warm-up. Default: cosine for an adapter.",
+        "How the learning rate moves after the warm-up. Default: from the preset or method.",
         neutral="constant",
     )
     restart_at: tuple[int, ...] = option(

@@ -44,9 +44,9 @@ SDXL = {
     "character": Preset(16, "transformer", 5e-4, False, 4, (2000, 4000)),
     "style": Preset(16, "transformer", 3e-4, False, 4, (2000, 6000)),
 }
-FLOW = {
-    "object": Preset(16, "transformer", 2e-4, False, 1, (1500, 3000)),
-    "person": Preset(32, "transformer", 2e-4, False, 1, (2000, 3000)),
-    "character": Preset(16, "transformer", 2e-4, False, 1, (2000, 3000)),
-    "style": Preset(32, "transformer", 2e-4, False, 1, (2000, 4000)),
-}
+
+
+def for_transformer(rank: int, lr: float, layers: Layers, views: tuple[int, int]) -> dict[str, Preset]:
+    """Returns a flow transformer's presets, which are all alike, as no trainer has one for each kind of subject."""
+    preset = Preset(rank, layers, lr, train_text_encoder=False, total_batch=1, views=views)
+    return dict.fromkeys(SD, preset)

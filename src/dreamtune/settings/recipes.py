@@ -28,6 +28,7 @@ FEWEST_STEPS_TO_VALIDATE = 50  # one validation costs about four steps
 # A preview has 25 passes forward, which on a card are launched one by one while a step replays from a graph.
 # So each is taken to cost 30 steps.
 FEWEST_STEPS_TO_PREVIEW = 300
+USUAL_PREVIEW_PASSES = 50  # those 25, with guidance. A model that takes more needs as much longer a run.
 MOST_OWN_PROMPTS = 4
 CAPTIONED_EPOCHS = 100
 CAPTIONED_MOST_STEPS = 15_000
@@ -65,6 +66,9 @@ class FamilyRecipes:
     plain_batch: int = 1  # the total batch of an adapter under the plain recipe
     plain_full: Recipe | None = None  # of a full fine-tune. Default: as in diffusers' DreamBooth examples
     timesteps: Timesteps | None = None
+    alpha_share: float | None = None  # of the rank, under a preset. Default: `presets.ALPHA_SHARE`
+    schedule: Schedule = "cosine"  # under a preset
+    lokr_lr: float = LOKR_LR
 
 
 def preset_name(settings: Settings) -> str:
@@ -82,15 +86,15 @@ def _preset_recipe(settings: Settings, recipes: FamilyRecipes, images: int) -> R
     lokr = settings.method == "lokr"
     return Recipe(
         steps=preset.steps(images, total_batch),
-        lr=LOKR_LR if lokr else preset.lr,
+        lr=recipes.lokr_lr if lokr else preset.lr,
         total_batch=preset.total_batch,
         rank=preset.rank,
-        alpha_share=presets.ALPHA_SHARE,
+        alpha_share=recipes.alpha_share or presets.ALPHA_SHARE,
         layers=preset.layers,
         lora_init="normal" if lokr else "uniform",  # as in kohya, on which these learning rates were found
         train_text_encoder=preset.train_text_encoder and ENGINES[settings.engine].allows("train_text_encoder", True),
         text_share=presets.TEXT_SHARE,
-        schedule="cosine",
+        schedule=recipes.schedule,
     )
 
 
@@ -98,7 +102,8 @@ def _plain_recipe(settings: Settings, recipes: FamilyRecipes) -> Recipe:
     if settings.method == "embedding":
         return Recipe(steps=3000, lr=TOKEN_LR)
     if settings.has_adapter:
-        return Recipe(steps=500, lr=LOKR_LR if settings.method == "lokr" else 1e-4, total_batch=recipes.plain_batch)
+        lr = recipes.lokr_lr if settings.method == "lokr" else 1e-4
+        return Recipe(steps=500, lr=lr, total_batch=recipes.plain_batch)
     if recipes.plain_full:
         return recipes.plain_full
     if settings.train_text_encoder:
@@ -126,12 +131,14 @@ def resolve(
     prompts: Sequence[str] = (),
     showings: int | None = None,
     caches_text: bool = False,
+    preview_passes: int = USUAL_PREVIEW_PASSES,
 ) -> Resolved:
     """Returns the settings with all that the user left open filled in.
 
     `resolution` is final, as the model decides which sizes it can take. `prompts` are what the sets of images are
     trained on, for previews. Default: each concept's prompt. `showings` is the length of an epoch, if that shows the
     `images` at several resolutions. `caches_text` says that the text encoders cannot run in the step.
+    `preview_passes` is how often the denoiser runs for one generated image.
     """
     plain = preset_name(settings) == presets.PLAIN
     recipe = _plain_recipe(settings, recipes) if plain else _preset_recipe(settings, recipes, images)
@@ -164,7 +171,7 @@ def resolve(
         "resolution": resolution,
         "output": output_folder(settings),
         "concepts": tables if settings.concepts else [],
-        "own_prompts": _own_prompts(settings, prompts, steps),
+        "own_prompts": _own_prompts(settings, prompts, steps, preview_passes),
     }
     return Resolved.from_mapping(defaults | settings.to_mapping() | final)
 
@@ -231,7 +238,7 @@ def share_of(value: float, share: float) -> float:
     return value if share == 1 else float(f"{value * share:.12g}")
 
 
-def _own_prompts(settings: Settings, prompts: Sequence[str], steps: int) -> list[str]:
+def _own_prompts(settings: Settings, prompts: Sequence[str], steps: int, passes: int) -> list[str]:
     """Returns what is previewed when no prompt is given for that: nothing, if the run is too short to afford it."""
     if settings.no_previews or settings.sample_prompt or settings.previews:
         return []
@@ -239,7 +246,8 @@ def _own_prompts(settings: Settings, prompts: Sequence[str], steps: int) -> list
     distinct = list(dict.fromkeys(text for text in texts if text))[:MOST_OWN_PROMPTS]
     if settings.asks_for_previews:
         return distinct or [""]
-    return distinct[: steps // FEWEST_STEPS_TO_PREVIEW]
+    steps_a_prompt = FEWEST_STEPS_TO_PREVIEW * max(passes, USUAL_PREVIEW_PASSES) // USUAL_PREVIEW_PASSES
+    return distinct[: steps // steps_a_prompt]
 
 
 def _intervals(settings: Settings, steps: int) -> dict[str, int]:

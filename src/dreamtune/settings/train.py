@@ -25,8 +25,10 @@ class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
 
     concepts: tuple[Table, ...] = option((), DATA, "Several sets of images, each with its own options.", free=True)
 
-    model: str = option("sd15", MODEL, "sd15, sd21, sdxl, a Hub id, a pipeline folder or a single file.", free=True)
-    max_tokens: int | None = option(None, CAPTIONS, "Cut captions here. Default: read all, 75 at a time.", least=1)
+    model: str = option(
+        "sd15", MODEL, "A short name such as sdxl, klein-4b or z-image, a Hub id, a folder or a single file.", free=True
+    )
+    max_tokens: int | None = option(None, CAPTIONS, "Cut captions here. Default: read all that the model can.", least=1)
 
     steps: int | None = option(None, LENGTH, "Optimizer updates. Default: by the number of images.", least=1, free=True)
     epochs: int | None = option(None, LENGTH, "Passes over the images, in place of steps.", least=1, free=True)

@@ -55,6 +55,18 @@ OTHER_BASE = NamedBase(OTHER, "", "Another", "Your own file or folder, or a Hub 
 BASES = {base.short_name: base for base in (*published_bases(), MINIATURE, OTHER_BASE)}
 
 
+def base_label(base: NamedBase) -> str:
+    """Returns its title, and on a second line what it is for and what it takes to use it."""
+    facts = [base.about]
+    if base.download_gb:
+        facts.append(f"about {base.download_gb} GB")
+    if base.licence:
+        facts.append(f"Licence: {base.licence}")
+    if base.gated:
+        facts.append("needs a Hugging Face login")
+    return f"{base.title}\n{' · '.join(facts)}"
+
+
 def short_name(model: str) -> str:
     """Returns the short name of a Hub id or a folder that has one, and any other as it is."""
     return next((short for short, full in SHORT_NAMES.items() if model == full), model)

@@ -1,10 +1,11 @@
-"""The flow-matching transformers' rows in the table of families. docs/models.md cites the source of each default."""
+"""The flow-matching transformers' rows in the table of families. docs/training.md cites the source of each default."""
 
 from dataclasses import replace
 from functools import partial
 
-from dreamtune.models.family import Family, NamedBase, Sampling
-from dreamtune.settings import presets
+from dreamtune.models.family import Family, Sampling
+from dreamtune.models.flow import bases
+from dreamtune.settings import Layers, presets
 from dreamtune.settings.recipes import FamilyRecipes, Recipe, Timesteps
 
 _flow_family = partial(
@@ -26,9 +27,24 @@ _flow_family = partial(
 )
 
 
-def _recipes(shift: float | None) -> FamilyRecipes:
+def _recipes(
+    shift: float | None,
+    *,
+    rank: int = 32,
+    lr: float = 1e-4,
+    layers: Layers = "transformer",
+    views: tuple[int, int] = (2000, 3000),
+    full_lr: float = 1e-5,
+) -> FamilyRecipes:
     """Returns the defaults of a family that trains with this shift, or with one that follows the resolution."""
-    return FamilyRecipes(presets.FLOW, plain_full=Recipe(steps=2000, lr=1e-5), timesteps=Timesteps(shift=shift))
+    return FamilyRecipes(
+        presets.for_transformer(rank, lr, layers, views),
+        plain_full=Recipe(steps=2000, lr=full_lr),
+        timesteps=Timesteps(shift=shift),
+        alpha_share=1,  # this and the schedule are those with which the learning rates were published
+        schedule="constant",
+        lokr_lr=2 * lr,
+    )
 
 
 _JOINT_ATTENTION = r"blocks\.\d+\.attn\.(to_[qkv]|to_out\.0|add_[qkv]_proj|to_add_out)"
@@ -38,10 +54,7 @@ _KLEIN_ATTENTION = rf"{_JOINT_ATTENTION}|single_transformer_blocks\.\d+\.attn\.(
 KLEIN = _flow_family(
     name="klein",
     title="FLUX.2 klein",
-    bases=(
-        NamedBase("klein-4b", "black-forest-labs/FLUX.2-klein-base-4B", "FLUX.2 klein 4B", "Small, and edits", 1024),
-        NamedBase("klein-9b", "black-forest-labs/FLUX.2-klein-base-9B", "FLUX.2 klein 9B", "Finer, and edits", 1024),
-    ),
+    bases=bases.KLEIN,
     networks={
         "transformer": "diffusers:Flux2Transformer2DModel",
         "vae": "diffusers:AutoencoderKLFlux2",
@@ -56,7 +69,7 @@ KLEIN = _flow_family(
     max_text_tokens=512,
     sampling=Sampling(steps=50, guidance=4),
     distilled_sampling=Sampling(steps=4, guidance=1),
-    recipes=_recipes(shift=None),
+    recipes=_recipes(shift=None, full_lr=1e-6),
     layer_sets={"attention": _KLEIN_ATTENTION, "transformer": rf"{_KLEIN_ATTENTION}|ff(_context)?\.linear_(in|out)"},
     edits=True,
 )
@@ -65,10 +78,7 @@ _Z_IMAGE_ATTENTION = r"layers\.\d+\.attention\.(to_[qkv]|to_out\.0)"  # not the 
 Z_IMAGE = _flow_family(
     name="z_image",
     title="Z-Image",
-    bases=(
-        NamedBase("z-image", "Tongyi-MAI/Z-Image", "Z-Image", "Good at photos, and free to use", 1024),
-        NamedBase("z-image-turbo", "Tongyi-MAI/Z-Image-Turbo", "Z-Image Turbo", "Generates in 8 steps", 1024),
-    ),
+    bases=bases.Z_IMAGE,
     networks={
         "transformer": "diffusers:ZImageTransformer2DModel",
         "vae": "diffusers:AutoencoderKL",
@@ -94,7 +104,7 @@ _ATTENTION = r"blocks\.(\w+\.)?\d+\.attn\d?\.(to_[qkv]|to_out\.0)"
 ANIMA = _flow_family(
     name="anima",
     title="Anima",
-    bases=(NamedBase("anima", "circlestone-labs/Anima-Base-v1.0-Diffusers", "Anima", "Small, for anime", 1024),),
+    bases=bases.ANIMA,
     networks={
         "transformer": "diffusers:CosmosTransformer3DModel",
         "vae": "diffusers:AutoencoderKLQwenImage",
@@ -108,14 +118,14 @@ ANIMA = _flow_family(
     text_tokens=512,
     max_text_tokens=512,
     sampling=Sampling(steps=30, guidance=4),
-    recipes=_recipes(shift=1),
+    recipes=_recipes(shift=1, lr=2e-5, full_lr=1e-6),
     layer_sets={"attention": _ATTENTION, "transformer": rf"{_ATTENTION}|ff\.net\.(0\.proj|2)"},
 )
 
 QWEN_IMAGE_21 = _flow_family(
     name="qwen_image_21",
     title="Qwen-Image 2.1",
-    bases=(NamedBase("qwen-image-2.1", "Qwen/Qwen-Image-2.1", "Qwen-Image 2.1", "Edits, for research only", 1024),),
+    bases=bases.QWEN_IMAGE_21,
     networks={
         "transformer": "diffusers:QwenImage21Transformer2DModel",
         "vae": "diffusers:AutoencoderKLQwenImage21",
@@ -130,7 +140,7 @@ QWEN_IMAGE_21 = _flow_family(
     size_multiple=32,
     text_tokens=64,
     sampling=Sampling(steps=40, guidance=1),
-    recipes=_recipes(shift=3),
+    recipes=_recipes(shift=3, rank=16),
     layer_sets={"attention": _ATTENTION, "transformer": rf"{_ATTENTION}|img_mlp\.(proj|gate_layer|out)"},
     edits=True,
     text_sees_references=True,
@@ -140,9 +150,7 @@ _FLUX3_SHIFT = 6.93
 FLUX3 = _flow_family(
     name="flux3",
     title="FLUX.3 klein",
-    bases=(
-        NamedBase("flux3-klein", "black-forest-labs/flux-3-image-klein-base", "FLUX.3 klein", "New, and edits", 1024),
-    ),
+    bases=bases.FLUX3,
     networks={
         "transformer": "diffusers:Flux3Transformer2DModel",
         "vae": "diffusers:AutoencoderKLFlux2",
@@ -168,7 +176,7 @@ _FEED_FORWARD = r"ff(_context)?\.net\.(0\.proj|2)"
 FLUX1 = _flow_family(
     name="flux1",
     title="FLUX.1",
-    bases=(NamedBase("flux1", "black-forest-labs/FLUX.1-dev", "FLUX.1 dev", "Large, and widely used", 1024),),
+    bases=bases.FLUX1,
     networks={
         "transformer": "diffusers:FluxTransformer2DModel",
         "vae": "diffusers:AutoencoderKL",
@@ -184,7 +192,7 @@ FLUX1 = _flow_family(
     max_text_tokens=512,
     sampling=Sampling(steps=28, guidance=1, embedded_guidance=3.5),
     distilled_sampling=Sampling(steps=4, guidance=1),
-    recipes=_recipes(shift=None),
+    recipes=_recipes(shift=None, rank=16),
     layer_sets={
         "attention": _JOINT_ATTENTION,
         "transformer": rf"{_JOINT_ATTENTION}|{_FEED_FORWARD}|single_transformer_blocks\.\d+\.proj_(mlp|out)",
@@ -195,7 +203,7 @@ _SD35_ATTENTION = rf"{_JOINT_ATTENTION}|attn2\.(to_[qkv]|to_out\.0)"  # Medium h
 SD35 = _flow_family(
     name="sd35",
     title="SD 3.x",
-    bases=(NamedBase("sd35", "stabilityai/stable-diffusion-3.5-medium", "SD 3.5 Medium", "For small cards", 1024),),
+    bases=bases.SD35,
     networks={
         "transformer": "diffusers:SD3Transformer2DModel",
         "vae": "diffusers:AutoencoderKL",
@@ -214,7 +222,7 @@ SD35 = _flow_family(
     max_text_tokens=256,
     sampling=Sampling(steps=40, guidance=4.5),
     distilled_sampling=Sampling(steps=4, guidance=1),
-    recipes=_recipes(shift=3),
+    recipes=_recipes(shift=3, rank=16),
     layer_sets={"attention": _SD35_ATTENTION, "transformer": rf"{_SD35_ATTENTION}|{_FEED_FORWARD}"},
 )
 
@@ -222,7 +230,7 @@ _QWEN_TRANSFORMER = rf"{_JOINT_ATTENTION}|(img|txt)_mlp\.net\.(0\.proj|2)"
 QWEN_IMAGE = _flow_family(
     name="qwen_image",
     title="Qwen-Image",
-    bases=(NamedBase("qwen-image", "Qwen/Qwen-Image", "Qwen-Image", "Very large, and good at lettering", 1024),),
+    bases=bases.QWEN_IMAGE,
     networks={
         "transformer": "diffusers:QwenImageTransformer2DModel",
         "vae": "diffusers:AutoencoderKLQwenImage",
@@ -235,16 +243,14 @@ QWEN_IMAGE = _flow_family(
     text_tokens=64,
     max_text_tokens=1024,
     sampling=Sampling(steps=50, guidance=4),
-    recipes=_recipes(shift=2.2),
+    recipes=_recipes(shift=2.2, rank=16),
     layer_sets={"attention": _JOINT_ATTENTION, "transformer": _QWEN_TRANSFORMER},
 )
 QWEN_IMAGE_EDIT = replace(
     QWEN_IMAGE,
     name="qwen_image_edit",
     title="Qwen-Image-Edit",
-    bases=(
-        NamedBase("qwen-image-edit", "Qwen/Qwen-Image-Edit-2511", "Qwen-Image-Edit", "Very large, and edits", 1024),
-    ),
+    bases=bases.QWEN_IMAGE_EDIT,
     tokenizers=("processor", "tokenizer"),
     pipeline_class="QwenImageEditPlusPipeline",
     config_marks={"pipeline": "QwenImageEditPlusPipeline", "zero_cond_t": True},  # 2509's config is Qwen-Image's
@@ -259,7 +265,7 @@ _KREA2_TRANSFORMER = rf"{_KREA2_ATTENTION}|ff\.(gate|up|down)"  # also in the bl
 KREA2 = _flow_family(
     name="krea2",
     title="Krea 2",
-    bases=(NamedBase("krea2", "krea/Krea-2-Raw", "Krea 2 Raw", "Large; its LoRAs also work on Turbo", 1024),),
+    bases=bases.KREA2,
     networks={
         "transformer": "diffusers:Krea2Transformer2DModel",
         "vae": "diffusers:AutoencoderKLQwenImage",
@@ -273,7 +279,7 @@ KREA2 = _flow_family(
     max_text_tokens=507,
     sampling=Sampling(steps=28, guidance=5.5),
     distilled_sampling=Sampling(steps=8, guidance=1),
-    recipes=_recipes(shift=2.5),
+    recipes=_recipes(shift=2.5, lr=3e-4, layers="all", views=(1000, 2000)),
     layer_sets={
         "attention": rf"transformer_blocks{_KREA2_ATTENTION}",
         "transformer": _KREA2_TRANSFORMER,

@@ -48,13 +48,13 @@ def locate(model: str, choice: ModelChoice = AS_IT_IS, *, edits: bool = False) -
     """
     location = SHORT_NAMES.get(model, model)
     if known := family_named(model):
-        _refuse_unsupported(choice, known)
+        refuse_unsupported(choice, known)
     if user_path(location).is_file():
         source = identify(user_path(location), choice.prediction_type, edits or has_references(choice))
     else:
         source = find_model(location, lambda repository: _pipeline(repository, choice), choice.revision)
     source.check_as_stored()
-    _refuse_unsupported(choice, source.family)
+    refuse_unsupported(choice, source.family)
     with_parts: Callable[[Source, ModelChoice], Source] = resolve_name(source.family.parts_reader)
     source = with_parts(source, choice)
     name = model if model == MINIATURE.short_name else source.name
@@ -81,9 +81,13 @@ def has_references(choice: ModelChoice) -> bool:
     return isinstance(choice, SampleSettings) and bool(choice.reference)
 
 
-def _refuse_unsupported(choice: ModelChoice, family: Family) -> None:
+def meaningless_options(family: Family) -> tuple[str, ...]:
+    return family.refuses if family.trains_text else (*family.refuses, *TEXT_OPTIONS)
+
+
+def refuse_unsupported(choice: ModelChoice, family: Family) -> None:
     """Refuses the command's options for which the family's row has nothing."""
-    refused = family.refuses if family.trains_text else (*family.refuses, *TEXT_OPTIONS)
+    refused = meaningless_options(family)
     for declared, _ in choice.declarations():
         if declared.name in refused and is_set(declared, getattr(choice, declared.name)):
             raise DreamtuneError(f"{flag(declared.name)} has no effect on {family.title}.")

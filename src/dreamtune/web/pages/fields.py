@@ -110,6 +110,11 @@ class Form:
         for name in self.fields.keys() & values.keys():
             self.fields[name].value = values[name]
 
+    def hide(self, names: Collection[str]) -> None:
+        """Hides these fields and shows the others. One that is filled in stays, so that it can be cleared."""
+        for name, field in self.fields.items():
+            field.box.visible = name not in names or field.value is not None
+
     def blame(self, message: str) -> Field | None:
         """Shows the message at the first field that it names, unfolds that field, and returns it."""
         named = [self._field_of(flag) for flag in FLAG.finditer(message)]

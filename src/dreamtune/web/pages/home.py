@@ -64,7 +64,7 @@ class Home:
 def _welcome() -> None:
     with box("card welcome stack"):
         ui.icon("auto_awesome")
-        heading("Teach Stable Diffusion something new", 1)
+        heading("Teach an image model something new", 1)
         ui.label("A few photos of a person, a pet, an object or a style are enough. They stay on this computer.")
         link_button("Train your first model", "/new", "add", main=True)
 

@@ -9,7 +9,8 @@ from nicegui import ui
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files.records import read_record
-from dreamtune.models.sources.locate import SHORT_NAMES
+from dreamtune.models.sources.locate import SHORT_NAMES, meaningless_options, refuse_unsupported
+from dreamtune.models.table import family_named
 from dreamtune.settings import Concept, Settings
 from dreamtune.settings.command_line import native_command
 from dreamtune.settings.presets import DEFAULT
@@ -32,7 +33,12 @@ from dreamtune.web.pages.widgets import (
     command_box,
     heading,
 )
-from dreamtune.web.presets import BASES, OTHER, PRESET_CARDS, TRIGGER, short_name
+from dreamtune.web.presets import BASES, OTHER, PRESET_CARDS, TRIGGER, base_label, short_name
+
+OTHER_MODEL = (
+    "A .safetensors or .ckpt file, a diffusers folder, or a Hub id. "
+    "A separate text encoder and VAE go under Expert settings, in Model."
+)
 
 
 def form_like(run: LiveRun) -> dict[str, Any]:
@@ -92,10 +98,12 @@ class NewRun:
             if path := await picker:
                 field.value = path
 
-        self._base = choice_cards(BASES, model if model in BASES else OTHER)
+        labels = {name: base_label(base) for name, base in BASES.items()}
+        self._base = ui.select(labels, label="Base model", value=model if model in BASES else OTHER)
+        self._base.props(f"{FIELD} popup-content-class=bases").classes("bases")
         picker = Picker("Choose a model's file or folder", (".safetensors", ".ckpt"))
         with box("line top-aligned").bind_visibility_from(self._base, "value", value=OTHER):
-            field = self._form.add("model", "Model", "A .safetensors or .ckpt file, a diffusers folder, or a Hub id.")
+            field = self._form.add("model", "Model", OTHER_MODEL)
             field.box.classes("grow")
             button("Browse", browse, "folder_open")
         self._model_problem = Problem()
@@ -160,8 +168,14 @@ class NewRun:
         command = ""
         problem = ""
         self._draft.update(self._form_record(self._options()))
+        family = family_named(options.get("model", ""))  # of any other model, training finds it out
+        self._form.hide(meaningless_options(family) if family else ())
         try:
-            command = native_command(self._library.settings(options)) if options["data"] else ""
+            if options["data"]:
+                settings = self._library.settings(options)
+                if family:
+                    refuse_unsupported(settings, family)
+                command = native_command(settings)
         except (DreamtuneError, OSError) as error:
             problem = str(error)
         self._command.show(command)

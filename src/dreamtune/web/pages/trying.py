@@ -12,7 +12,10 @@ from dreamtune.web.pages.image_tables import image_row, image_table
 from dreamtune.web.pages.widgets import FIELD, JobLine, Problem, Region, box, button, card, result_words, step_title
 from dreamtune.web.tried import TriedImages
 
-MORE_OPTIONS = ("negative_prompt", "count", "seed", "strength", "guidance", "steps", "resolution", "height")
+MORE_OPTIONS = (
+    *("negative_prompt", "count", "seed", "strength", "guidance", "embedded_guidance"),
+    *("steps", "resolution", "height", "reference"),
+)
 
 
 class Trying:
@@ -24,9 +27,12 @@ class Trying:
             with box("fields"):
                 self._form.add("prompt", "What to generate", "One prompt on each line. Include the trigger word.")
                 self._chosen = ui.select([], label="With", value=[], multiple=True).props(f"{FIELD} use-chips")
+                if _edits(run):
+                    self._form.add("reference", "Images to edit", "The path of each file, in the order of training.")
             with ui.expansion("More options", icon="tune").classes("fold outer"), box("fields"):
                 for name in MORE_OPTIONS:
-                    self._form.add(name)
+                    if name not in self._form.fields:
+                        self._form.add(name)
             self._problem = Problem()
             with box("line"):
                 start = button("Generate", self._start, "brush", main=True)
@@ -76,3 +82,8 @@ class Trying:
         else:
             ui.label(sets[0].label).classes("strong")
             image_row(self._run, sets[0].images)
+
+
+def _edits(run: LiveRun) -> bool:
+    options = run.options()
+    return any(concept.get("references") for concept in (options, *options.get("concepts", ())))
