@@ -1,9 +1,12 @@
-"""Writes docs/settings.md from the options' declarations. A test fails when that page is out of date."""
+"""Writes docs/settings.md from the options, and the table in docs/families.md. A test fails if either is stale."""
 
+import re
 from dataclasses import Field
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from dreamtune.models.family import Family, NamedBase
+from dreamtune.models.table import FAMILIES
 from dreamtune.settings import CheckSettings, ConvertSettings, SampleSettings, Settings
 from dreamtune.settings.caption import CaptionSettings
 from dreamtune.settings.concept import Concept
@@ -14,6 +17,10 @@ from dreamtune.settings.train import TABLES
 from dreamtune.settings.ui import UiSettings
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
+FAMILIES_PAGE = PAGE.with_name("families.md")
+BASES_HEAD = (
+    "| Short name | Family | Hub id | Download, GB | Licence | Gated | Edits | Steps | Guidance | Training shift |"
+)
 INTRODUCTION = """# Settings
 
 Each option is a flag, and with underscores a keyword in [Python](python.md). Those of `train` are also keys of a
@@ -77,5 +84,28 @@ def reference() -> str:
     return "\n".join(parts)
 
 
+def base_row(family: Family, base: NamedBase) -> str:
+    sampling = (base.distilled and family.distilled_sampling) or family.sampling
+    guidance = f"{sampling.guidance:g}"
+    if sampling.embedded_guidance:
+        guidance += f", and {sampling.embedded_guidance:g} embedded"
+    shift = ""
+    if timesteps := family.recipes.timesteps:
+        shift = f"{timesteps.shift:g}" if timesteps.shift else "By size"
+    cells = [f"`{base.short_name}`", family.title, f"`{base.location}`", str(base.download_gb), base.licence]
+    cells += ["Yes" if fact else "No" for fact in (base.gated, family.edits)]
+    cells += [str(sampling.steps), guidance, shift]
+    return f"| {' | '.join(cells)} |"
+
+
+def families_page() -> str:
+    """Returns the page as it stands, with its table of base models made from the rows."""
+    rows = [base_row(family, base) for family in FAMILIES.values() for base in family.bases]
+    before, _, rest = FAMILIES_PAGE.read_text(encoding="utf-8").partition(BASES_HEAD)
+    after = rest[rest.index("\n\n") :]
+    return before + "\n".join([BASES_HEAD, re.sub(r"[^|]+", "---", BASES_HEAD), *rows]) + after
+
+
 if __name__ == "__main__":
     PAGE.write_text(reference(), encoding="utf-8", newline="\n")
+    FAMILIES_PAGE.write_text(families_page(), encoding="utf-8", newline="\n")

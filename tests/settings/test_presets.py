@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 import dreamtune
 from dreamtune import DreamtuneError, Settings, cli
+from dreamtune.models.flow.rows import FLOW_FAMILIES
 from dreamtune.models.table import FAMILIES
+from dreamtune.run.preflight import make_plan
 from dreamtune.settings.command_line import native_command
 from dreamtune.settings.file import write_settings
 from dreamtune.settings.overrides import gather_settings
@@ -48,6 +50,25 @@ def test_the_manual_shows_the_presets_as_they_are():
             rate = f"{first.lr:.0e}".replace("-0", "-")
             steps = " / ".join(f"{run.steps:,}" for run in runs)
             assert shown == [str(first.rank), first.layers, text, rate, str(first.total_batch), steps]
+
+
+@pytest.mark.parametrize("family", [family.name for family in FLOW_FAMILIES])
+def test_the_manual_shows_a_flow_familys_defaults_as_they_are(family):
+    lines = [line.strip("| ").split(" | ") for line in MANUAL.read_text(encoding="utf-8").splitlines()]
+    [(_, rank, layers, lr, steps, lokr, full)] = [row for row in lines if FAMILIES[family].title in row[0].split(", ")]
+    for name in NAMES:
+        runs = [resolved(family=family, images=images, preset=name) for images in (5, 35, 200)]
+        assert " / ".join(f"{run.steps:,}" for run in runs) == steps
+        expected = {"rank": int(rank), "alpha": int(rank), "layers": layers, "lr": float(lr), "schedule": "constant"}
+        assert values(runs[0], expected) == expected
+    assert resolved(family=family, method="lokr").lr == float(lokr)
+    assert resolved(family=family, method="full").lr == float(full)
+
+
+@pytest.mark.parametrize(("steps", "previews"), [(599, 0), (600, 1)])
+def test_a_model_of_many_steps_needs_a_longer_run_for_a_preview(steps, previews, photos, tiny_flow, listener):
+    settings = Settings(data=str(photos), prompt="a dog", model=str(tiny_flow("klein")), steps=steps, device="cpu")
+    assert len(make_plan(settings, None, listener).settings.each_preview()) == previews
 
 
 @given(st.sampled_from(NAMES), st.sampled_from(["sd1", "sd2", "sdxl"]), st.integers(1, 5000), st.integers(1, 9))

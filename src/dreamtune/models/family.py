@@ -24,6 +24,7 @@ class NamedBase:
     download_gb: int = 0  # of all its parts, estimated from their numbers of weights
     licence: str = ""
     gated: bool = False  # whether the Hub gives it only to those who have accepted its terms
+    distilled: bool = False  # only for the manual; training asks the model
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ Z_IMAGE = (
         "Generates in 8 steps",
         1024,
         download_gb=33,
+        distilled=True,
         licence="Apache 2.0",
     ),
 )
