@@ -1,5 +1,6 @@
-"""The manual's commands are run as they stand, in order, with the miniature for every model and fewer steps."""
+"""The manual's commands are run as they stand, in order, with a tiny model for each name and fewer steps."""
 
+import json
 import re
 import shlex
 import shutil
@@ -11,17 +12,18 @@ from PIL import Image
 
 import dreamtune
 from dreamtune import cli
+from dreamtune.models.flow.rows import FLOW_FAMILIES
 from dreamtune.models.sources import locate
 from dreamtune.run import preflight
 from dreamtune.sampling.sampler import Sampler
 from dreamtune.settings import recipes
-from scripts.write_reference import PAGE, reference
+from scripts.write_reference import FAMILIES_PAGE, PAGE, families_page, reference
 from tests.helpers import PROMPT
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Other tests run these whole. Here they are only parsed.
-SLOW = re.compile(r"dreamtune (demo|ui|caption)|--engine mindspore|--processes|--reference|\\")
+SLOW = re.compile(r"dreamtune (demo|ui|caption)|--engine mindspore|--processes|--text-encoder |(?i:turbo)|\\")
 
 
 def blocks(page, language=""):
@@ -37,10 +39,12 @@ def commands(page):
 @pytest.fixture
 def reader(photos, train, monkeypatch):
     """Has the folders and files that the manual speaks of."""
-    for name in ("captioned", "masked"):
+    for name in ("captioned", "masked", "before"):
         shutil.copytree(photos, name)
     for number in range(5):
         Path(f"captioned/{number}.txt").write_text(f"a dog, picture {number}, indoors")
+    shutil.copytree("captioned", "after")
+    Image.open("before/3.png").save("new.jpg")
     Image.new("L", (64, 64), 128).save("masked/0-masklabel.png")
     for name in ("sd15", "sdxl"):
         monkeypatch.setitem(locate.SHORT_NAMES, name, locate.SHORT_NAMES["miniature"])
@@ -57,9 +61,21 @@ def reader(photos, train, monkeypatch):
     shutil.copy(run / "embedding.safetensors", "rex.safetensors")
 
 
+@pytest.fixture
+def flow_names(page, tiny_flow, monkeypatch):
+    """Makes each flow model's short name in the page's commands stand for a tiny pipeline of 64 pixels."""
+    words = " ".join(command for command in commands(page) if not SLOW.search(command)).split()
+    for family in FLOW_FAMILIES:
+        for name in {base.short_name for base in family.bases}.intersection(words):
+            folder = shutil.copytree(tiny_flow(family.name), Path("models", name).absolute())
+            for index in folder.glob("*model_index.json"):
+                index.write_text(json.dumps(json.loads(index.read_text()) | {"_resolution": 64}))
+            monkeypatch.setitem(locate.SHORT_NAMES, name, str(folder))
+
+
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 @pytest.mark.slow
-def test_the_documented_commands_work(page, reader, capsys):
+def test_the_documented_commands_work(page, reader, flow_names, capsys):
     for command in commands(page):
         words = shlex.split(re.sub(r"(?<=checkpoint )\d+", "2", command))[1:]
         if SLOW.search(command):
@@ -86,6 +102,10 @@ def test_the_documented_python_and_toml_work(reader):
 
 def test_the_settings_page_is_up_to_date():
     assert PAGE.read_text(encoding="utf-8") == reference(), "Run: python scripts/write_reference.py"
+
+
+def test_the_table_of_families_is_up_to_date():
+    assert FAMILIES_PAGE.read_text(encoding="utf-8") == families_page(), "Run: python scripts/write_reference.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -13,14 +14,18 @@ from pathlib import Path
 import psutil
 import pytest
 from PIL import Image
+from safetensors.torch import load_file
 
 import dreamtune
 from dreamtune import DreamtuneError
 from dreamtune.data.views import Framing
 from dreamtune.files.records import read_record, write_record
 from dreamtune.models.sd.rows import SD1
+from dreamtune.models.sources.locate import refuse_unsupported
+from dreamtune.models.table import family_named, published_bases
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.ledger import LEDGER_FILE
+from dreamtune.run.scores import read_scores
 from dreamtune.run.state import KILLED, STATE_RECORD, holding, read_status, scoring
 from dreamtune.settings import Concept
 from dreamtune.tensors.unmapped import read_metadata
@@ -30,7 +35,7 @@ from dreamtune.web.job_process import work
 from dreamtune.web.jobs import PROCESS, Job
 from dreamtune.web.library import Library
 from dreamtune.web.offers import RESULT, Offer, offer
-from dreamtune.web.presets import PRESET_CARDS
+from dreamtune.web.presets import PRESET_CARDS, base_label
 from dreamtune.web.tried import tries
 from tests.helpers import PROMPT, distance, fingerprint, photo
 
@@ -136,6 +141,26 @@ def test_a_dropped_file_lands_in_the_folder_whatever_its_name(tmp_path, name):
     assert uploads.store(folder, stem, [(suffix, png())]) == []
     assert [path.parent for path in tmp_path.rglob("*.png")] == [folder]
     assert len(captions(folder)) == 1
+
+
+@pytest.mark.parametrize("base", published_bases(), ids=lambda base: base.short_name)
+def test_what_the_form_suggests_suits_every_base(base):
+    for card in PRESET_CARDS.values():
+        settings = dreamtune.Settings(data="photos", trigger="sks", **card.options("sks", ""))
+        refuse_unsupported(settings, family_named(base.short_name))
+    assert re.search(r"about \d+ GB · Licence: \w", base_label(base))
+
+
+@pytest.mark.slow
+def test_a_transformers_full_run_is_scored_and_becomes_a_single_file(library, at_once, train, tiny_flow, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", "hub")
+    monkeypatch.setattr("dreamtune.evaluation.prompts.SCENES", ("",))
+    train(model=str(tiny_flow("klein")), output="runs/dog", method="full", steps=1, resolution=64)
+    run = library.find("dog")
+    run.score()
+    assert run.scoring.state().error == ""
+    assert read_scores(run.folder)["recommended"] == 1
+    assert "double_blocks.0.img_attn.qkv.weight" in load_file(exported(run))
 
 
 def test_dropping_overwrites_nothing_and_keeps_pairs_together(tmp_path):

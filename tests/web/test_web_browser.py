@@ -58,6 +58,12 @@ def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
 
+def choose_base(page, title):
+    page.locator(".q-select.bases").click()
+    page.get_by_role("option", name=re.compile(f"^{title}")).click()
+    expect(page.get_by_role("listbox")).to_have_count(0)
+
+
 def expect_state(page, state):
     expect(page.locator(".badge").first).to_have_text(state)
 
@@ -91,7 +97,7 @@ def test_from_photos_to_a_file_that_diffusers_loads(page, photos, tmp_path):
         expect(page.get_by_text("Saved", exact=True)).to_be_visible()
         expect(page.get_by_text(f"Trained as: sks, {MARKUP}", exact=True)).to_be_visible()
         page.get_by_label("What it is").fill("dog")
-        page.get_by_role("radio", name="Miniature").click()
+        choose_base(page, "Miniature")
         expect(page.get_by_label("Steps", exact=True)).to_have_value("")
         page.get_by_label("Steps", exact=True).fill("100000")
         page.get_by_label("Preview prompts").fill(MARKUP)
@@ -162,7 +168,7 @@ def test_the_form_shows_each_mistake_at_its_cause(page, photos, tmp_path):
         page.get_by_label("Steps", exact=True).fill("many")
         expect(page.locator(".field", has_text="“Steps” must be a whole number")).to_be_visible()
         page.get_by_label("Steps", exact=True).fill("")
-        page.get_by_role("radio", name="Another").click()
+        choose_base(page, "Another")
         page.get_by_label("Model", exact=True).fill("./nowhere")
         press(page, "Start training")
         expect(page.locator(".card", has_text="1. Photos")).to_contain_text("1 file must be mended or removed")
@@ -199,7 +205,7 @@ def test_a_full_run_from_the_command_line_is_scored_and_becomes_a_single_file(pa
         opened.value.close()
         page.get_by_text("Start another like it").click()
         expect(page.get_by_label("Steps", exact=True)).to_have_value("1")
-        expect(page.get_by_role("radio", name="Miniature")).to_be_checked()
+        expect(page.locator(".q-select.bases")).to_contain_text("Miniature")
     loaded = UNet2DConditionModel.from_single_file(str(file), config=str(run / "model"), subfolder="unet")
     trained = UNet2DConditionModel.from_pretrained(run / "model/unet").state_dict()
     torch.testing.assert_close(loaded.state_dict(), trained, atol=2e-3, rtol=1e-3)
@@ -241,3 +247,39 @@ def test_an_open_page_follows_a_run_until_it_is_gone(page, train, listener, tmp_
         expect(page.get_by_text("This run is gone.")).to_be_visible()
         expect(page.get_by_role("button")).to_have_count(0)
     assert not run.exists()
+
+
+@pytest.mark.slow
+def test_an_edit_from_the_terminal_goes_on_and_the_form_follows_the_family(page, train, tiny_flow, photos, tmp_path):
+    before = shutil.copytree(photos, tmp_path / "before").rename(photos / "before")
+    options = {"model": str(tiny_flow("klein")), "references": [before], "resolution": 64, "preset": "object"}
+    run = train(output=tmp_path / "runs/sketch", steps=2, **options)
+    with serving(tmp_path) as link:
+        page.goto(link + "runs/sketch")
+        press(page, "Train longer")
+        press(page, "Go on")
+        expect(page.locator(".result")).to_contain_text("step 3")
+        expect_state(page, "Finished")
+        wait_for(lambda: not Library(run.parent).find("sketch").training.state().running)
+        page.get_by_role("tab", name="Try prompts").click()
+        page.get_by_label("Images to edit").fill(str(before / "3.png"))
+        press(page, "Generate")
+        expect_images(page, ".figures img", 1)
+        assert page.locator(".figures img").evaluate("image => image.naturalWidth > image.naturalHeight")
+        assert download(page).read_bytes() == (run / "lora.safetensors").read_bytes()
+        page.screenshot(path="/tmp/t/page_run.png")
+
+        page.get_by_text("Start another like it").click()
+        expect_images(page, ".tile img", 5)  # and not the references among them
+        choose_base(page, "SD 1.5")
+        expect(page.locator(".field .problem:visible")).to_contain_text("has no effect on SD 1.x")
+        choose_base(page, "FLUX.2 klein 9B")
+        expect(page.locator(".q-select.bases")).to_contain_text("about 35 GB · Licence: FLUX, non-commercial")
+        expect(page.locator(".problem:visible")).to_have_count(0)
+        expect(page.get_by_label("Loss weighting")).to_be_visible()
+        expect(page.get_by_label("Min snr")).to_be_hidden()
+        page.get_by_text("The same as a command").click()
+        expect(page.locator(".command")).to_contain_text(re.compile("--model=klein-9b.*--references="))
+        page.locator(".q-select.bases").click()
+        page.wait_for_timeout(900)
+        page.screenshot(path="/tmp/t/page_form.png")
