@@ -22,7 +22,7 @@ class Edit:
     size: Size  # of the image to generate
 
     @classmethod
-    def towards(cls, target: View) -> Self:
+    def of_pair(cls, target: View) -> Self:
         """Returns the edit whose right result is this view of a training image."""
         return cls(target.references, target.size)
 

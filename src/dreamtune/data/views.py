@@ -116,7 +116,7 @@ class Framing:
 
     @cached_property
     def each_resolution(self) -> list[Self]:
-        """This framing, and then one for each extra resolution that gives another size. An oblong keeps its shape."""
+        """The framings of the main resolution and of each extra one that differs. An oblong keeps its shape."""
         width, height = self.size
         sizes = [self.size]
         for extra in sorted(self.concept.extra_resolution):

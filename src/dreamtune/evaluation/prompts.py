@@ -25,7 +25,7 @@ class ScoredPrompt:
     @property
     def edit(self) -> Edit | None:
         target = self.views[0]
-        return Edit.towards(target) if target.example.references else None
+        return Edit.of_pair(target) if target.example.references else None
 
     @property
     def title(self) -> str:

@@ -54,7 +54,8 @@ def _cached_captions(plan: Plan) -> str:
     words = f"up to {counted(min(texts, shown), 'encoded caption')}"
     if width := plan.source.text_width:
         size = min(1, shown / texts) * positions * width * (4 if settings.precision == "fp32" else 2)
-        words += f", about {size / 1e9:,.1f} GB" if size >= 1e9 else f", about {math.ceil(size / 1e6)} MB"
+        amount = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{math.ceil(size / 1e6)} MB"
+        words += f", about {amount}"
     return words
 
 

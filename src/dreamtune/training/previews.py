@@ -117,7 +117,7 @@ class Previews:
             if not pair:
                 return None
             if (preview.resolution, preview.height) == (settings.resolution, settings.height):
-                return Edit.towards(pair)
+                return Edit.of_pair(pair)
             references = list(pair.example.references)
         size = source.size(preview.resolution, preview.height)
         return Edit.of(references, size, source.size_multiple, exact=preview.height != settings.height)
