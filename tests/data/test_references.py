@@ -11,6 +11,7 @@ import dreamtune
 from dreamtune import DreamtuneError
 from dreamtune.data.edits import Edit, read_references
 from dreamtune.data.framed import read_framed
+from dreamtune.models.table import FAMILIES
 from dreamtune.settings import Concept
 from tests.helpers import distance, photo
 
@@ -142,6 +143,14 @@ def test_an_edit_takes_the_shape_of_its_references():
 def test_what_cannot_go_with_references_is_refused_before_anything_downloads(train, options, message):
     with pytest.raises(DreamtuneError, match=message):
         train("after", **{"references": "before", "model": "klein-4b"} | options)
+
+
+def test_a_model_that_only_edits_asks_for_references_before_anything_downloads(train):
+    model = FAMILIES["qwen_image_edit"].bases[0].short_name
+    with pytest.raises(DreamtuneError, match=r"only edits.*--references"):
+        train("after", model=model)
+    with pytest.raises(DreamtuneError, match=r"only edits.*--reference\."):
+        dreamtune.sample(model, prompt="edit")
 
 
 def test_a_model_that_does_not_edit_refuses_to_sample_with_a_reference():

@@ -64,13 +64,19 @@ def test_the_plan_and_the_planner_know_of_every_resolution(train, listener, monk
     assert listener.rows["Steps"].startswith("30 (2 epochs)")
 
 
-def test_check_sizes_the_images_for_the_model_whatever_the_bucket_step(photos, listener):
+def test_check_sizes_the_images_for_the_model_whatever_the_bucket_step(photos):
     def sizes(**options):
         report = dreamtune.check(photos, prompt="x", json=True, **options)
         return [(image["width"], image["height"]) for image in report["images"]]
 
     assert sizes(model="klein-4b")[0] == (1024, 1024)
     assert sizes(model="miniature")[0] == (64, 64)
+    Path("run.toml").write_text('model = "miniature"')
+    assert sizes(config="run.toml")[0] == (64, 64)
+    Path("run.toml").write_text('model = "./absent"')
+    assert sizes(config="run.toml")[0] == (512, 512)
+    with pytest.raises(DreamtuneError, match="no model"):
+        sizes(model="./absent")
     odd = {"resolution": 200, "extra_resolution": 120, "bucket_step": 24}
     assert sizes(**odd)[:2] == [(200, 200), (120, 120)]
     assert sizes(model="klein-4b", **odd)[:2] == [(192, 192), (112, 112)]

@@ -20,7 +20,7 @@ from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.wording import counted, listed
 from dreamtune.run.destination import refuse_inside
-from dreamtune.settings import CheckSettings, Concept
+from dreamtune.settings import CheckSettings, Concept, ModelChoice, Settings
 from dreamtune.settings.overrides import gather_settings
 
 
@@ -39,9 +39,11 @@ def check(
         options["data"] = data
     with reporting(Reporter() if options.get("json") else reporter) as reporter:
         settings = CheckSettings.from_mapping(options)
-        concepts, seed, model = _concepts_seed_and_model(settings, config, options)
+        training = _training(config, options) if config else None
+        concepts = training.each_concept() if training else [_concept(settings)]
+        seed = training.seed if training else 0
         _check_destinations(settings, concepts)
-        framings = _framings(concepts, model, reporter, required=bool(settings.model))
+        framings = _framings(concepts, settings.model, training, reporter)
         datasets = [FramedDataset(read_dataset(each.concept, seed, reporter), each) for each in framings]
         views = [view for framed in datasets for view in framed.views_at_each_resolution()]
         dumps = _dump(views, settings.dump, reporter) if settings.dump else [None] * len(views)
@@ -64,19 +66,21 @@ def check_command(*data: str, **flags: Any) -> None:
     refuse_broken([Skipped(item["path"], item["reason"], item["broken"]) for item in report["skipped"]])
 
 
-def _concepts_seed_and_model(
-    settings: CheckSettings, config: str | Path | None, options: dict[str, Any]
-) -> tuple[list[Concept], int, str | None]:
-    if not config:
-        concept = settings.part(Concept)
-        concept.check()
-        return [concept], 0, settings.model
-    training = gather_settings(config, {name: value for name, value in options.items() if hasattr(Concept, name)})
-    return training.each_concept(), training.seed, settings.model or training.model
+def _concept(settings: CheckSettings) -> Concept:
+    concept = settings.part(Concept)
+    concept.check()
+    return concept
 
 
-def _framings(concepts: Sequence[Concept], model: str | None, reporter: Reporter, *, required: bool) -> list[Framing]:
-    """Returns how the model sizes each concept's images. One that is not `required` may be out of reach."""
+def _training(config: str | Path, options: dict[str, Any]) -> Settings:
+    return gather_settings(config, {name: value for name, value in options.items() if hasattr(Concept, name)})
+
+
+def _framings(
+    concepts: Sequence[Concept], named: str | None, training: Settings | None, reporter: Reporter
+) -> list[Framing]:
+    """Returns how the named model, or else the training file's, sizes the images. The latter may be out of reach."""
+    model = named or (training.model if training else None)
     if not model:
         return [Framing.without_model(concept) for concept in concepts]
     if family := family_named(model):  # without asking the Hub
@@ -84,12 +88,12 @@ def _framings(concepts: Sequence[Concept], model: str | None, reporter: Reporter
         framings = [Framing.without_model(concept, base.resolution, family.size_multiple) for concept in concepts]
     else:
         try:
-            source = locate(model)
+            source = locate(model, training.part(ModelChoice) if training else ModelChoice())
         except DreamtuneError as error:
-            if required:
+            if named:
                 raise
             reporter.say(f"The sizes below may not be those of the model. {error}")
-            return _framings(concepts, None, reporter, required=False)
+            return _framings(concepts, None, None, reporter)
         family = source.family
         framings = [source.framing(concept) for concept in concepts]
     for concept in concepts:

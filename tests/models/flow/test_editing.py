@@ -105,6 +105,12 @@ def test_loss_and_gradients_are_those_of_a_stock_step(trainer, options, stock, f
 
 
 @pytest.mark.slow
+def test_one_caption_is_encoded_for_each_pair_only_if_the_encoder_sees_references(trainer, options, folders, listener):
+    ours = trainer(**options, references=folders, ignore_captions=True)
+    assert listener.totals["Encoding captions"] == (3 if ours.model.source.family.text_sees_references else 1)
+
+
+@pytest.mark.slow
 def test_the_step_reads_nothing_back_to_the_host(trainer, options, folders):
     ours = trainer(**options, references=folders, precision="bf16")
     batches = ours.batcher.batches(0)

@@ -61,7 +61,9 @@ class PhotoGrid:
         """Shows the photos as these options frame them. The folder is listed only if need be, as that takes seconds."""
         async with self._lock:
             self._concept = concept
-            listing = replace(_only(concept, SELECTION, "ignore_captions", "mask", "mask_dir"), data=self.data)
+            listing = replace(
+                _only(concept, SELECTION, "ignore_captions", "mask", "mask_dir", "references"), data=self.data
+            )
             if listing != self._listed:
                 self._listed = listing
                 self._album = None
