@@ -11,7 +11,6 @@ import dreamtune
 from dreamtune import DreamtuneError
 from dreamtune.data.edits import Edit, read_references
 from dreamtune.data.framed import read_framed
-from dreamtune.models.table import FAMILIES
 from dreamtune.settings import Concept
 from tests.helpers import distance, photo
 
@@ -145,12 +144,12 @@ def test_what_cannot_go_with_references_is_refused_before_anything_downloads(tra
         train("after", **{"references": "before", "model": "klein-4b"} | options)
 
 
-def test_a_model_that_only_edits_asks_for_references_before_anything_downloads(train):
-    model = FAMILIES["qwen_image_edit"].bases[0].short_name
-    with pytest.raises(DreamtuneError, match=r"only edits.*--references"):
-        train("after", model=model)
-    with pytest.raises(DreamtuneError, match=r"only edits.*--reference\."):
-        dreamtune.sample(model, prompt="edit")
+@pytest.mark.slow
+def test_a_model_that_only_edits_warns_of_missing_references(train, tiny_flow, listener):
+    run = train("after", model=tiny_flow("qwen_image_edit"), resolution=64, steps=1)
+    assert "is given none. Name them with --references." in listener.said
+    dreamtune.sample(run, prompt="edit", steps=1, device="cpu", reporter=listener)
+    assert "is given none. Name them with --reference." in listener.said
 
 
 def test_a_model_that_does_not_edit_refuses_to_sample_with_a_reference():

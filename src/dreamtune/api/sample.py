@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamtune.data.edits import Edit, read_references
-from dreamtune.models.table import check_references
+from dreamtune.models.table import check_references, unedited_warning
 from dreamtune.progress.console import reporting
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.wording import counted
@@ -47,6 +47,8 @@ def _edit(selected: Selected, settings: SampleSettings, reporter: Reporter) -> E
                 "Name each image to edit with --reference."
             )
     if not given:
+        if source.family.only_edits:
+            reporter.say(unedited_warning(source.family, "--reference"))
         return None
     references = read_references(settings.reference)
     return Edit.of(references, selected.size(settings), source.size_multiple, exact=settings.height is not None)

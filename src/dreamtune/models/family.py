@@ -85,7 +85,7 @@ class Family:
     has_clip_skip: bool = False
     trains_text: bool = False  # whether its text encoders can run in the step, and they or a new token learn
     edits: bool = False  # whether it takes --references
-    only_edits: bool = False  # whether it needs them
+    only_edits: bool = False  # whether it is made for nothing else, so that their lack is worth a warning
     text_sees_references: bool = False  # whether they go to its text encoder too
     reference_layers: str | None = None  # a pattern in the paths of layers that only references pass through
     refuses: tuple[str, ...] = ()  # the options that have no meaning for it

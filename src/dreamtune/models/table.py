@@ -37,12 +37,15 @@ def family_titles(conjunction: str) -> str:
 
 
 def check_references(family: Family, flag: str, *, given: bool) -> None:
-    """Refuses references for a family that does not edit, and their lack for one that does nothing else."""
+    """Refuses references for a family that does not edit."""
     if given and not family.edits:
         editors = ", ".join(other.title for other in FAMILIES.values() if other.edits)
         raise DreamtuneError(f"{flag} is not for {family.title}, which does not edit images. These do: {editors}.")
-    if family.only_edits and not given:
-        raise DreamtuneError(f"{family.title} only edits images. Give it the images to edit with {flag}.")
+
+
+def unedited_warning(family: Family, flag: str) -> str:
+    """Returns what to tell of a family that only edits and has no references. It runs without, but is not meant to."""
+    return f"{family.title} is made only to edit images, and is given none. Name them with {flag}."
 
 
 def mirror_of(hub_id: str) -> str | None:

@@ -15,6 +15,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, check_writable, user_path
 from dreamtune.models.source import Source
 from dreamtune.models.sources.locate import locate
+from dreamtune.models.table import unedited_warning
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.wording import counted, listed
 from dreamtune.run.base_model import plan_with_base
@@ -63,6 +64,8 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, world:
         source.check_sampling(preview)
     for note in source.notes:
         reporter.say(note)
+    if source.family.only_edits and not any(dataset.concept.references for dataset in datasets):
+        reporter.say(unedited_warning(source.family, "--references"))
     runtime = _runtime(given, world)
     given = replace(given, model=source.name)
     start = read_start(source, given, reporter)

@@ -141,5 +141,4 @@ def test_a_drive_without_room_for_the_captions_is_refused_before_it_fills(train,
 @pytest.mark.slow
 def test_the_width_of_an_encoded_text_is_known_from_the_configs(family, tiny_flow):
     model = open_model(locate(str(tiny_flow(family))), Runtime(torch.device("cpu"), "fp32"))
-    if not model.source.family.only_edits:
-        assert model.encode_prompts(["a dog"])["text"][0, 0].numel() == model.source.text_width
+    assert model.encode_prompts(["a dog"])["text"][0, 0].numel() == model.source.text_width

@@ -246,6 +246,7 @@ QWEN_IMAGE_EDIT = replace(
     model_class="dreamtune.models.flow.qwen_image_edit:QwenImageEdit",
     max_text_tokens=None,
     edits=True,
+    only_edits=True,
     text_sees_references=True,
 )
 
