@@ -19,6 +19,8 @@ _flow_family = partial(
     resolution=1024,
     latent_scale=8,
     size_multiple=16,
+    runs_in_fp16=False,
+    engines=("torch",),
     methods=("lora", "dora", "lokr", "full"),
     refuses=("min_snr", "debiased", "conv_rank", "conv_alpha", "prediction_type", "clip_skip", "zero_terminal_snr"),
 )
@@ -207,6 +209,7 @@ SD35 = _flow_family(
     noise_class="dreamtune.models.flow.sd35:StableDiffusion3Process",
     source_class="dreamtune.models.flow.variants:StableDiffusion3Source",
     latent_channels=16,
+    runs_in_fp16=True,
     text_tokens=77 + 256,
     max_text_tokens=256,
     sampling=Sampling(steps=40, guidance=4.5),
