@@ -129,6 +129,7 @@ def test_encoded_captions_stay_on_the_disk_and_a_step_reads_only_its_own(trainer
     assert max(held) <= 3
 
 
+@pytest.mark.slow
 @only_klein
 def test_a_drive_without_room_for_the_captions_is_refused_before_it_fills(train, options, monkeypatch, tmp_path):
     caption_bytes = 512 * 24 * 4

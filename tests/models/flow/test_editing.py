@@ -41,6 +41,7 @@ def folders(tmp_path):
     return folders
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_text_conditioning_is_the_pipelines(family, tiny_flow, stock):
     model = open_model(locate(str(tiny_flow(family))), Runtime(torch.device("cpu"), "fp32"))
