@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -54,6 +54,7 @@ class Card:
                 patch.multiple(torch.cuda, **{name: getattr(self, name) for name in calls}),
                 patch("torch.nn.functional.scaled_dot_product_attention", attention),
                 patch("dreamtune.models.sd.sd.scaled_dot_product_attention", attention),
+                patch("torch.amp.autocast", lambda *_, **__: nullcontext()),  # it does not know the meta device
                 Operators(self),
             ):
                 stack.enter_context(change)

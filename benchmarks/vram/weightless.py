@@ -186,6 +186,9 @@ def _with_empty_weights(network: Any, dtype: torch.dtype) -> Any:
     for module in network.modules():
         for name, weight in module.named_parameters(recurse=False):
             module._parameters[name] = empty[weight]
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_meta:
+                module._buffers[name] = torch.empty(buffer.shape, dtype=dtype)
     return network
 
 
