@@ -17,7 +17,7 @@ from torch.nn.functional import mse_loss, pixel_unshuffle
 from torch.optim import Optimizer
 
 from dreamtune.miniature.drawing import CHARACTER, COLOURS, SIZE, Canvas
-from dreamtune.models.family import MINIATURE_FOLDER
+from dreamtune.models.table import MINIATURE_FOLDER
 from miniatures.klein_text import TEXT_LENGTH, TEXT_WIDTH, random_text_encoder, train_tokenizer
 from miniatures.pretraining import PREVIEW_PROMPTS, adamw, fit, save_pipeline
 from miniatures.scenes import Scene, pixels, random_caption, random_edit, random_scene

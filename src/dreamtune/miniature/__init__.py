@@ -1,1 +1,1 @@
-"""Two miniature models, in the formats of Stable Diffusion and FLUX.2 klein, and the drawings they were trained on."""
+"""A miniature Stable Diffusion model, a flow-matching one, and the drawings that they were trained on."""
