@@ -37,6 +37,14 @@ class Text(NamedTuple):
     references: tuple[View, ...] = ()
 
 
+def _text_length(model: Model, max_tokens: int | None, text: Text) -> int:
+    """Not a method: a cached one would make a cycle, which keeps the model's networks in memory."""
+    if text.references:
+        sizes = [reference.size for reference in text.references]
+        return model.instruction_length(text.caption, sizes, max_tokens)
+    return model.text_length(text.caption, max_tokens)
+
+
 def _area(view: View) -> int:
     return math.prod(view.size)
 
@@ -50,7 +58,7 @@ class Encodings:
         self._image_key = model.image_key()
         self._text_key = digest(model.text_key(), settings.max_tokens)
         self._tokens = lru_cache(TOKENIZED_IN_MEMORY)(partial(model.tokenize, max_tokens=settings.max_tokens))
-        self._length = lru_cache(TOKENIZED_IN_MEMORY)(self._measure)
+        self._length = lru_cache(TOKENIZED_IN_MEMORY)(partial(_text_length, model, settings.max_tokens))
 
     def fill(self, samples: Iterable[Sample], reporter: Reporter) -> None:
         """Encodes what the cache lacks of these samples, and releases the encoders that the step has no use for."""
@@ -114,12 +122,6 @@ class Encodings:
         if self._model.source.family.text_sees_references:
             return Text(sample.caption, sample.view.references)
         return Text(sample.caption)
-
-    def _measure(self, text: Text) -> int:
-        if text.references:
-            sizes = [reference.size for reference in text.references]
-            return self._model.instruction_length(text.caption, sizes, self._max_tokens)
-        return self._model.text_length(text.caption, self._max_tokens)
 
     def _report_cut_captions(self, views: Iterable[View], reporter: Reporter) -> None:
         limit = min(filter(None, [self._max_tokens, self._model.source.max_text_tokens]), default=None)
