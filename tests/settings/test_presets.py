@@ -55,7 +55,7 @@ def test_the_manual_shows_the_presets_as_they_are():
 @pytest.mark.parametrize("family", [family.name for family in FLOW_FAMILIES])
 def test_the_manual_shows_a_flow_familys_defaults_as_they_are(family):
     lines = [line.strip("| ").split(" | ") for line in MANUAL.read_text(encoding="utf-8").splitlines()]
-    rows = [cells for cells in lines if FAMILIES[family].title in cells[0].split(", ") and cells[1].isdigit()]
+    rows = [cells for cells in lines if FAMILIES[family].title in cells[0].split(", ") and len(cells) == 7]
     [(_, rank, layers, lr, steps, lokr, full)] = rows
     for name in NAMES:
         runs = [resolved(family=family, images=images, preset=name) for images in (5, 35, 200)]

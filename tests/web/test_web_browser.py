@@ -267,7 +267,6 @@ def test_an_edit_from_the_terminal_goes_on_and_the_form_follows_the_family(page,
         expect_images(page, ".figures img", 1)
         assert page.locator(".figures img").evaluate("image => image.naturalWidth > image.naturalHeight")
         assert download(page).read_bytes() == (run / "lora.safetensors").read_bytes()
-        page.screenshot(path="/tmp/t/page_run.png")
 
         page.get_by_text("Start another like it").click()
         expect_images(page, ".tile img", 5)  # and not the references among them
@@ -279,7 +278,4 @@ def test_an_edit_from_the_terminal_goes_on_and_the_form_follows_the_family(page,
         expect(page.get_by_label("Loss weighting")).to_be_visible()
         expect(page.get_by_label("Min snr")).to_be_hidden()
         page.get_by_text("The same as a command").click()
-        expect(page.locator(".command")).to_contain_text(re.compile("--model=klein-9b.*--references="))
-        page.locator(".q-select.bases").click()
-        page.wait_for_timeout(900)
-        page.screenshot(path="/tmp/t/page_form.png")
+        expect(page.locator(".command")).to_contain_text(re.compile("--references=.*--model=klein-9b"))
