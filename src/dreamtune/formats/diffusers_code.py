@@ -26,32 +26,44 @@ def script(opening: str, loads: Sequence[str], prompts: Sequence[str]) -> str:
 
 
 def transformer_script(
-    family: Family, sampling: Sampling, model: str, loads: Sequence[str], prompts: Sequence[str], references: int = 0
+    family: Family,
+    sampling: Sampling,
+    model: str,
+    loads: Sequence[str],
+    prompts: Sequence[str],
+    references: int = 0,
+    *,
+    fetch: bool = False,
 ) -> str:
-    """A whole program for a transformer's pipeline in a folder or on the Hub. It edits if it is given `references`."""
-    lines = ["import diffusers", "import torch", ""]
-    arguments = [f"num_inference_steps={sampling.steps}"]
-    modular = "Modular" in family.pipeline_class
-    if modular:
-        lines += [
-            f"pipeline = diffusers.ModularPipeline.from_pretrained({model!r})",
-            "pipeline.load_components(dtype=torch.bfloat16)",
-            f"pipeline.update_components(guider=diffusers.ClassifierFreeGuidance({sampling.guidance:g}))",
-        ]
-    else:
-        lines.append(f"pipeline = diffusers.DiffusionPipeline.from_pretrained({model!r}, dtype=torch.bfloat16)")
-        arguments += _guidance_arguments(family, sampling.guidance)
+    """A whole program for a transformer's pipeline in a folder or on the Hub. It edits if it is given `references`.
+
+    `fetch` says that `model` is a result of ours on the Hub. A modular one loads only from a folder.
+    """
+    lines = ["import diffusers", "import torch", "", *_open_transformer(family, sampling, model, fetch)]
     lines += [*loads, 'pipeline.to("cuda")']
-    if references:
-        files = [f"reference-{number}.png" for number in range(1, references + 1)]
+    arguments = [f"num_inference_steps={sampling.steps}"]
+    if not family.is_modular:
+        arguments += _guidance_arguments(family, sampling.guidance)
+    if references or "Edit" in family.pipeline_class:  # which cannot do without one
+        files = [f"reference-{index + 1}.png" for index in range(references or 1)]
         lines.append(f"references = [diffusers.utils.load_image(file) for file in {files!r}]")
         arguments.append("image=references")
-    for prompt in prompts:
-        call = ", ".join([f"prompt={prompt!r}", *arguments])
-        lines.append(
-            f"image = pipeline({call}, output='images')[0]" if modular else f"image = pipeline({call}).images[0]"
-        )
+    images = ".get('images')" if family.is_modular else ".images"
+    lines += [f"image = pipeline(prompt={prompt!r}, {', '.join(arguments)}){images}[0]" for prompt in prompts]
     return "\n".join(lines)
+
+
+def _open_transformer(family: Family, sampling: Sampling, model: str, fetch: bool) -> list[str]:
+    if not family.is_modular:
+        return [f"pipeline = diffusers.DiffusionPipeline.from_pretrained({model!r}, dtype=torch.bfloat16)"]
+    imports = ["from huggingface_hub import snapshot_download"] if fetch else []
+    folder = f"snapshot_download({model!r})" if fetch else repr(model)
+    return [
+        *imports,
+        f"pipeline = diffusers.ModularPipeline.from_pretrained({folder})",
+        "pipeline.load_components(dtype=torch.bfloat16)",
+        f"pipeline.update_components(guider=diffusers.ClassifierFreeGuidance({sampling.guidance:g}))",
+    ]
 
 
 def _guidance_arguments(family: Family, guidance: float) -> list[str]:

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from dreamtune.files import read_text
-from dreamtune.hub.repository import INDEX
+from dreamtune.hub.repository import INDEX, MODULAR_INDEX
 from dreamtune.models.source import Source
 from dreamtune.models.sources.parts import FolderPart, Part
 from dreamtune.tensors.named import Tensors, save_tensors
@@ -26,7 +26,6 @@ def frozen_parts(source: Source, changed: Collection[str]) -> tuple[str, ...]:
 def write_pipeline(
     folder: Path, source: Source, weights: Callable[[str], Tensors], copied_parts: Collection[str] = ()
 ) -> None:
-    """Writes the folder. It has no modular index, which would name the base model's repository for every part."""
     for part in source.networks:
         if part in copied_parts and _is_plain(source.parts[part]):
             _copy_network(folder / part, source.parts[part])
@@ -38,6 +37,19 @@ def write_pipeline(
             (folder / part / path.name).write_bytes(shareable_text(path).encode())
     _write_config(folder / "scheduler" / "scheduler_config.json", source.scheduler)
     _write_config(folder / INDEX, index_without_extras(source))
+    if source.family.is_modular:
+        _write_config(folder / MODULAR_INDEX, _modular_index(source))
+
+
+def _modular_index(source: Source) -> dict[str, Any]:
+    """It names no repository, so diffusers takes each part from the folder, and never from the base model's."""
+    index = {}
+    for part, entry in index_without_extras(source).items():
+        if not isinstance(entry, list):
+            index[part] = entry
+        elif part in (*source.parts, "scheduler"):
+            index[part] = [*entry, {"pretrained_model_name_or_path": None, "subfolder": part, "type_hint": entry}]
+    return index
 
 
 def _is_plain(part: Part) -> bool:

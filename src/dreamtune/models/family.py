@@ -90,6 +90,11 @@ class Family:
     reference_layers: str | None = None  # a pattern in the paths of layers that only references pass through
     refuses: tuple[str, ...] = ()  # the options that have no meaning for it
 
+    @property
+    def is_modular(self) -> bool:
+        """Whether diffusers has only a modular pipeline for it, which is listed and loaded in a way of its own."""
+        return self.pipeline_class.endswith("ModularPipeline")
+
     def class_name(self, part: str) -> str:
         """Returns the name of a network's class, as model_index.json has it."""
         return self.networks[part].partition(":")[2]

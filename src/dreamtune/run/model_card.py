@@ -79,8 +79,9 @@ class ModelCard:
             loads = diffusers_code.load_transformer_adapter(self.repo, self.result.name, method)
         sampling = self.sampling or self.family.sampling
         prompts = self.prompts or ["your prompt"]
+        references = reference_count(self.settings)
         return diffusers_code.transformer_script(
-            self.family, sampling, model, loads, prompts, reference_count(self.settings)
+            self.family, sampling, model, loads, prompts, references, fetch=method == "full"
         )
 
     def _open_fine_tune(self) -> str:

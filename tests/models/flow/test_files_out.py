@@ -2,12 +2,17 @@
 
 import json
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 from textwrap import dedent
+from types import SimpleNamespace
+from unittest.mock import patch
 
+import diffusers
 import pytest
 import torch
 from diffusers.loaders import single_file_utils
+from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -15,13 +20,15 @@ import dreamtune
 from dreamtune import DreamtuneError
 from dreamtune.models.table import FAMILIES as ROWS
 from dreamtune.report.usage import usage
+from dreamtune.run import keeping
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.model_card import ModelCard
 from dreamtune.run.state import read_status
 from dreamtune.tensors.unmapped import read_metadata
-from tests.helpers import contents, distance, identical, relative_error, result
+from tests.helpers import contents, distance, identical, photo, relative_error, result
 from tests.models.flow import comfyui
 from tests.models.flow.stock import stock_class
+from tests.models.flow.stock.anima import with_torchvision
 
 QUIET = {"reporter": dreamtune.Reporter()}
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
@@ -53,15 +60,31 @@ def instructions(run):
     return usage(folder, folder.settings(), read_status(folder).result)
 
 
+def without_needing_torchvision(family):
+    """Some pipelines need it, and dreamtune's tests do without. These get the stand-ins that their oracles have."""
+    stack = ExitStack()
+    stack.enter_context(with_torchvision())
+    stack.enter_context(patch.object(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", 96 * 64))
+    if family in ("qwen_image_edit", "qwen_image_21", "flux3"):
+        loader = SimpleNamespace(from_pretrained=lambda folder, **_: stock_class(family)(Path(folder)).pipeline)
+        stack.enter_context(
+            patch.object(diffusers, "ModularPipeline" if family == "flux3" else "DiffusionPipeline", loader)
+        )
+    return stack
+
+
 def assert_generates_what_sample_does(code, run, family):
     """Runs a program for diffusers, but small, seeded, in fp32 and on the CPU."""
     steps = f"num_inference_steps={ROWS[family].sampling.steps}"
     assert steps in code
     small = "num_inference_steps=2, width=96, height=64, generator=torch.Generator().manual_seed(1)"
-    exec(code.replace(steps, small).replace("bfloat16", "float32").replace("cuda", "cpu"), names := {})
+    photo((96, 64)).save("reference-1.png")
+    with without_needing_torchvision(family):
+        exec(code.replace(steps, small).replace("bfloat16", "float32").replace("cuda", "cpu"), names := {})
     options = {"steps": 2, "seed": 1, "resolution": 96, "height": 64, "precision": "fp32", "device": "cpu"}
     prompt = code.partition("prompt='")[2].partition("'")[0]
-    (file,) = dreamtune.sample(run, prompt=prompt, output="images", **options, **QUIET)
+    reference = ["reference-1.png"] if "references" in names else []
+    (file,) = dreamtune.sample(run, prompt=prompt, reference=reference, output="images", **options, **QUIET)
     image = Image.alpha_composite(Image.new("RGBA", (96, 64), "white"), names["image"].convert("RGBA"))
     assert distance(Image.open(file), image.convert("RGB")) < (0.5 if names["image"].mode == "RGBA" else 0.02)
 
@@ -73,8 +96,8 @@ def check_adapter(train, options, family, method):
     trained = trained_weights(run, base, 2 / 3)
 
     in_comfyui = comfyui.patched(family, base, result(run))
-    assert in_comfyui.keys() == trained.keys()
-    assert_same_change(in_comfyui, trained, base)
+    assert in_comfyui.keys() >= trained.keys()  # a layer that no prediction depends on is not in the state
+    assert_same_change(in_comfyui, {name: trained.get(name, base[name]) for name in in_comfyui}, base)
 
     dreamtune.convert(run, "merged", merge=True, **QUIET)
     assert_same_change(load_file(Path("merged", WEIGHTS)), trained, base)
@@ -137,6 +160,7 @@ def test_a_full_fine_tune_loads_in_diffusers_and_holds_the_frozen_networks_as_th
 
     shutil.rmtree(base)  # so that nothing can come from there
     assert identical(stock_class(family)(run / "model").transformer.state_dict(), result(run))
+    assert not any(str(options["model"]) in path.read_text() for path in run.glob("model/**/*.json"))
     (step,) = instructions(run)["diffusers"]
     assert_generates_what_sample_does(step.code, run, family)
 
@@ -145,8 +169,6 @@ def test_a_full_fine_tune_loads_in_diffusers_and_holds_the_frozen_networks_as_th
 @pytest.mark.parametrize("family", ["klein"])
 @pytest.mark.parametrize("method", ["dora", "full"])
 def test_keeping_a_checkpoint_gives_the_result_that_training_to_it_does(train, options, method):
-    from dreamtune.run import keeping
-
     options |= {"method": method, "layers": None, "schedule": "constant", "checkpoint_every": 1}
     short = train(**options, steps=1, output="short")
     name = "model" if method == "full" else "lora.safetensors"
