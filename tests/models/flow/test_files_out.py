@@ -1,14 +1,12 @@
 """The files that a flow family's run writes hold what was trained, for ComfyUI, for diffusers and for dreamtune."""
 
 import json
+import re
 import shutil
-from contextlib import ExitStack
 from pathlib import Path
 from textwrap import dedent
-from types import SimpleNamespace
 from unittest.mock import patch
 
-import diffusers
 import pytest
 import torch
 from diffusers.loaders import single_file_utils
@@ -60,17 +58,14 @@ def instructions(run):
     return usage(folder, folder.settings(), read_status(folder).result)
 
 
-def without_needing_torchvision(family):
-    """Some pipelines need it, and dreamtune's tests do without. These get the stand-ins that their oracles have."""
-    stack = ExitStack()
-    stack.enter_context(with_torchvision())
-    stack.enter_context(patch.object(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", 96 * 64))
+def run_program(code, family):
+    """Some pipelines need torchvision, and these tests do without. They get the stand-ins that their oracles have."""
     if family in ("qwen_image_edit", "qwen_image_21", "flux3"):
-        loader = SimpleNamespace(from_pretrained=lambda folder, **_: stock_class(family)(Path(folder)).pipeline)
-        stack.enter_context(
-            patch.object(diffusers, "ModularPipeline" if family == "flux3" else "DiffusionPipeline", loader)
-        )
-    return stack
+        code = re.sub(r"diffusers\.\w+\.from_pretrained", "from_oracle", code)
+    names = {"from_oracle": lambda folder, **_: stock_class(family)(Path(folder)).pipeline}
+    with with_torchvision(), patch.object(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", 96 * 64):
+        exec(code, names)
+    return names
 
 
 def assert_generates_what_sample_does(code, run, family):
@@ -79,8 +74,7 @@ def assert_generates_what_sample_does(code, run, family):
     assert steps in code
     small = "num_inference_steps=2, width=96, height=64, generator=torch.Generator().manual_seed(1)"
     photo((96, 64)).save("reference-1.png")
-    with without_needing_torchvision(family):
-        exec(code.replace(steps, small).replace("bfloat16", "float32").replace("cuda", "cpu"), names := {})
+    names = run_program(code.replace(steps, small).replace("bfloat16", "float32").replace("cuda", "cpu"), family)
     options = {"steps": 2, "seed": 1, "resolution": 96, "height": 64, "precision": "fp32", "device": "cpu"}
     prompt = code.partition("prompt='")[2].partition("'")[0]
     reference = ["reference-1.png"] if "references" in names else []
