@@ -42,7 +42,7 @@ def write_pipeline(
 
 
 def _modular_index(source: Source) -> dict[str, Any]:
-    """It names no repository, so diffusers takes each part from the folder, and never from the base model's."""
+    """The content of modular_model_index.json. It names no repository, so no part can come from the base's."""
     index = {}
     for part, entry in index_without_extras(source).items():
         if not isinstance(entry, list):
