@@ -182,6 +182,7 @@ def make_klein(folder: Path, steps: int) -> None:
     transformer = new_transformer(vae.config.latent_channels)
     scheduler = FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True)
     pipeline = Flux2KleinPipeline(scheduler, vae, random_text_encoder(tokenizer), tokenizer, transformer)
+    pipeline.register_to_config(_resolution=SIZE)
     pipeline.set_progress_bar_config(disable=True)
     data = encode(pipeline, scenes, captions, instructions)
 

@@ -1,16 +1,17 @@
 """The miniature model really learns, judged by counting pixels."""
 
+import random
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import dreamtune
 from benchmarks.learning import CHARACTERS, matches, portrait
 from dreamtune.api.demo import CAPTION, NEW_BACKGROUNDS, POSES, write_demo_images
-from dreamtune.miniature.drawing import CHARACTER, COLOURS
+from dreamtune.miniature.drawing import CHARACTER, COLOURS, SHAPES, Canvas
 from dreamtune.models.sources.locate import SHORT_NAMES
 from dreamtune.run.folder import RunFolder
 from tests.helpers import distance
@@ -84,3 +85,57 @@ def test_prior_preservation_keeps_the_class_from_drifting(tmp_path):
         assert sum(map(is_the_character, generate(run, CAPTION.format("yellow"), 8))) >= 6
     assert drift["with"][0] < 0.8 * drift["without"][0]
     assert drift["with"][1] < drift["without"][1] / 2
+
+
+def test_the_klein_miniature_is_small_and_follows_its_captions():
+    assert sum(file.stat().st_size for file in Path(SHORT_NAMES["miniature-klein"]).rglob("*")) < 8_000_000
+    pairs = [("red", "blue"), ("yellow", "purple")]
+    images = generate("miniature-klein", [f"a {colour} square on {behind}" for colour, behind in pairs], 1)
+    assert [(nearest_colours(image)[32, 32], background(image)) for image in images] == pairs
+
+
+@pytest.mark.slow
+def test_with_the_defaults_the_klein_miniature_learns_a_character(tmp_path):
+    folder = write_demo_images(tmp_path / "images")[0].parent
+    run = dreamtune.train(folder, model="miniature-klein", reporter=QUIET)
+    prompts = [CAPTION.format(name) for name in NEW_BACKGROUNDS]
+    assert sum(map(is_the_character, generate("miniature-klein", prompts, 4))) == 0
+    after = generate(run, prompts, 4)
+    assert sum(map(is_the_character, after)) >= 13
+    assert [background(image) for image in after] == [name for name in NEW_BACKGROUNDS for _ in range(4)]
+
+
+def write_framed_pairs(count):
+    """Writes shapes to `before`, and the same in a red frame, which pretraining never showed, to `after`."""
+    rng = random.Random(0)
+    for folder in ("before", "after"):
+        Path(folder).mkdir()
+    for number in range(count):
+        behind, colour = rng.sample(sorted(set(COLOURS) - {"red"}), 2)
+        canvas = Canvas(COLOURS[behind], rng.uniform(0.45, 0.55), rng.uniform(0.47, 0.57), rng.uniform(0.26, 0.33))
+        canvas.shape(rng.choice(sorted(SHAPES)), COLOURS[colour])
+        image = canvas.image()
+        image.save(f"before/{number}.png")
+        ImageDraw.Draw(image).rectangle((0, 0, 63, 63), outline=COLOURS["red"], width=6)
+        image.save(f"after/{number}.png")
+
+
+@pytest.mark.slow
+def test_with_the_defaults_the_klein_miniature_learns_an_edit_of_images_that_it_has_not_seen():
+    write_framed_pairs(28)
+    unseen = [Path(f"after/{number}.png").rename(f"{number}.png") for number in range(8)]
+    run = dreamtune.train("after", references=["before"], prompt="add a frame", model="miniature-klein", reporter=QUIET)
+
+    def framed_and_kept(source):
+        count = 0
+        for target in unseen:
+            reference = [Path("before", target.name)]
+            (file,) = dreamtune.sample(
+                source, prompt="add a frame", reference=reference, output="edits", reporter=QUIET
+            )
+            same = nearest_colours(np.asarray(Image.open(file))) == nearest_colours(np.asarray(Image.open(target)))
+            count += same[:4].mean() > 0.8 and same[8:56, 8:56].mean() > 0.7
+        return count
+
+    assert framed_and_kept("miniature-klein") == 0
+    assert framed_and_kept(run) >= 6

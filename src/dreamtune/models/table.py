@@ -15,6 +15,8 @@ FAMILIES = {family.name: family for family in (SD1, SD2, SDXL, *FLOW_FAMILIES)}
 
 MINIATURE_FOLDER = Path(__file__).parents[1] / "miniature" / "model"
 MINIATURE = NamedBase("miniature", str(MINIATURE_FOLDER), "Miniature", "A toy to try things out, with no download", 64)
+# The miniatures' folders, by their short names.
+MINIATURES = {MINIATURE.short_name: MINIATURE.location, "miniature-klein": str(MINIATURE_FOLDER.with_name("klein"))}
 
 
 def published_bases() -> list[NamedBase]:

@@ -15,7 +15,7 @@ from dreamtune.models.sources.index import check_places, read_index
 from dreamtune.models.sources.parts import FilePart, FolderPart, Part
 from dreamtune.models.table import (
     FAMILIES,
-    MINIATURE,
+    MINIATURES,
     check_precision,
     check_references,
     family_named,
@@ -32,7 +32,7 @@ from dreamtune.tensors.weight_files import WeightFile
 
 T = TypeVar("T")
 
-SHORT_NAMES = {base.short_name: base.location for base in (*published_bases(), MINIATURE)}
+SHORT_NAMES = {base.short_name: base.location for base in published_bases()} | MINIATURES
 TEXT_OPTIONS = (
     *("token", "embedding", "freeze_unet", "train_text_encoder"),
     *("text_encoder_lr", "text_encoder_steps", "text_encoder_weight_decay"),
@@ -57,7 +57,7 @@ def locate(model: str, choice: ModelChoice = AS_IT_IS, *, edits: bool = False) -
     _refuse_unsupported(choice, source.family)
     with_parts: Callable[[Source, ModelChoice], Source] = resolve_name(source.family.parts_reader)
     source = with_parts(source, choice)
-    name = model if model == MINIATURE.short_name else source.name
+    name = model if model in MINIATURES else source.name
     return replace(source, name=name).with_options(choice)
 
 
