@@ -15,6 +15,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, check_writable, user_path
 from dreamtune.models.source import Source
 from dreamtune.models.sources.locate import locate
+from dreamtune.models.table import unedited_warning
 from dreamtune.progress.reporter import Reporter
 from dreamtune.progress.wording import counted, listed
 from dreamtune.run.base_model import plan_with_base
@@ -63,7 +64,9 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, world:
         source.check_sampling(preview)
     for note in source.notes:
         reporter.say(note)
-    runtime = _runtime(given, world)
+    if source.family.only_edits and not any(dataset.concept.references for dataset in datasets):
+        reporter.say(unedited_warning(source.family, "--references"))
+    runtime = _runtime(given, source, world)
     given = replace(given, model=source.name)
     start = read_start(source, given, reporter)
 
@@ -110,9 +113,10 @@ def _patterns_leave_out_text(source: Source, settings: Resolved) -> bool:
     return set(source.text_encoders) <= bare_parts(source, settings)
 
 
-def _runtime(given: Settings, world: "World | None") -> "Runtime":
+def _runtime(given: Settings, source: Source, world: "World | None") -> "Runtime":
     """Returns the device and precision to train with, once the optimizer is known to run there."""
     # Importing torch takes seconds, so the likelier mistakes are reported first.
+    from dreamtune.distributed.world import ALONE
     from dreamtune.engines.registry import start_engine
     from dreamtune.runtime.device import Runtime
     from dreamtune.runtime.installation import eight_bit_problem, idle_card_problem
@@ -123,7 +127,7 @@ def _runtime(given: Settings, world: "World | None") -> "Runtime":
     # It tries the first card, on which the other processes must leave no context.
     if given.device == "auto" and not (world and world.local_rank) and (problem := idle_card_problem()):
         raise DreamtuneError(f"{problem}\nOr add --device cpu to train without the card, which is far slower.")
-    runtime = Runtime.choose(given, world) if world else Runtime.choose(given)
+    runtime = Runtime.choose(given, world or ALONE, fp16=source.family.runs_in_fp16)
     if given.optimizer == "adamw8bit" and (problem := eight_bit_problem(runtime.device)):
         raise DreamtuneError(problem)
     if given.optimizer_arg:
@@ -210,4 +214,8 @@ def _absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
     for name in PATH_LISTS:
         if values.get(name):
             absolute[name] = [str(path.absolute()) for path in to_declared(flag(name), values[name], tuple[Path, ...])]
+    if names := values.get("text_encoder"):
+        absolute["text_encoder"] = [
+            str(user_path(name).absolute()) if user_path(name).exists() else name for name in names
+        ]
     return absolute

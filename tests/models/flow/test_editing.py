@@ -41,6 +41,7 @@ def folders(tmp_path):
     return folders
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_text_conditioning_is_the_pipelines(family, tiny_flow, stock):
     model = open_model(locate(str(tiny_flow(family))), Runtime(torch.device("cpu"), "fp32"))
@@ -102,6 +103,12 @@ def test_loss_and_gradients_are_those_of_a_stock_step(trainer, options, stock, f
     names = [name for name, weight in weights.items() if weight.grad is not None]
     assert relative_error(ours.step.loss_sum, loss) < 1e-4
     assert relative_error([ours.step.weights[n].grad for n in names], [weights[n].grad for n in names]) < 1e-4
+
+
+@pytest.mark.slow
+def test_one_caption_is_encoded_for_each_pair_only_if_the_encoder_sees_references(trainer, options, folders, listener):
+    ours = trainer(**options, references=folders, ignore_captions=True)
+    assert listener.totals["Encoding captions"] == (3 if ours.model.source.family.text_sees_references else 1)
 
 
 @pytest.mark.slow

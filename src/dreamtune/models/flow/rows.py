@@ -14,9 +14,13 @@ _flow_family = partial(
     footprint_class="dreamtune.models.flow.footprint:TransformerFootprint",
     noise_class="dreamtune.models.noise.flow:FlowProcess",
     source_class="dreamtune.models.flow.source:FlowSource",
+    file_reader="dreamtune.models.flow.files.reader:read_transformer_file",
+    parts_reader="dreamtune.models.flow.files.reader:with_other_parts",
     resolution=1024,
     latent_scale=8,
     size_multiple=16,
+    runs_in_fp16=False,
+    engines=("torch",),
     methods=("lora", "dora", "lokr", "full"),
     refuses=("min_snr", "debiased", "conv_rank", "conv_alpha", "prediction_type", "clip_skip", "zero_terminal_snr"),
 )
@@ -205,6 +209,7 @@ SD35 = _flow_family(
     noise_class="dreamtune.models.flow.sd35:StableDiffusion3Process",
     source_class="dreamtune.models.flow.variants:StableDiffusion3Source",
     latent_channels=16,
+    runs_in_fp16=True,
     text_tokens=77 + 256,
     max_text_tokens=256,
     sampling=Sampling(steps=40, guidance=4.5),
@@ -246,6 +251,7 @@ QWEN_IMAGE_EDIT = replace(
     model_class="dreamtune.models.flow.qwen_image_edit:QwenImageEdit",
     max_text_tokens=None,
     edits=True,
+    only_edits=True,
     text_sees_references=True,
 )
 
