@@ -145,7 +145,7 @@ def _transformer_in_diffusers(
     folder: Path, settings: Resolved, family: Family, sampling: Sampling, lora: Path, pipeline: Path | None
 ) -> list[Instruction]:
     model = SHORT_NAMES.get(settings.model, settings.model)
-    is_one_pipeline = not (Path(model).is_file() or settings.vae)
+    is_one_pipeline = not (Path(model).is_file() or settings.vae or settings.text_encoder)
     steps = []
     loads = []
     if pipeline:

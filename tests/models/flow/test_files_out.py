@@ -24,7 +24,7 @@ from dreamtune.run.model_card import ModelCard
 from dreamtune.run.state import read_status
 from dreamtune.tensors.unmapped import read_metadata
 from tests.helpers import contents, distance, identical, photo, relative_error, result
-from tests.models.flow import comfyui
+from tests.models.flow import comfy_lora
 from tests.models.flow.stock import stock_class
 from tests.models.flow.stock.anima import with_torchvision
 
@@ -89,7 +89,7 @@ def check_adapter(train, options, family, method):
     base = load_file(options["model"] / WEIGHTS)
     trained = trained_weights(run, base, 2 / 3)
 
-    in_comfyui = comfyui.patched(family, base, result(run))
+    in_comfyui = comfy_lora.patched(family, base, result(run))
     assert in_comfyui.keys() >= trained.keys()  # a layer that no prediction depends on is not in the state
     assert_same_change(in_comfyui, {name: trained.get(name, base[name]) for name in in_comfyui}, base)
 
