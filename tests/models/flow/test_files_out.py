@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 from textwrap import dedent
@@ -16,6 +17,8 @@ from safetensors.torch import load_file, save_file
 
 import dreamtune
 from dreamtune import DreamtuneError
+from dreamtune.cli import main
+from dreamtune.models.sources.loading import stored_weights
 from dreamtune.models.table import FAMILIES as ROWS
 from dreamtune.report.usage import usage
 from dreamtune.run import keeping
@@ -27,6 +30,7 @@ from tests.helpers import contents, distance, identical, photo, relative_error, 
 from tests.models.flow import comfy_lora
 from tests.models.flow.stock import stock_class
 from tests.models.flow.stock.anima import with_torchvision
+from tests.models.flow.test_comfy_files import files_of, located  # noqa: F401
 
 QUIET = {"reporter": dreamtune.Reporter()}
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
@@ -196,3 +200,16 @@ def test_diffusers_converter_turns_the_single_file_back_into_the_transformer(fam
         tensors = getattr(single_file_utils, convert)(tensors)
         assert names != set(tensors)
     assert identical(tensors, load_file(tiny_flow(family) / WEIGHTS))
+
+
+@SLOW
+def test_a_run_on_separate_files_is_merged_for_diffusers_and_for_comfyui(train, options, family, files_of):  # noqa: F811
+    files = files_of(family)
+    run = train(**options | files, lr=0.05, steps=1)
+    command, program = instructions(run)["diffusers"]
+    main(shlex.split(command.code)[1:])
+    assert_generates_what_sample_does(program.code, run, family)
+    if family != "flux3":
+        source = located(files, model=dreamtune.convert(run, "x.safetensors", merge=True, **QUIET))
+        (merged,) = Path().glob(f"*-merged/{WEIGHTS}")
+        assert identical(dict(stored_weights(source, "transformer")), load_file(merged))
