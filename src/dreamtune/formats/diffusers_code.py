@@ -31,14 +31,11 @@ def transformer_script(
     """A whole program for a transformer's pipeline in a folder or on the Hub. It edits if it is given `references`."""
     lines = ["import diffusers", "import torch", ""]
     arguments = [f"num_inference_steps={sampling.steps}"]
-    modular = family.modular_blocks
+    modular = "Modular" in family.pipeline_class
     if modular:
-        lines.append(f"blocks = diffusers.{modular}()")
-        if family.name == "flux3":
-            lines.append("blocks.sub_blocks.pop('prompt_upsampler')  # or a language model would rewrite the prompt")
         lines += [
-            f"pipeline = blocks.init_pipeline({model!r})",
-            f"pipeline.load_components(pretrained_model_name_or_path={model!r}, dtype=torch.bfloat16)",
+            f"pipeline = diffusers.ModularPipeline.from_pretrained({model!r})",
+            "pipeline.load_components(dtype=torch.bfloat16)",
             f"pipeline.update_components(guider=diffusers.ClassifierFreeGuidance({sampling.guidance:g}))",
         ]
     else:

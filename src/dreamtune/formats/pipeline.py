@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from dreamtune.files import read_text
-from dreamtune.hub.repository import INDEX, MODULAR_INDEX
+from dreamtune.hub.repository import INDEX
 from dreamtune.models.source import Source
 from dreamtune.models.sources.parts import FolderPart, Part
 from dreamtune.tensors.named import Tensors, save_tensors
@@ -26,6 +26,7 @@ def frozen_parts(source: Source, changed: Collection[str]) -> tuple[str, ...]:
 def write_pipeline(
     folder: Path, source: Source, weights: Callable[[str], Tensors], copied_parts: Collection[str] = ()
 ) -> None:
+    """Writes the folder. It has no modular index, which would name the base model's repository for every part."""
     for part in source.networks:
         if part in copied_parts and _is_plain(source.parts[part]):
             _copy_network(folder / part, source.parts[part])
@@ -37,18 +38,6 @@ def write_pipeline(
             (folder / part / path.name).write_bytes(shareable_text(path).encode())
     _write_config(folder / "scheduler" / "scheduler_config.json", source.scheduler)
     _write_config(folder / INDEX, index_without_extras(source))
-    if source.family.modular_blocks:
-        _write_config(folder / MODULAR_INDEX, _modular_index(source))
-
-
-def _modular_index(source: Source) -> dict[str, Any]:
-    """Without this file diffusers finds no blocks. It looks for each part in the folder first, so none needs a home."""
-    family = source.family
-    index: dict[str, Any] = {"_class_name": family.pipeline_class, "_blocks_class_name": family.modular_blocks}
-    for part, kind in source.index.items():
-        if part in (*source.parts, "scheduler"):
-            index[part] = [*kind, {"type_hint": kind, "pretrained_model_name_or_path": ".", "subfolder": part}]
-    return index
 
 
 def _is_plain(part: Part) -> bool:

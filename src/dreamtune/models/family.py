@@ -90,12 +90,6 @@ class Family:
     reference_layers: str | None = None  # a pattern in the paths of layers that only references pass through
     refuses: tuple[str, ...] = ()  # the options that have no meaning for it
 
-    @property
-    def modular_blocks(self) -> str | None:
-        """The class of diffusers' blocks, if the family has only a modular pipeline."""
-        stem, modular, _ = self.pipeline_class.partition("ModularPipeline")
-        return f"{stem}AutoBlocks" if modular else None
-
     def class_name(self, part: str) -> str:
         """Returns the name of a network's class, as model_index.json has it."""
         return self.networks[part].partition(":")[2]

@@ -8,7 +8,7 @@ from huggingface_hub import CommitOperationAdd, HfApi
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.hub import requests as hub
-from dreamtune.hub.repository import INDEX, MODULAR_INDEX
+from dreamtune.hub.repository import INDEX
 from dreamtune.run.model_card import ModelCard
 from dreamtune.run.plan import Plan
 
@@ -32,11 +32,7 @@ class Upload:
         for result in results:
             if result.is_dir():
                 parts = [result / part for part in (*self._plan.source.parts, "scheduler")]
-                inside = [
-                    result / INDEX,
-                    *result.glob(MODULAR_INDEX),
-                    *(path for part in parts for path in part.iterdir()),
-                ]
+                inside = [result / INDEX, *(path for part in parts for path in part.iterdir())]
                 files |= {path.relative_to(result).as_posix(): path for path in inside}
             else:
                 files[result.name] = result

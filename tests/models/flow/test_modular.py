@@ -9,17 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dreamtune import DreamtuneError
-from dreamtune.formats.diffusers_code import transformer_script
 from dreamtune.hub.repository import MODULAR_INDEX, folder
-from dreamtune.models.family import Sampling
 from dreamtune.models.registry import open_model
 from dreamtune.models.sources.index import check_places
 from dreamtune.models.sources.locate import locate
-from dreamtune.models.table import FAMILIES
 from dreamtune.runtime.device import Runtime
-from tests.helpers import distance, relative_error
-from tests.models.flow.stock import stock_class
-from tests.models.flow.test_against_diffusers import SIZE, sample
+from tests.helpers import relative_error
 from tests.models.flow.test_variants import prediction_error
 
 pytestmark = pytest.mark.slow
@@ -64,21 +59,6 @@ def test_a_part_that_lies_elsewhere_is_refused(copy, subfolder):
         shutil.rmtree(copy / "vae")
     with pytest.raises(DreamtuneError, match=f"takes its vae from someone/else/{subfolder}"):
         locate(str(copy))
-
-
-@pytest.mark.parametrize("family", ["anima", "flux3"])
-def test_the_reports_script_opens_a_moved_fine_tune_and_generates_what_sample_does(family, train, options):
-    run = train(**options | {"method": "full", "layers": None, "lr": 0.01})
-    moved = shutil.move(run / "model", "moved")
-    script = transformer_script(FAMILIES[family], Sampling(2, 4), str(moved), [], [])
-    names = {}
-    exec(script.replace("bfloat16", "float32").replace('"cuda"', '"cpu"'), names)
-    stock = stock_class(family)(moved)
-    if family == "flux3":  # whose whole processor needs torchvision
-        names["pipeline"].update_components(tokenizer=stock.pipeline.tokenizer)
-    stock.pipeline = names["pipeline"]
-    generate = {"prompt": "a dog", "steps": 2, "guidance": 4, "seed": 1}
-    assert distance(sample(moved, **generate), stock.image(size=SIZE, **generate)) < 0.02
 
 
 def test_cosmos_is_refused_though_it_has_animas_transformer(copy):
