@@ -78,9 +78,9 @@ def loads(monkeypatch):
     """Each network that loads, with those that are in memory then. Nothing may depend on the garbage collector."""
     load, alive, noted = load_network, weakref.WeakValueDictionary(), []
 
-    def noting(source, part, dtype):
+    def noting(source, part, *more):
         noted.append((part, {name for name, _ in alive}))
-        network = load(source, part, dtype)
+        network = load(source, part, *more)
         for number, module in enumerate(network.children()):
             for inner, layer in enumerate(module.modules()):
                 alive[part, (len(noted), number, inner)] = layer

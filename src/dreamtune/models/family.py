@@ -64,7 +64,10 @@ class Family:
     footprint_class: str  # a Footprint
     noise_class: str  # a NoiseProcess
     source_class: str = "dreamtune.models.source:Source"
-    file_reader: str | None = None  # (WeightFile, prediction type) -> its Source, or None for another family's file
+    file_reader: str | None = None  # (WeightFile, prediction type, edits) -> its Source, or None for another's file
+    parts_reader: str = (
+        "dreamtune.models.sources.locate:with_other_parts"  # (Source, ModelChoice) -> with --vae and such
+    )
 
     # Its shapes. A family's own Source may read them from the model's configs instead.
     resolution: int
@@ -82,10 +85,12 @@ class Family:
     token_convolutions: tuple[str, ...] = ()  # the names of 1x1 convolutions that are given tokens, not images
     methods: tuple[str, ...] = ("lora",)  # the choices of --method that it takes
     has_kohya_names: bool = False  # otherwise its LoRAs are written under diffusers' names
+    runs_in_fp16: bool = True  # otherwise its denoiser overflows there
+    engines: tuple[str, ...] = ("torch", "mindspore")  # the choices of --engine that it takes
     has_clip_skip: bool = False
     trains_text: bool = False  # whether its text encoders can run in the step, and they or a new token learn
     edits: bool = False  # whether it takes --references
-    only_edits: bool = False  # whether it needs them
+    only_edits: bool = False  # whether it is made for nothing else, so that their lack is worth a warning
     text_sees_references: bool = False  # whether they go to its text encoder too
     reference_layers: str | None = None  # a pattern in the paths of layers that only references pass through
     refuses: tuple[str, ...] = ()  # the options that have no meaning for it

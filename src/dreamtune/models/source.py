@@ -10,7 +10,7 @@ from dreamtune.data.views import Framing, on_grid
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
 from dreamtune.models.family import Family, Sampling
-from dreamtune.models.sources.parts import Part, download_notices, is_tokenizer
+from dreamtune.models.sources.parts import FolderPart, Part, download_notices, is_tokenizer
 from dreamtune.progress.reporter import Reporter
 from dreamtune.settings import Concept, ModelChoice, Resolved
 from dreamtune.settings.shared import SamplingOptions
@@ -112,6 +112,10 @@ class Source:
 
     def parameter_count(self, part: str) -> int:
         return self.parts[part].parameter_count()
+
+    @property
+    def downloaded(self) -> bool:
+        return all(part.downloaded for part in self.parts.values() if isinstance(part, FolderPart))
 
     def download(self, reporter: Reporter) -> None:
         """Says what is not here yet, and fetches it. Reading the headers shows whether all of it is whole."""
