@@ -58,9 +58,16 @@ def _open_transformer(family: Family, sampling: Sampling, model: str, fetch: boo
         return [f"pipeline = diffusers.DiffusionPipeline.from_pretrained({model!r}, dtype=torch.bfloat16)"]
     imports = ["from huggingface_hub import snapshot_download"] if fetch else []
     folder = f"snapshot_download({model!r})" if fetch else repr(model)
+    opening = [f"pipeline = diffusers.ModularPipeline.from_pretrained({folder})"]
+    if family.name == "flux3":
+        opening = [
+            "blocks = diffusers.Flux3AutoBlocks()",
+            "blocks.sub_blocks.pop('prompt_upsampler')  # or a language model would rewrite the prompt",
+            f"pipeline = blocks.init_pipeline({folder})",
+        ]
     return [
         *imports,
-        f"pipeline = diffusers.ModularPipeline.from_pretrained({folder})",
+        *opening,
         "pipeline.load_components(dtype=torch.bfloat16)",
         f"pipeline.update_components(guider=diffusers.ClassifierFreeGuidance({sampling.guidance:g}))",
     ]

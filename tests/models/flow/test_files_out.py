@@ -13,6 +13,7 @@ from diffusers.loaders import single_file_utils
 from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers import Qwen2Tokenizer
 
 import dreamtune
 from dreamtune import DreamtuneError
@@ -60,10 +61,11 @@ def instructions(run):
 
 def run_program(code, family):
     """Some pipelines need torchvision, and these tests do without. They get the stand-ins that their oracles have."""
-    if family in ("qwen_image_edit", "qwen_image_21", "flux3"):
+    if family in ("qwen_image_edit", "qwen_image_21"):
         code = re.sub(r"diffusers\.\w+\.from_pretrained", "from_oracle", code)
     names = {"from_oracle": lambda folder, **_: stock_class(family)(Path(folder)).pipeline}
-    with with_torchvision(), patch.object(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", 96 * 64):
+    as_processor = patch.object(Qwen2Tokenizer, "tokenizer", property(lambda self: self), create=True)  # for FLUX.3
+    with with_torchvision(), as_processor, patch.object(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", 96 * 64):
         exec(code, names)
     return names
 
