@@ -113,7 +113,8 @@ def weightless(card: Card, traces: dict[Hashable, Trace] | None) -> Iterator[Non
                 for kind in (StableDiffusion, FlowModel)
             ),
             patch("dreamtune.models.flow.model.open_network", _open_network),
-            # Planning runs a flow model on shadows, which take none of the card's memory.
+            # Skeletons and shadows are made of meta tensors too, but take none of the card's memory.
+            *_everywhere(loading.skeleton, _off_the_card(loading.skeleton)),
             *(
                 patch.object(kind, name, _off_the_card(getattr(kind, name)))
                 for kind, name in product((Planner, Generation), ("__init__", "choose"))
