@@ -1,5 +1,6 @@
 """Full fine-tuning through FSDP2: each process holds a slice of every weight, and gathers a block to use it."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from dreamtune.models.model import Model
 
 def shard(model: Model, parts: Sequence[str], is_used: Callable[[str], bool]) -> dict[str, Any]:
     """Returns the sharded weights that learn. Slices are fp32, and are gathered in the precision of arithmetic."""
+    # It warns against changing such an output in place, which no family does.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     runtime = model.runtime
     mesh = DeviceMesh.from_group(runtime.world.group(runtime.device), runtime.device.type)
     policy = MixedPrecisionPolicy(runtime.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)

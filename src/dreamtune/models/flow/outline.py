@@ -102,7 +102,7 @@ def _drop_repeated_blocks(transformer: Any) -> dict[str, list[str]]:
     for path, blocks in list(transformer.named_modules()):
         if not isinstance(blocks, nn.ModuleList) or not any(type(block).__name__ in block_classes for block in blocks):
             continue
-        kinds = defaultdict(list)
+        kinds: dict[tuple[torch.Size, ...], list[nn.Module]] = defaultdict(list)
         for index, block in enumerate(blocks):
             alike = kinds[tuple(weight.shape for weight in block.parameters())]
             if len(alike) < BLOCKS_OF_A_KIND:
