@@ -56,18 +56,14 @@ def transformer_script(
 def _open_transformer(family: Family, sampling: Sampling, model: str, fetch: bool) -> list[str]:
     if not family.is_modular:
         return [f"pipeline = diffusers.DiffusionPipeline.from_pretrained({model!r}, dtype=torch.bfloat16)"]
-    imports = ["from huggingface_hub import snapshot_download"] if fetch else []
+    lines = ["from huggingface_hub import snapshot_download"] if fetch else []
     folder = f"snapshot_download({model!r})" if fetch else repr(model)
-    opening = [f"pipeline = diffusers.ModularPipeline.from_pretrained({folder})"]
+    lines.append(f"blocks = diffusers.{family.blocks_class}()")
     if family.name == "flux3":
-        opening = [
-            "blocks = diffusers.Flux3AutoBlocks()",
-            "blocks.sub_blocks.pop('prompt_upsampler')  # or a language model would rewrite the prompt",
-            f"pipeline = blocks.init_pipeline({folder})",
-        ]
+        lines.append('blocks.sub_blocks.pop("prompt_upsampler")  # it would rewrite your prompt')
     return [
-        *imports,
-        *opening,
+        *lines,
+        f"pipeline = blocks.init_pipeline({folder})",
         "pipeline.load_components(dtype=torch.bfloat16)",
         f"pipeline.update_components(guider=diffusers.ClassifierFreeGuidance({sampling.guidance:g}))",
     ]

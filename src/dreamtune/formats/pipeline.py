@@ -14,6 +14,8 @@ from dreamtune.models.sources.parts import FolderPart, Part
 from dreamtune.tensors.named import Tensors, save_tensors
 
 PATH_KEYS = ("_name_or_path", "name_or_path", "special_tokens_map_file")
+# By family. The files of a processor that was fetched by itself may name only its tokenizer's class.
+PROCESSORS = {"qwen_image_edit": "Qwen2VLProcessor", "qwen_image_21": "Qwen3VLProcessor"}
 
 
 def frozen_parts(source: Source, changed: Collection[str]) -> tuple[str, ...]:
@@ -43,7 +45,7 @@ def write_pipeline(
 
 def _modular_index(source: Source) -> dict[str, Any]:
     """The content of modular_model_index.json. It names no repository, so no part can come from the base's."""
-    index = {}
+    index: dict[str, Any] = {"_blocks_class_name": source.family.blocks_class}
     for part, entry in index_without_extras(source).items():
         if not isinstance(entry, list):
             index[part] = entry
@@ -90,6 +92,8 @@ def index_without_extras(source: Source) -> dict[str, Any]:
             index[part] = [None, None]
     if "safety_checker" in index:
         index["requires_safety_checker"] = False
+    if source.family.name in PROCESSORS:
+        index["processor"] = ["transformers", PROCESSORS[source.family.name]]
     if source.distilled:  # some show it only by a name, which the copy will not have
         index["is_distilled"] = True
     return index

@@ -100,6 +100,11 @@ class Family:
         """Whether diffusers has only a modular pipeline for it, which is listed and loaded in a way of its own."""
         return self.pipeline_class.endswith("ModularPipeline")
 
+    @property
+    def blocks_class(self) -> str:
+        """diffusers' class for the steps of its modular pipeline."""
+        return self.pipeline_class.replace("ModularPipeline", "AutoBlocks")
+
     def class_name(self, part: str) -> str:
         """Returns the name of a network's class, as model_index.json has it."""
         return self.networks[part].partition(":")[2]
