@@ -89,10 +89,14 @@ class Decomposed(Adapted):
 
     def __init__(self, base: Any, scale: float, *, spatial: bool) -> None:
         super().__init__(base, scale, spatial=spatial)
-        self._base_squares = dense_weight(base).float().square().sum(dim=1)
+        self.measure_base()
         # The bias must not be scaled, so it is added last.
         self._late_bias = base.bias
         base.bias = None
+
+    def measure_base(self) -> None:
+        """Notes the squared length of each row of the frozen weight, in a new tensor."""
+        self.base_squares = dense_weight(self.base).float().square().sum(dim=1)
 
     def _adapted(self, outputs: Tensor, inputs: Tensor) -> Tensor:
         outputs = super()._adapted(outputs, inputs)
@@ -111,7 +115,7 @@ class Decomposed(Adapted):
         down, up, _ = self.matrices
         down = down.view(-1, weight.shape[1])
         bracket = torch.addmm(up @ (down @ down.T), weight, down.T, beta=self.scale**2, alpha=2 * self.scale)
-        squares = (bracket * up).sum(dim=1, dtype=torch.float32).add_(self._base_squares)
+        squares = (bracket * up).sum(dim=1, dtype=torch.float32).add_(self.base_squares)
         return squares.clamp_(min=SHORTEST_ROW**2).sqrt_()
 
 

@@ -92,6 +92,13 @@ def find(name: str, read: Callable[[Repository], T], revision: str | None = None
     return read(_standing_in(online, branch, name, revision))
 
 
+def repository_with(repo: str, file: str) -> Repository:
+    """Returns the Hub's repository, or just this file of it if that is in the cache."""
+    if file and (path := _in_cache(repo, None, file)):
+        return Repository(repo, [file], lambda _: path, hub_id=repo)
+    return _online(repo, [None])[0]
+
+
 def _standing_in(found: Repository, branch: str | None, name: str, revision: str | None) -> Repository:
     """Returns what was found on `branch` under the name that was asked for, with a note on each way it differs."""
     mirrored = found.hub_id != name

@@ -76,6 +76,8 @@ class Family:
 
     sampling: Sampling
     distilled_sampling: Sampling | None = None  # of its models that are made for a few steps
+    training_adapter: str | None = None  # OWNER/REPO/FILE of the published one, under which those are trained
+    undistilled: str | None = None  # what to train on in their place, if that is not the first of `bases`
     recipes: FamilyRecipes
     layer_sets: Mapping[Layers, str]  # for each choice of --layers, a pattern of how the paths of its layers end
     joins: tuple[Join, ...] = ()

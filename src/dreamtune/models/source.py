@@ -4,19 +4,30 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from dreamtune.data.views import Framing, on_grid
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
+from dreamtune.hub.lone_file import LoneFile
 from dreamtune.models.family import Family, Sampling
-from dreamtune.models.sources.parts import Part, download_notices, is_tokenizer
+from dreamtune.models.sources.parts import FilePart, Part, download_notices, is_tokenizer
 from dreamtune.progress.reporter import Reporter
 from dreamtune.settings import Concept, ModelChoice, Resolved
 from dreamtune.settings.shared import SamplingOptions
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+BY_THE_USER = "as the options say"
+BY_THE_RUN = "as when this run began"
+
+
+class Reading(NamedTuple):
+    """Whether a model is taken as one that was distilled to generate in a few steps, and why."""
+
+    distilled: bool
+    reason: str  # such as "by its name"
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,10 @@ class Source:
     clip_skip: int = 1  # which layer of the text encoder is read, counted from the end
     # What says which prediction type it has. "nothing" is an unmarked single file that has not been probed.
     prediction_from: Literal["model", "user", "run", "probe", "nothing"] = "model"
+    reading: Reading = Reading(False, "")
+    # What a training run uses beside it. Neither is part of its identity or of any export.
+    training_adapter: LoneFile | None = None
+    preview_model: "Source | None" = None
 
     VAE_PREFIXES: ClassVar[tuple[str, ...]] = ("",)  # how a VAE's names may begin in a file given to --vae
 
@@ -48,6 +63,11 @@ class Source:
     @property
     def tokenizers(self) -> tuple[str, ...]:
         return tuple(part for part in self.parts if is_tokenizer(part))
+
+    @property
+    def is_lone_file(self) -> bool:
+        """Whether its denoiser is in a single file, which brings no configs."""
+        return isinstance(self.parts[self.denoiser], FilePart)
 
     @property
     def networks(self) -> tuple[str, ...]:
@@ -157,7 +177,20 @@ class Source:
     @property
     def distilled(self) -> bool:
         """Whether it is made to generate in a few steps."""
-        return bool(self.index.get("is_distilled"))
+        return self.reading.distilled
+
+    @property
+    def published_adapter(self) -> str | None:
+        """The training adapter for it, if it is distilled and there is one."""
+        return self.family.training_adapter
+
+    def taken_as(self, reading: Reading) -> "Source":
+        """Returns the model as distilled or as not, with all that follows from that."""
+        raise NotImplementedError
+
+    def other_reading(self) -> "Source | None":
+        """Returns the model as a run may have taken it under another name. None if that cannot differ."""
+        return None
 
     @property
     def sampling(self) -> Sampling:

@@ -14,7 +14,7 @@ FIXED = (
     *("model", "method", "train_text_encoder", "freeze_unet", "start_from", "token", "token_vectors"),
     *("rank", "alpha", "layers", "only_layers", "skip_layers", "conv_rank", "conv_alpha", "lokr_factor"),
 )
-DIGESTS = ("data", "class_dir", "concepts")  # whose values would tell the user nothing
+DIGESTS = ("data", "class_dir", "concepts", "training_adapter")  # whose values would tell the user nothing
 
 
 @dataclass(frozen=True)

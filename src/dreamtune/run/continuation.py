@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from dreamtune.distributed.world import World
 
 # Options that may change while a run stays the same run, but must not change by themselves.
-HELD = ("preset", "steps", "batch_size", "accumulate", "hold_out", "no_previews")
+HELD = ("preset", "steps", "batch_size", "accumulate", "hold_out", "no_previews", "training_adapter")
 
 
 class Stored(NamedTuple):

@@ -69,4 +69,6 @@ class Plan:
             identity["hold_out"] = held_out
         if self.settings.start_from:
             identity["start_from"] = [file_digest(path) for path in self.settings.start_from]
+        if self.source.training_adapter:
+            identity["training_adapter"] = self.source.training_adapter.digest()
         return identity

@@ -4,6 +4,7 @@ import math
 from textwrap import shorten
 
 from dreamtune.progress.wording import counted
+from dreamtune.run.distilled import distilled_summary
 from dreamtune.run.plan import Plan
 from dreamtune.settings import Resolved
 from dreamtune.settings.presets import PLAIN
@@ -15,7 +16,7 @@ CHARACTERS_A_TOKEN = 4
 def summary(plan: Plan) -> dict[str, str]:
     """Returns labelled lines, in the order in which they are shown."""
     settings = plan.settings
-    lines = {"Model": plan.source.describe()}
+    lines = {"Model": plan.source.describe()} | distilled_summary(plan.source)
     for number, framed in enumerate(plan.framed_datasets, 1):
         suffix = f" {number}" if len(plan.framed_datasets) > 1 else ""
         lines |= {label + suffix: text for label, text in framed.summary().items()}
@@ -26,6 +27,8 @@ def summary(plan: Plan) -> dict[str, str]:
     lines["Training"] = _method(plan)
     lines["Steps"] = f"{_length(plan)}, learning rate {_learning_rate(settings)}"
     lines["Previews"] = _previews(settings)
+    if plan.source.preview_model:
+        lines["Previews"] += f", on {plan.source.preview_model.title}"
     lines["Device"] = plan.runtime.describe()
     if settings.processes > 1:
         lines["Device"] += f", and {settings.processes - 1} more"

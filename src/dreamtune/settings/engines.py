@@ -26,6 +26,8 @@ ENGINES: dict[str, EngineAbilities] = {
             "method": ("lora", "full"),
             "train_text_encoder": (None, False),
             "token": (None,),
+            "training_adapter": (None, "none"),
+            "preview_model": (None,),
             "shuffle_tags": (False,),  # these two put the text encoder into the step
             "tag_dropout": (0,),
             "max_weight_norm": (None,),

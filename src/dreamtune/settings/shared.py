@@ -41,6 +41,9 @@ class ModelChoice(Options):
     clip_skip: int | None = option(
         None, MODEL, "Read the text encoder's Nth layer from the end, as A1111 counts.", least=1, free=True
     )
+    distilled: bool | None = option(
+        None, MODEL, "Whether it is made to generate in a few steps. Default: by its config or name.", free=True
+    )
     zero_terminal_snr: bool = option(False, MODEL, "Rescale the noise schedule to end in pure noise.", free=True)
 
 

@@ -16,7 +16,8 @@ from dreamtune.settings.shared import MemorySettings, ModelChoice, Preview
 Table = dict[str, Any]
 
 TABLES = ("concepts", "previews")  # these have no flag
-PREVIEW_OPTIONS = ("sample_prompt", "previews", "sample_every", "sample_first")  # each asks for previews
+PREVIEW_OPTIONS = ("sample_prompt", "previews", "sample_every", "sample_first", "preview_model")  # each asks for them
+NO_ADAPTER = "none"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,9 @@ class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
     concepts: tuple[Table, ...] = option((), DATA, "Several sets of images, each with its own options.", free=True)
 
     model: str = option("sd15", MODEL, "sd15, sd21, sdxl, a Hub id, a pipeline folder or a single file.", free=True)
+    training_adapter: str | None = option(
+        None, MODEL, "A frozen LoRA to train under: a file, OWNER/REPO/FILE or none. Default: by the model.", free=True
+    )
     max_tokens: int | None = option(None, CAPTIONS, "Cut captions here. Default: read all, 75 at a time.", least=1)
 
     steps: int | None = option(None, LENGTH, "Optimizer updates. Default: by the number of images.", least=1, free=True)
@@ -68,6 +72,7 @@ class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
         None, PREVIEWS, "Steps between previews. Default: with checkpoints.", least=1, free=True
     )
     sample_first: bool = option(False, PREVIEWS, "Generate them before training too.", free=True)
+    preview_model: str | None = option(None, PREVIEWS, "Generate them on this distilled model.", free=True)
     previews: tuple[Table, ...] = option((), PREVIEWS, "Prompts, each with the image options of sample.", free=True)
 
     processes: int = option(1, HARDWARE, "Train on this many devices of this machine.", least=1, below=65537, free=True)
@@ -96,6 +101,8 @@ class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
             raise DreamtuneError("--model is empty.")
         if self.no_previews:
             self.refuse(PREVIEW_OPTIONS, "with --no-previews")
+        if self.method == "full":
+            self.refuse(["preview_model"], "with --method full, whose result is no adapter to put on another model")
         if self.token_lr and not self.has_adapter:
             raise DreamtuneError("--token-lr has no effect without an adapter. Give --lr.")
         if self.max_timestep and self.min_timestep >= self.max_timestep:

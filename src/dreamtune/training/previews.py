@@ -13,6 +13,7 @@ from dreamtune.runtime.memory import out_of_memory
 from dreamtune.sampling.sampler import GeneratedImage, Prompt, Sampler
 from dreamtune.settings import Preview, Resolved
 from dreamtune.training.bookkeeping import Records
+from dreamtune.training.preview_model import PreviewModel
 
 MAX_SHARE = 0.1  # of a run's time, for previews that nobody asked for
 
@@ -35,6 +36,12 @@ class Previews:
         self._edits = [self._edit(preview, order) for preview in self._previews]
         self._encoded_once = None if settings.learns_text else self._encode()
         self._seconds: list[float] = []  # that each round of previews has taken
+        self._preview_model: PreviewModel | None = None
+
+    def prepare(self) -> None:
+        """Call it once the encoders are released, and before an adapter is attached. It may load the denoiser."""
+        if source := self._model.source.preview_model:
+            self._preview_model = PreviewModel(self._model, source)
 
     def due(self, step: int) -> bool:
         """Returns whether to call `generate` at this step. It reads no clock, so that all processes agree."""
@@ -48,7 +55,8 @@ class Previews:
     def generate(self, step: int, records: Records) -> None:
         """Generates and records this step's previews, if there is time for them.
 
-        A failure is only reported, unless other processes wait for this one's slices of the weights.
+        A failure is only reported, unless other processes wait for this one's slices of the weights, or the base
+        model's cannot be put back after a preview model's.
         """
         world = self._model.runtime.world
         sharded = self._model.plan.sharded
@@ -66,6 +74,8 @@ class Previews:
             self._reporter.say(f"No preview at step {step:,}: {first_line(error)}")
         finally:
             self._model.release("vae")
+        if self._preview_model:  # any error that skips this ends the run
+            self._preview_model.restore()
         self._seconds.append(perf_counter() - began)
 
     def _generate_within_memory(self) -> list[GeneratedImage]:
@@ -81,9 +91,10 @@ class Previews:
         return self._generate()
 
     def _generate(self) -> list[GeneratedImage]:
+        model = self._preview_model.swap_in() if self._preview_model else self._model
         images: list[GeneratedImage] = []
         for preview, prompt in zip(self._previews, self._encoded_once or self._encode(), strict=True):
-            images += Sampler(self._model, preview).generate(prompt)
+            images += Sampler(model, preview).generate(prompt)
         return images
 
     def _has_time(self, step: int, records: Records) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from dreamtune.adapters.methods import make_trainable
+from dreamtune.adapters.training_adapter import TrainingAdapter
 from dreamtune.data.cache import Cache
 from dreamtune.data.order import SampleOrder
 from dreamtune.data.samples import Sample
@@ -68,7 +69,9 @@ class Trainer:
         encodings = Encodings(model, cache, settings)
         encodings.fill(self._samples_to_encode(order), watch)
 
+        self._previews.prepare()
         self._trainable = make_trainable(model, settings, model.plan)
+        self._training_adapter = TrainingAdapter(model)
         self._loss = partial(objective.loss, model)
         self.batcher = Batcher(order, encodings, objective, self._trainable.random_inputs, model, settings)
         step_class = ShardedStep if model.plan.sharded else Step
@@ -226,7 +229,7 @@ class Trainer:
 
     def _preview(self, step: int) -> None:
         if self._previews.due(step):
-            with self.step.result_in_place():
+            with self.step.result_in_place(), self._training_adapter.switched_off():
                 self._previews.generate(step, self._records)
 
     def _snapshot(self, step: int) -> Snapshot:

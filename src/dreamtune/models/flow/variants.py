@@ -1,18 +1,38 @@
 """The sources of families whose models must be told apart: the distilled ones, and those made for another job."""
 
+from dataclasses import replace
 from typing import Any
 
 from dreamtune.errors import DreamtuneError
+from dreamtune.models.family import Sampling
 from dreamtune.models.flow.source import FlowSource
+from dreamtune.models.source import Reading, Source
 
-TURBO_SHIFT = 3  # of Z-Image Turbo's scheduler. The base model's is 6, and no other config tells the two apart.
+# Of Z-Image's schedulers. No other config tells Turbo from the base model.
+TURBO_SHIFT = 3.0
+BASE_SHIFT = 6.0
 SCHNELL_TOKENS = 256
+UNDISTILLED_GUIDANCE = 3.5  # for a FLUX.1 whose distillation was undone: dev's strength, as classifier-free guidance
+
+
+class KleinSource(FlowSource):
+    def distilled_by_name(self, name: str) -> bool:
+        """The four-step models are plain "klein". A pipeline's index would say so, and a single file cannot."""
+        is_plain_klein = "klein" in name.lower() and "base" not in name.lower()
+        return super().distilled_by_name(name) or (self.is_lone_file and is_plain_klein)
 
 
 class ZImageSource(FlowSource):
-    @property
-    def distilled(self) -> bool:
-        return bool(self.index.get("is_distilled", self.scheduler.get("shift") == TURBO_SHIFT))
+    def distilled_by_config(self) -> bool | None:
+        if "is_distilled" not in self.index and self.scheduler.get("shift") == TURBO_SHIFT:
+            return True
+        return super().distilled_by_config()
+
+    def taken_as(self, reading: Reading) -> Source:
+        source = super().taken_as(reading)
+        if not self.is_lone_file:
+            return source
+        return replace(source, scheduler=self.scheduler | {"shift": TURBO_SHIFT if reading.distilled else BASE_SHIFT})
 
     def check_as_stored(self) -> None:
         if self.config("transformer").get("siglip_feat_dim"):
@@ -20,6 +40,9 @@ class ZImageSource(FlowSource):
 
 
 class Flux3Source(FlowSource):
+    def distilled_by_config(self) -> bool | None:
+        return bool(self.config("transformer").get("flow_map"))
+
     def check_as_stored(self) -> None:
         super().check_as_stored()
         # It predicts a jump between two times, and not the velocity that training aims at and the solver follows.
@@ -30,13 +53,32 @@ class Flux3Source(FlowSource):
 
 class Flux1Source(FlowSource):
     @property
-    def distilled(self) -> bool:
-        """Whether it is schnell, which has no input for guidance."""
+    def _is_like_schnell(self) -> bool:
+        """Whether it lacks dev's input for guidance."""
         return not self.config("transformer").get("guidance_embeds")
+
+    def distilled_by_config(self) -> bool | None:
+        if "is_distilled" not in self.index and self._is_like_schnell:
+            return True
+        return super().distilled_by_config()
+
+    @property
+    def published_adapter(self) -> str | None:
+        """None for a dev that was sped up, which schnell's would fit and not suit."""
+        return super().published_adapter if self._is_like_schnell else None
+
+    @property
+    def sampling(self) -> Sampling:
+        dev = self.family.sampling
+        if not self._is_like_schnell:
+            return replace(super().sampling, embedded_guidance=dev.embedded_guidance)
+        if self.distilled:
+            return super().sampling
+        return Sampling(dev.steps, guidance=UNDISTILLED_GUIDANCE)
 
     @property
     def max_text_tokens(self) -> int | None:
-        return SCHNELL_TOKENS if self.distilled else super().max_text_tokens
+        return SCHNELL_TOKENS if self._is_like_schnell else super().max_text_tokens
 
     def check_as_stored(self) -> None:
         advice = "Use flux1, or klein-4b to learn an edit."
@@ -46,13 +88,6 @@ class Flux1Source(FlowSource):
         # Kontext has the very layers of dev, so only a name tells them apart.
         if "kontext" in f"{self.index.get('_class_name')} {self.title}".lower():
             raise DreamtuneError(f"{self.name} is by its name FLUX.1 Kontext, which dreamtune cannot use. {advice}")
-
-
-class StableDiffusion3Source(FlowSource):
-    @property
-    def distilled(self) -> bool:
-        """Whether it is Large Turbo, which has the configs of Large."""
-        return bool(self.index.get("is_distilled", "turbo" in self.title.lower()))
 
 
 class QwenImageSource(FlowSource):

@@ -11,7 +11,8 @@ from dreamtune.models.sources.parts import FolderPart, Part
 def matching(source: Source, identity: str | None) -> Source | None:
     """Returns the model with that identity, if it differs from `source` only in what dreamtune chose for the user.
 
-    That is the fp16 or the fp32 copy of each network, and the prediction type of an unmarked file.
+    That is the fp16 or the fp32 copy of each network, the prediction type of an unmarked file, and whether it is
+    taken as distilled.
     """
     if identity is None:
         return None
@@ -28,10 +29,12 @@ def _as_begun(source: Source) -> Source:
 
 
 def _readings(source: Source, ask_hub: bool) -> Iterator[Source]:
-    """Yields the model with each prediction type that it could have, and each precision of each network."""
+    """Yields the model with each label that it could have, and each precision of each network."""
     labelled = [source]
     if source.prediction_from == "nothing":
         labelled.append(source.predicting("v_prediction"))
+    if other := source.other_reading():
+        labelled.append(other)
     for model in labelled:
         for networks in product(*(_copies(model.parts[name], ask_hub) for name in model.networks)):
             yield replace(model, parts=model.parts | dict(zip(model.networks, networks, strict=True)))
