@@ -32,7 +32,9 @@ def read_training_adapter(source: Source) -> dict[str, LoraLayer]:
             raise DreamtuneError(f"{refusal}: it is a DoRA or a LoKr, and only a plain LoRA will do.")
         module = modules.get(path) if part == source.denoiser else None
         if not isinstance(module, nn.Linear) or (module.out_features, module.in_features) != layer.shape:
-            raise DreamtuneError(f"{refusal}: {part}.{path} fits no linear layer of its {source.family.denoiser_title}.")
+            raise DreamtuneError(
+                f"{refusal}: {part}.{path} fits no linear layer of its {source.family.denoiser_title}."
+            )
         layers[path] = layer
     return layers
 

@@ -15,6 +15,7 @@ from dreamtune.report.training import reported
 from dreamtune.report.writer import refresh_report
 from dreamtune.run.claim import check_claim
 from dreamtune.run.destination import check_disk_space
+from dreamtune.run.distilled import fetch_extras
 from dreamtune.run.finding import plain_path
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.layout import Layout
@@ -82,6 +83,7 @@ def _as_main_process(plan: Plan, reporter: Reporter) -> None:
                 from dreamtune.run.upload import Upload
 
                 upload = Upload(plan, settings.push_to_hub, plan.layout.hub_token)
+            fetch_extras(plan.source, watch, previews=True)
             plan.source.download(watch)
             check_disk_space(plan)
             from dreamtune.run.execution import carry_out
@@ -102,5 +104,6 @@ def _as_other_process(plan: Plan, reporter: Reporter) -> None:
 
     watch = Watch([], reporter)
     with watch.listening():
+        fetch_extras(plan.source, watch, previews=False)
         plan.source.download(watch)
         carry_out(plan, watch, lambda _: None)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import may_be_hub_id, user_path
-from dreamtune.hub.repository import Repository, repository_with
+from dreamtune.hub.repository import Repository, in_cache, repository_with
 
 SUFFIX = ".safetensors"
 
@@ -20,6 +20,11 @@ class LoneFile:
     def size(self) -> int:
         """Its bytes, known without downloading it."""
         return self.repository.remote.get(self.file) or self.path().stat().st_size
+
+    @property
+    def downloaded(self) -> bool:
+        hub_id = self.repository.hub_id
+        return not hub_id or in_cache(hub_id, None, self.file) is not None
 
     def announce_download(self) -> str | None:
         return self.repository.announce_download([self.file])

@@ -94,7 +94,7 @@ def find(name: str, read: Callable[[Repository], T], revision: str | None = None
 
 def repository_with(repo: str, file: str) -> Repository:
     """Returns the Hub's repository, or just this file of it if that is in the cache."""
-    if file and (path := _in_cache(repo, None, file)):
+    if file and (path := in_cache(repo, None, file)):
         return Repository(repo, [file], lambda _: path, hub_id=repo)
     return _online(repo, [None])[0]
 
@@ -112,7 +112,7 @@ def _standing_in(found: Repository, branch: str | None, name: str, revision: str
 
 def _cached(repo: str, revision: str | None) -> Iterator[Repository]:
     for file in (INDEX, MODULAR_INDEX, "config.json", "tokenizer_config.json"):
-        if path := _in_cache(repo, revision, file):
+        if path := in_cache(repo, revision, file):
             commit = path.parent.name
             yield replace(folder(path.parent), hub_id=repo, upstream=cache(partial(_upstream, repo, commit)))
 
@@ -125,7 +125,7 @@ def _upstream(repo: str, commit: str) -> Repository | None:
         return None
 
 
-def _in_cache(repo: str, revision: str | None, file: str) -> Path | None:
+def in_cache(repo: str, revision: str | None, file: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     path = try_to_load_from_cache(repo, file, revision=revision)
@@ -152,7 +152,7 @@ def _online(repo: str, revisions: list[str | None]) -> tuple[Repository, str | N
         listing.sizes.keys(),
         cache(partial(_download, repo, revision, listing.licence)),
         hub_id=repo,
-        remote={file: size for file, size in listing.sizes.items() if not _in_cache(repo, revision, file)},
+        remote={file: size for file, size in listing.sizes.items() if not in_cache(repo, revision, file)},
         licence=listing.licence,
         checksums=listing.checksums,
     )

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from dreamtune.adapters.training_adapter import read_training_adapter
 from dreamtune.data.images import Size
 from dreamtune.memory.generation import Generation
 from dreamtune.models.footprint import SLACK, WORKSPACE
@@ -32,6 +33,16 @@ LARGEST_TENSOR_DIVISOR = 16
 LARGEST_TENSOR_PARAMETERS = 2**26
 
 
+def _training_adapter_parameters(source: Source) -> int:
+    """Returns how many values the training adapter holds once it is read. Before its download, it is the least."""
+    adapter = source.training_adapter
+    if not adapter:
+        return 0
+    if not adapter.downloaded:
+        return adapter.size // FP32_BYTES
+    return sum(layer.down.numel() + layer.up.numel() for layer in read_training_adapter(source).values())
+
+
 class Estimate:
     """The memory that one run takes, under any plan."""
 
@@ -52,6 +63,7 @@ class Estimate:
         self._parameters = {part: source.parameter_count(part) for part in source.networks}
         self._text_parameters = sum(self._parameters[part] for part in source.text_encoders)
         self._trained_parameters = self._count_trained_parameters()
+        self._training_adapter_bytes = self._value_bytes * _training_adapter_parameters(source)
 
         preview_sizes = {source.size(preview.resolution, preview.height) for preview in settings.each_preview()}
         self._previews = [Generation(source, runtime, size) for size in preview_sizes]
@@ -102,11 +114,11 @@ class Estimate:
     def _resident_bytes(self, plan: MemoryPlan) -> float:
         """Returns what stays on the device throughout training."""
         if plan.sharded:
-            return self._sharded_resident_bytes()
+            return self._sharded_resident_bytes() + self._training_adapter_bytes
         loaded_parameters = self._parameters[self._source.denoiser]
         if self._settings.encodes_text_live:
             loaded_parameters += self._text_parameters
-        network_bytes = self._value_bytes * loaded_parameters
+        network_bytes = self._value_bytes * loaded_parameters + self._training_adapter_bytes
         return network_bytes if plan.offload else network_bytes + self._state_bytes(plan)
 
     def _state_bytes(self, plan: MemoryPlan) -> int:

@@ -36,6 +36,8 @@ def check_inputs_are_safe(settings: Settings, layout: Layout | None) -> None:
     data += [("the masks", concept.mask_dir) for concept in concepts if concept.mask_dir]
     data += [("the references", folder) for concept in concepts for folder in concept.references]
     models = [("the base model", user_path(name)) for name in (settings.model, settings.vae) if name]
+    if settings.preview_model:
+        models.append(("the preview model", user_path(settings.preview_model)))
     classes = [("the class folder", concept.class_dir) for concept in concepts if concept.class_dir]
     inputs = [(name, path) for name, path in data + models if path.exists()]
     outputs = [run.path, *(run.path / name for name in (CHECKPOINTS, SAMPLES, EVALUATION))]

@@ -62,17 +62,17 @@ def _without_published_adapter(source: Source) -> str:
     )
 
 
-def with_preview_model(source: Source, given: Settings) -> Source:
-    """Returns the model with the one that --preview-model names. Only that one's configs are read."""
+def with_preview_model(source: Source, given: Settings) -> tuple[Source, Settings]:
+    """Returns the model with its preview model, and the settings with that one's full name. No weight is read."""
     if not given.preview_model:
-        return source
+        return source, given
     preview = locate_denoiser(given.preview_model, source)
     if difference := _difference(source, preview):
         raise DreamtuneError(
             f"--preview-model {given.preview_model} is not built like {source.title}: {difference}. "
             "Give a distilled model of the same size, or try the result there with dreamtune sample MODEL --lora RUN."
         )
-    return replace(source, preview_model=preview)
+    return replace(source, preview_model=preview), replace(given, preview_model=preview.name)
 
 
 def _difference(base: Source, preview: Source) -> str:

@@ -20,6 +20,7 @@ from dreamtune.progress.wording import counted, listed
 from dreamtune.run.base_model import plan_with_base
 from dreamtune.run.continuation import plan_in
 from dreamtune.run.destination import check_inputs_are_safe, check_names
+from dreamtune.run.distilled import as_the_run_took_it, with_preview_model, with_training_adapter
 from dreamtune.run.finding import folder_for
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.layout import Layout
@@ -59,15 +60,18 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, world:
     for preview in given.each_preview():
         read_references(preview.reference)
     source = locate(given.model, given)
+    source, given = with_preview_model(source, given)
     for preview in given.each_preview():
-        source.check_sampling(preview)
+        (source.preview_model or source).check_sampling(preview)
     for note in source.notes:
         reporter.say(note)
     runtime = _runtime(given, world)
+    source = as_the_run_took_it(source, run, runtime.world)
     given = replace(given, model=source.name)
     start = read_start(source, given, reporter)
 
     def settle(base: Source, settings: Settings) -> Plan:
+        base, settings = with_training_adapter(base, settings)
         settings = replace(settings, **settings_from_start(start, base, settings))
         plan = _settle(settings, base, datasets, runtime, layout)
         if settings.train_text_encoder is None and _patterns_leave_out_text(base, plan.settings):

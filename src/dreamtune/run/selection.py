@@ -168,7 +168,8 @@ def _from_run(run: RunFolder, weights: Weights, selection: Selection) -> Selecte
 def base_of(run: RunFolder, choice: ModelChoice) -> Source:
     """The run's base model as it was trained on, but for what the user now says of it."""
     trained = run.settings()
-    changes = {name: value for name, value in vars(choice.part(ModelChoice)).items() if value}
+    said = choice.part(ModelChoice)
+    changes = {name: value for name, value in vars(said).items() if name not in said.left_open()}
     identity = run.identity().get("model")
     base = locate(trained.model, trained.part(ModelChoice, **changes))
     if not changes:
@@ -178,4 +179,8 @@ def base_of(run: RunFolder, choice: ModelChoice) -> Source:
         with suppress(DreamtuneError):  # the change may stand in for a file that is gone
             if as_trained := matching(locate(trained.model, trained.part(ModelChoice)), identity):
                 return replace(base.predicting(as_trained.prediction_type), prediction_from="run")
+    if base.other_reading():
+        with suppress(DreamtuneError):
+            if as_trained := matching(locate(trained.model, trained.part(ModelChoice)), identity):
+                return base.taken_as(as_trained.reading)
     return base

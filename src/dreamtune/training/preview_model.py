@@ -26,7 +26,7 @@ class PreviewModel:
         self._network = model.network(source.denoiser)
         self._frozen: dict[str, Tensor] = self._network.state_dict()
         self._checksums: dict[str, str] = {}  # of the base model's tensors, as they were loaded
-        self._overwritten: list[str] = []
+        self._overwritten: dict[str, Tensor] = {}  # those of `_frozen` that are not the base model's
         self._base_squares: dict[Decomposed, Tensor] = {}
 
     @torch.no_grad()
@@ -37,10 +37,9 @@ class PreviewModel:
         for name, frozen in self._frozen.items():
             if name not in self._checksums:
                 self._checksums[name] = checksum({name: frozen})
-            if name not in self._overwritten:
-                tensor = weights[name]
-                self._overwritten.append(name)
-                frozen.copy_(tensor)
+            tensor = weights[name]
+            self._overwritten[name] = frozen
+            frozen.copy_(tensor)
         for module in self._network.modules():
             if isinstance(module, Decomposed):
                 self._base_squares.setdefault(module, module.base_squares)
@@ -62,11 +61,11 @@ class PreviewModel:
         base = self._model.source
         try:
             weights = self._stored(base)
-            for name in self._overwritten:
+            for name, frozen in self._overwritten.items():
                 tensor = weights[name]
                 if checksum({name: tensor}) != self._checksums[name]:
                     raise DreamtuneError(f"Its {name} has changed since training began.")
-                self._frozen[name].copy_(tensor)
+                frozen.copy_(tensor)
         except (DreamtuneError, OSError, RuntimeError) as error:  # as a RuntimeError, it would be saved and tried again
             raise DreamtuneError(
                 f"Training stops, as {base.name} could not be read back after a preview: {first_line(error)}\n"

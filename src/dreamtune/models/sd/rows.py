@@ -52,7 +52,10 @@ SD1 = Family(
     methods=("lora", "dora", "lokr", "full", "embedding"),
     has_kohya_names=True,
     has_clip_skip=True,
-    refuses=("timestep_sampling", "timestep_shift", "shift_by_resolution", "logit_std", "loss_weighting"),
+    refuses=(
+        *("timestep_sampling", "timestep_shift", "shift_by_resolution", "logit_std", "loss_weighting"),
+        *("distilled", "training_adapter", "preview_model"),
+    ),
     trains_text=True,
 )
 SD2 = replace(

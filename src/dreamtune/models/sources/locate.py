@@ -10,7 +10,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.files import may_be_hub_id, user_path
 from dreamtune.hub.repository import FP16, INDEX, MODULAR_INDEX, Repository, find
 from dreamtune.models.family import Family
-from dreamtune.models.source import Source
+from dreamtune.models.source import BY_THE_USER, Reading, Source
 from dreamtune.models.sources.index import check_places, read_index
 from dreamtune.models.sources.parts import FilePart, FolderPart, Part
 from dreamtune.models.table import (
@@ -60,6 +60,37 @@ def locate(model: str, choice: ModelChoice = AS_IT_IS) -> Source:
         parts["tokenizer"] = _folder_part("tokenizer", choice.tokenizer)
     name = model if model == MINIATURE.short_name else source.name
     return replace(source, name=name, parts=parts).with_options(choice)
+
+
+def locate_denoiser(model: str, beside: Source) -> Source:
+    """Returns another model of the same family, with every part but its denoiser taken from `beside`.
+
+    A single file is taken as distilled, since that is what it is asked for as.
+    """
+    family = beside.family
+
+    def check_family(found: Family) -> None:
+        if found.name != family.name:
+            raise DreamtuneError(f"{model} is {found.title}, and cannot stand in for {beside.describe()}.")
+
+    def read(repository: Repository) -> Source:
+        index = read_index(repository)
+        check_family(_recognise(repository, index, None))
+        check_places(repository, (family.denoiser, "scheduler"))
+        parts = beside.parts | {family.denoiser: FolderPart(family.denoiser, repository, f"{family.denoiser}/")}
+        scheduler = _scheduler(repository, family, index)
+        return type(beside)(repository.name, family, index, scheduler, parts, repository.hub_id)
+
+    location = SHORT_NAMES.get(model, model)
+    if not user_path(location).is_file():
+        source = _find(location, read)
+        source.check_as_stored()
+        return source.with_options(AS_IT_IS)
+    source = identify(user_path(location), None)
+    check_family(source.family)
+    source.check_as_stored()
+    parts = beside.parts | {family.denoiser: source.parts[family.denoiser]}
+    return replace(source, parts=parts).taken_as(Reading(True, BY_THE_USER))
 
 
 def identify(path: Path, prediction_type: str | None) -> Source:
@@ -124,12 +155,15 @@ def _pipeline(repository: Repository, choice: ModelChoice) -> Source:
             return _pipeline(whole, choice)
         notes += (f"The Hub did not supply {repository.name} in fp32. Using the fp16 copy that is here.",)
 
-    if family.scheduler and "scheduler" not in index:
-        scheduler = dict(family.scheduler)
-    else:
-        scheduler = repository.read_json("scheduler/scheduler_config.json")
+    scheduler = _scheduler(repository, family, index)
     source_class: type[Source] = resolve_name(family.source_class)
     return source_class(repository.name, family, index, scheduler, dict(parts), repository.hub_id, notes)
+
+
+def _scheduler(repository: Repository, family: Family, index: dict[str, Any]) -> dict[str, Any]:
+    if family.scheduler and "scheduler" not in index:
+        return dict(family.scheduler)
+    return repository.read_json("scheduler/scheduler_config.json")
 
 
 def _recognise(repository: Repository, index: dict[str, Any], variant: str | None) -> Family:
