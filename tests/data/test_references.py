@@ -144,6 +144,14 @@ def test_what_cannot_go_with_references_is_refused_before_anything_downloads(tra
         train("after", **{"references": "before", "model": "klein-4b"} | options)
 
 
+@pytest.mark.slow
+def test_a_model_that_only_edits_warns_of_missing_references(train, tiny_flow, listener):
+    run = train("after", model=tiny_flow("qwen_image_edit"), resolution=64, steps=1)
+    assert "is given none. Name them with --references." in listener.said
+    dreamtune.sample(run, prompt="edit", steps=1, device="cpu", reporter=listener)
+    assert "is given none. Name them with --reference." in listener.said
+
+
 def test_a_model_that_does_not_edit_refuses_to_sample_with_a_reference():
     with pytest.raises(DreamtuneError, match="--reference is not for SDXL"):
         dreamtune.sample("sdxl", prompt="edit", reference="before/a.BMP")

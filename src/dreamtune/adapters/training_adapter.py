@@ -32,9 +32,7 @@ def read_training_adapter(source: Source) -> dict[str, LoraLayer]:
             raise DreamtuneError(f"{refusal}: it is a DoRA or a LoKr, and only a plain LoRA will do.")
         module = modules.get(path) if part == source.denoiser else None
         if not isinstance(module, nn.Linear) or (module.out_features, module.in_features) != layer.shape:
-            raise DreamtuneError(
-                f"{refusal}: {part}.{path} fits no linear layer of its {source.family.denoiser_title}."
-            )
+            raise DreamtuneError(f"{refusal}: {part}.{path} fits none of its linear layers.")
         layers[path] = layer
     return layers
 
@@ -68,7 +66,7 @@ class TrainingAdapter:
     def _add_branch(
         self, down: Tensor, up: Tensor, scale: float, _: nn.Module, inputs: tuple[Tensor], outputs: Tensor
     ) -> Tensor:
-        """Returns the layer's outputs (..., outputs) plus the branch's. The backward pass keeps no activation for it."""
+        """Returns the layer's outputs (..., outputs) plus the branch's."""
         if not self._active:
             return outputs
         hidden = inputs[0].reshape(-1, down.shape[1]) @ down.T

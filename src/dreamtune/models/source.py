@@ -11,7 +11,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
 from dreamtune.hub.lone_file import LoneFile
 from dreamtune.models.family import Family, Sampling
-from dreamtune.models.sources.parts import FilePart, Part, download_notices, is_tokenizer
+from dreamtune.models.sources.parts import FilePart, FolderPart, Part, download_notices, is_tokenizer
 from dreamtune.progress.reporter import Reporter
 from dreamtune.settings import Concept, ModelChoice, Resolved
 from dreamtune.settings.shared import SamplingOptions
@@ -30,6 +30,9 @@ class Reading(NamedTuple):
     reason: str  # such as "by its name"
 
 
+UNDISTILLED = Reading(False, "as nothing says otherwise")
+
+
 @dataclass(frozen=True)
 class Source:
     """It goes by its family's row. A family whose models differ among themselves names a subclass there."""
@@ -44,7 +47,7 @@ class Source:
     clip_skip: int = 1  # which layer of the text encoder is read, counted from the end
     # What says which prediction type it has. "nothing" is an unmarked single file that has not been probed.
     prediction_from: Literal["model", "user", "run", "probe", "nothing"] = "model"
-    reading: Reading = Reading(False, "")
+    reading: Reading = UNDISTILLED
     # What a training run uses beside it. Neither is part of its identity or of any export.
     training_adapter: LoneFile | None = None
     preview_model: "Source | None" = None
@@ -132,6 +135,10 @@ class Source:
 
     def parameter_count(self, part: str) -> int:
         return self.parts[part].parameter_count()
+
+    @property
+    def downloaded(self) -> bool:
+        return all(part.downloaded for part in self.parts.values() if isinstance(part, FolderPart))
 
     def download(self, reporter: Reporter) -> None:
         """Says what is not here yet, and fetches it. Reading the headers shows whether all of it is whole."""

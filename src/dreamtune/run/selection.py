@@ -11,7 +11,7 @@ from dreamtune.files import user_path
 from dreamtune.formats.names import DIFFUSERS_LORA_FILE, EMBEDDING_FILE, LORA_FILE, embedding_beside, lora_files
 from dreamtune.hub.repository import INDEX
 from dreamtune.models.source import Source
-from dreamtune.models.sources.locate import locate
+from dreamtune.models.sources.locate import has_references, locate
 from dreamtune.models.sources.matching import matching
 from dreamtune.models.sources.prediction import with_prediction
 from dreamtune.run.finding import find_run, plain_path, runs_at, writer_of
@@ -171,7 +171,7 @@ def base_of(run: RunFolder, choice: ModelChoice) -> Source:
     said = choice.part(ModelChoice)
     changes = {name: value for name, value in vars(said).items() if name not in said.left_open()}
     identity = run.identity().get("model")
-    base = locate(trained.model, trained.part(ModelChoice, **changes))
+    base = locate(trained.model, trained.part(ModelChoice, **changes), edits=has_references(trained))
     if not changes:
         note = f"{base.name} has changed since this run was trained on it."
         return matching(base, identity) or replace(base, notes=(*base.notes, note))
@@ -181,6 +181,7 @@ def base_of(run: RunFolder, choice: ModelChoice) -> Source:
                 return replace(base.predicting(as_trained.prediction_type), prediction_from="run")
     if base.other_reading():
         with suppress(DreamtuneError):
-            if as_trained := matching(locate(trained.model, trained.part(ModelChoice)), identity):
+            unchanged = locate(trained.model, trained.part(ModelChoice), edits=has_references(trained))
+            if as_trained := matching(unchanged, identity):
                 return base.taken_as(as_trained.reading)
     return base

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,9 +25,11 @@ from dreamtune.training import preview_model
 from tests.capture import NoHostMethods, NoHostOperations
 from tests.helpers import at_step, distance, identical, metrics, randomise_up_weights, relative_error, result
 from tests.hub.test_hub import connected, hub  # noqa: F401
+from tests.models.flow import comfy
 from tests.models.flow.conftest import CAPTIONS
 from tests.models.flow.stock import stock_class
 from tests.models.flow.test_against_diffusers import SIZE, each_sample, sample
+from tests.models.flow.test_comfy_files import files_of, located  # noqa: F401
 
 slow = pytest.mark.slow
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
@@ -133,6 +136,36 @@ def test_a_run_keeps_its_reading_when_the_model_is_renamed(train, options, tiny_
     assert base_of(RunFolder(run), ModelChoice(distilled=False)).sampling == Sampling(30, 4)
 
 
+@slow
+@pytest.mark.parametrize(
+    ("family", "base", "quick", "schedule"),
+    [
+        ("klein", "flux-2-klein-base-4b", "flux-2-klein-4b", {}),
+        ("z_image", "z_image_de_turbo", "z_image_turbo_bf16", {"shift": 3}),
+        ("krea2", "krea2_raw_bf16", "krea2_turbo_fp8_scaled", {"base_shift": 1.15}),
+        ("sd35", "sd3.5_large", "sd3.5_large_turbo", {}),
+    ],
+)
+def test_a_single_file_is_known_by_its_name(files_of, family, base, quick, schedule):  # noqa: F811
+    files = files_of(family)
+    base, quick = (shutil.copy(files["model"], f"{name}.safetensors") for name in (base, quick))
+    assert located(files, model=base).sampling == FAMILIES[family].sampling
+    assert located(files, model=quick, distilled=False).identity() == located(files, model=base).identity()
+    for source in (located(files, model=quick), located(files, model=base, distilled=True)):
+        assert source.sampling == FAMILIES[family].distilled_sampling
+        assert schedule.items() <= source.noise_schedule.items()
+
+
+@slow
+@only("z_image")
+def test_a_single_file_previews_as_its_pipeline_does(train, options, family, files_of, turbo, tmp_path):  # noqa: F811
+    files_of(family)
+    file = comfy.write_files(family, turbo, tmp_path / "quick-files")["model"]
+    run = train(**options, lr=0.03, preview_model=str(Path(file).relative_to(tmp_path)), previews=[PREVIEW])
+    assert RunFolder(run).settings().preview_model == file
+    assert distance(last_preview(run), sample(turbo, lora=run, **PREVIEW)) < 0.02
+
+
 def stock_loss(stock, ours):
     loss = 0
     for caption, inputs in each_sample(ours):
@@ -233,9 +266,7 @@ def test_a_captured_resumed_run_with_previews_equals_an_eager_one_without(
 
 @slow
 @only("klein")
-def test_the_adapters_content_is_part_of_the_run_and_its_name_is_not(
-    train, options, stock, adapter, tmp_path, listener
-):
+def test_the_adapters_content_makes_the_run_and_its_name_does_not(train, options, stock, adapter, tmp_path, listener):
     train(**options, steps=1, training_adapter=adapter)
     moved = shutil.move(adapter, adapter.replace("adapter.", "moved."))
     train(**options, steps=2, training_adapter=moved)

@@ -53,8 +53,15 @@ SD1 = Family(
     has_kohya_names=True,
     has_clip_skip=True,
     refuses=(
-        *("timestep_sampling", "timestep_shift", "shift_by_resolution", "logit_std", "loss_weighting"),
-        *("distilled", "training_adapter", "preview_model"),
+        "text_encoder",
+        "timestep_sampling",
+        "timestep_shift",
+        "shift_by_resolution",
+        "logit_std",
+        "loss_weighting",
+        "distilled",
+        "training_adapter",
+        "preview_model",
     ),
     trains_text=True,
 )
