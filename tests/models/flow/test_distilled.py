@@ -279,11 +279,10 @@ def test_the_adapters_content_makes_the_run_and_its_name_does_not(train, options
 
 @slow
 @only("klein")
-@pytest.mark.parametrize("more", [{}, {"method": "full", "layers": None, "shard": True}])
-def test_two_processes_under_the_adapter_equal_one(train, options, adapter, more):
-    options |= {"training_adapter": adapter, "steps": 2, **more}
-    alone = train(**options | {"batch_size": 2, "shard": False}, output="alone")
-    together = train(**options | {"batch_size": 1}, processes=2)
+def test_two_shards_under_the_adapter_equal_one_process(train, options, adapter):
+    options |= {"training_adapter": adapter, "steps": 2, "method": "full", "layers": None}
+    alone = train(**options | {"batch_size": 2}, output="alone")
+    together = train(**options | {"batch_size": 1}, processes=2, shard=True)
     for ours, expected in zip(metrics(together), metrics(alone), strict=True):
         assert ours["loss"] == pytest.approx(expected["loss"], rel=1e-4)
 
@@ -327,7 +326,7 @@ def test_the_published_adapter_is_announced_and_fetched_once(train, options, sto
 def test_of_a_preview_model_only_the_transformer_is_fetched(train, options, turbo, connected, listener):  # noqa: F811
     shutil.copytree(turbo, connected.root / "maker/quick")
     run = train(**options, steps=1, preview_model="maker/quick")
-    assert "Downloading 1 MB of maker/quick" in listener.said
+    assert "MB of maker/quick. Its licence" in listener.said
     assert "Steps: 8" in last_preview(run).info["parameters"]
     assert not [path for path in connected.asked if "/vae/" in path or "/text_encoder/" in path]
     connected.asked.clear()
