@@ -17,7 +17,7 @@ from torch.nn.functional import mse_loss, pixel_unshuffle
 from torch.optim import Optimizer
 
 from dreamtune.miniature.drawing import CHARACTER, COLOURS, SIZE, Canvas
-from dreamtune.models.family import MINIATURE_FOLDER
+from dreamtune.models.table import MINIATURE_FOLDER
 from miniatures.klein_text import TEXT_LENGTH, TEXT_WIDTH, random_text_encoder, train_tokenizer
 from miniatures.pretraining import PREVIEW_PROMPTS, adamw, fit, save_pipeline
 from miniatures.scenes import Scene, pixels, random_caption, random_edit, random_scene
@@ -182,6 +182,7 @@ def make_klein(folder: Path, steps: int) -> None:
     transformer = new_transformer(vae.config.latent_channels)
     scheduler = FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True)
     pipeline = Flux2KleinPipeline(scheduler, vae, random_text_encoder(tokenizer), tokenizer, transformer)
+    pipeline.register_to_config(_resolution=SIZE)
     pipeline.set_progress_bar_config(disable=True)
     data = encode(pipeline, scenes, captions, instructions)
 
