@@ -159,9 +159,11 @@ def test_a_single_file_is_known_by_its_name(files_of, family, base, quick, sched
 @slow
 @only("z_image")
 def test_a_single_file_previews_as_its_pipeline_does(train, options, family, files_of, turbo, tmp_path):  # noqa: F811
-    files_of(family)
+    options |= files_of(family) | {"lr": 0.03}
     file = comfy.write_files(family, turbo, tmp_path / "quick-files")["model"]
-    run = train(**options, lr=0.03, preview_model=str(Path(file).relative_to(tmp_path)), previews=[PREVIEW])
+    relative = str(Path(file).relative_to(tmp_path))
+    run = train(**options, preview_model=relative, previews=[PREVIEW], sample_first=True)
+    assert identical(result(run), result(train(**options, output="plain")))
     assert RunFolder(run).settings().preview_model == file
     assert distance(last_preview(run), sample(turbo, lora=run, **PREVIEW)) < 0.02
 
@@ -383,7 +385,8 @@ def test_training_goes_on_exactly_after_a_failed_preview(train, options, turbo, 
 @only("klein")
 def test_the_run_stops_if_the_base_model_changes_under_it(train, options, turbo, tmp_path, listener):
     base = shutil.copytree(options["model"], tmp_path / "base")
-    at_step(listener, 1, lambda: shutil.copy(turbo / WEIGHTS, base / WEIGHTS))
+    other = shutil.copy(turbo / WEIGHTS, tmp_path / "other")
+    at_step(listener, 1, lambda: other.replace(base / WEIGHTS))
     with pytest.raises(DreamtuneError, match=r"Training stops.*has changed since"):
         train(**options | {"model": base}, preview_model=str(turbo), checkpoint_every=2)
     assert RunFolder(tmp_path / "run").checkpoint_steps() == [2]
