@@ -59,6 +59,9 @@ SD1 = Family(
         "shift_by_resolution",
         "logit_std",
         "loss_weighting",
+        "distilled",
+        "training_adapter",
+        "preview_model",
     ),
     trains_text=True,
 )
