@@ -68,7 +68,7 @@ def test_no_imports_go_in_a_circle():
 
 
 def test_the_general_part_of_the_models_imports_no_family():
-    for package in ("dreamtune.models.sd", "dreamtune.models.flow"):
-        for module, imported in imports().items():
-            if module.startswith("dreamtune.models.") and not module.startswith((package, "dreamtune.models.table")):
-                assert not any(name.startswith(package) for name in imported), module
+    families = ("dreamtune.models.sd", "dreamtune.models.flow")
+    for module, imported in imports().items():
+        if module.startswith("dreamtune.models.") and not module.startswith((*families, "dreamtune.models.table")):
+            assert not any(name.startswith(families) for name in imported), module

@@ -18,13 +18,6 @@ PATH_KEYS = ("_name_or_path", "name_or_path", "special_tokens_map_file")
 PROCESSORS = {"qwen_image_edit": "Qwen2VLProcessor", "qwen_image_21": "Qwen3VLProcessor"}
 
 
-def frozen_parts(source: Source, changed: Collection[str]) -> tuple[str, ...]:
-    """The networks that a result holds as they are stored. A family that can train its text has none such."""
-    if source.family.trains_text:
-        return ()
-    return tuple(part for part in source.networks if part not in changed)
-
-
 def write_pipeline(
     folder: Path, source: Source, weights: Callable[[str], Tensors], copied_parts: Collection[str] = ()
 ) -> None:

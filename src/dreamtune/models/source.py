@@ -1,7 +1,7 @@
 """A base model: what it is and where its parts lie, known without torch and without loading a weight."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
@@ -91,6 +91,12 @@ class Source:
         if not pattern or not re.search(pattern, path):
             return False
         return not any(concept.references for concept in settings.each_concept())
+
+    def frozen_parts(self, changed: Collection[str]) -> tuple[str, ...]:
+        """Returns the networks that a result holds as they are stored. A family that can train its text has none."""
+        if self.family.trains_text:
+            return ()
+        return tuple(part for part in self.networks if part not in changed)
 
     @property
     def prediction_type(self) -> str:

@@ -14,7 +14,6 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, scratch, user_path
 from dreamtune.files.paths import nearest_folder
 from dreamtune.formats.names import EMBEDDING_FILE, LORA_FILE, MODEL_FOLDER, STATE_FILE
-from dreamtune.formats.pipeline import frozen_parts
 from dreamtune.models.sources.parts import FolderPart
 from dreamtune.run.finding import folder_for
 from dreamtune.run.folder import CHECKPOINTS, EVALUATION, SAMPLES, RunFolder, result_files
@@ -158,7 +157,7 @@ def _result_bytes(plan: Plan, part: str) -> int:
     """The size of one network in the result. A frozen one's files are copied, and any other takes fp32 at most."""
     source = plan.source
     stored = source.parts[part]
-    if part in frozen_parts(source, source.trained_parts(plan.settings)) and isinstance(stored, FolderPart):
+    if part in source.frozen_parts(source.trained_parts(plan.settings)) and isinstance(stored, FolderPart):
         return sum(path.stat().st_size for path in stored.paths())
     return FP32_BYTES * source.parameter_count(part)
 

@@ -5,7 +5,6 @@ import torch
 from dreamtune.adapters.lora import merged
 from dreamtune.errors import DreamtuneError
 from dreamtune.formats.lora.reading import read_lora
-from dreamtune.formats.pipeline import frozen_parts
 from dreamtune.formats.writing import WholeModel
 from dreamtune.models.sources.loading import stored_weights, updated
 from dreamtune.progress.reporter import Reporter
@@ -33,7 +32,7 @@ def merged_model(
         raise DreamtuneError(f"The LoRA was made for another model: this one has no {min(missing)}.")
     source.download(reporter)
     trained = trained_weights(selected.checkpoint)
-    frozen = frozen_parts(source, changed=[*trained, *(part for part, _ in lora)])
+    frozen = source.frozen_parts(changed=[*trained, *(part for part, _ in lora)])
     as_stored = () if dtype and cast_frozen else frozen
 
     def weights(part: str) -> Tensors:

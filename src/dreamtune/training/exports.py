@@ -15,7 +15,6 @@ from dreamtune.formats.lora.layers import Lora, cast_lora, tensors_of
 from dreamtune.formats.lora.transformer import dora_scales
 from dreamtune.formats.metadata import embedding_metadata, lora_metadata
 from dreamtune.formats.names import Format, ModelFormat
-from dreamtune.formats.pipeline import frozen_parts
 from dreamtune.formats.single_file import MovingAverage
 from dreamtune.formats.writing import WholeModel, write_lora, write_model
 from dreamtune.models.source import Source
@@ -79,7 +78,7 @@ class Snapshot:
 
     @property
     def _frozen_parts(self) -> tuple[str, ...]:
-        return frozen_parts(self.source, changed=self.source.trained_parts(self.settings))
+        return self.source.frozen_parts(changed=self.source.trained_parts(self.settings))
 
     def _network_with(self, weights: Tensors, part: str) -> Tensors:
         """All tensors of one network, in fp32 unless it is frozen: those among `weights`, and the base model's."""

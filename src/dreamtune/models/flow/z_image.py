@@ -53,8 +53,8 @@ class ZImage(FlowModel):
 
     def velocity(self, transformer: Any, noisy: Tensor, times: Tensor, conditioning: Tensors) -> Tensor:
         # Its time runs from the noise to the latents, and its prediction points that way.
-        towards_latents: Tensor = transformer(noisy, 1 - times, conditioning["text"], conditioning["text_mask"])
-        return -towards_latents
+        negated_velocity: Tensor = transformer(noisy, 1 - times, conditioning["text"], conditioning["text_mask"])
+        return -negated_velocity
 
 
 def _padded_length(tokens: int) -> int:

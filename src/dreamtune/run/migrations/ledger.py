@@ -102,7 +102,7 @@ def _model_files(folder: Path) -> list[str]:
 
 
 def _entry(path: Path, names: list[str], step: int | None, *, is_result: bool = False) -> Entry:
-    """Only a result is read, as the other files may run to a terabyte. They are known by their sizes and times."""
+    """Returns the entry of these files. Only a result is hashed, as the others may run to a terabyte."""
     stamps = {}
     for name in names:
         if (file := path / name).is_file():
