@@ -15,6 +15,7 @@ from dreamtune.report.training import reported
 from dreamtune.report.writer import refresh_report
 from dreamtune.run.claim import check_claim
 from dreamtune.run.destination import check_disk_space
+from dreamtune.run.distilled import fetch_extras
 from dreamtune.run.finding import plain_path
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.layout import Layout
@@ -85,6 +86,7 @@ def _as_main_process(plan: Plan, reporter: Reporter) -> None:
             from dreamtune.run.execution import carry_out, refuse_if_too_large
 
             refuse_if_too_large(plan)
+            fetch_extras(plan.source, watch, previews=True)
             plan.source.download(watch)
             check_disk_space(plan)
             carry_out(plan, watch, partial(refresh_report, reporter=watch))
@@ -104,5 +106,6 @@ def _as_other_process(plan: Plan, reporter: Reporter) -> None:
     watch = Watch([], reporter)
     with watch.listening():
         refuse_if_too_large(plan)
+        fetch_extras(plan.source, watch, previews=False)
         plan.source.download(watch)
         carry_out(plan, watch, lambda _: None)

@@ -88,6 +88,8 @@ class Family:
 
     sampling: Sampling
     distilled_sampling: Sampling | None = None  # of its models that are made for a few steps
+    training_adapter: str | None = None  # OWNER/REPO/FILE of the published one, under which those are trained
+    undistilled: str | None = None  # what to train on in their place, if that is not the first of `bases`
     recipes: FamilyRecipes
     layer_sets: Mapping[Layers, str]  # for each choice of --layers, a pattern of how the paths of its layers end
     joins: tuple[Join, ...] = ()
@@ -103,6 +105,16 @@ class Family:
     text_sees_references: bool = False  # whether they go to its text encoder too
     reference_layers: str | None = None  # a pattern in the paths of layers that only references pass through
     refuses: tuple[str, ...] = ()  # the options that have no meaning for it
+
+    @property
+    def is_modular(self) -> bool:
+        """Whether diffusers has only a modular pipeline for it, which is listed and loaded in a way of its own."""
+        return self.pipeline_class.endswith("ModularPipeline")
+
+    @property
+    def blocks_class(self) -> str:
+        """diffusers' class for the steps of its modular pipeline."""
+        return self.pipeline_class.replace("ModularPipeline", "AutoBlocks")
 
     def class_name(self, part: str) -> str:
         """Returns the name of a network's class, as model_index.json has it."""

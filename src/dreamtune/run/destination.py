@@ -37,6 +37,8 @@ def check_inputs_are_safe(settings: Settings, layout: Layout | None) -> None:
     models = [
         ("the base model", user_path(name)) for name in (settings.model, settings.vae, *settings.text_encoder) if name
     ]
+    if settings.preview_model:
+        models.append(("the preview model", user_path(settings.preview_model)))
     classes = [("the class folder", concept.class_dir) for concept in concepts if concept.class_dir]
     inputs = [(name, path) for name, path in data + models if path.exists()]
     outputs = [run.path, *(run.path / name for name in (CHECKPOINTS, SAMPLES, EVALUATION))]
@@ -157,7 +159,7 @@ def _result_bytes(plan: Plan, part: str) -> int:
 
     source = plan.source
     stored = source.parts[part]
-    if part in frozen_parts(source, source.trained_parts(plan.settings)) and isinstance(stored, FolderPart):
+    if part in source.frozen_parts(source.trained_parts(plan.settings)) and isinstance(stored, FolderPart):
         return sum(path.stat().st_size for path in stored.paths())
     return FP32_BYTES * source.parameter_count(part)
 

@@ -65,6 +65,9 @@ SD1 = Family(
         "shift_by_resolution",
         "logit_std",
         "loss_weighting",
+        "distilled",
+        "training_adapter",
+        "preview_model",
     ),
     trains_text=True,
 )
