@@ -17,9 +17,6 @@ FAMILY_WORDS = re.compile(
 OPTION = "freeze_unet"  # users type it, and stored runs hold it
 # What a file may say all the same.
 EXCEPTIONS = {
-    "__init__.py": "a fine-tuned Stable Diffusion model",  # taglines
-    "cli.py": "a fine-tuned Stable Diffusion model",
-    "web/pages/home.py": "Teach Stable Diffusion",
     "miniature/__init__.py": "A miniature Stable Diffusion model",
     "report/usage.py": "models/Stable-diffusion",  # A1111's folder, for every family
     "run/migrations/ledger.py": "unet|vae",  # what earlier releases wrote

@@ -155,8 +155,6 @@ def _needs(plan: Plan) -> Counter[Path]:
 
 def _result_bytes(plan: Plan, part: str) -> int:
     """The size of one network in the result. A frozen one's files are copied, and any other takes fp32 at most."""
-    from dreamtune.formats.pipeline import frozen_parts  # it imports torch, which the page's server does without
-
     source = plan.source
     stored = source.parts[part]
     if part in source.frozen_parts(source.trained_parts(plan.settings)) and isinstance(stored, FolderPart):
