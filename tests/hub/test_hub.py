@@ -319,6 +319,18 @@ def test_a_busy_hub_delays_a_run_and_does_not_end_it(connected, train):
     assert sum("/commit/" in path for path, *_ in connected.posted) == 1
 
 
+def test_downloaded_weights_are_not_read_again_for_their_digest(both_precisions, monkeypatch):
+    online = locate("maker/model")
+    online.download(dreamtune.Reporter())
+    identity = online.identity()
+    with monkeypatch.context() as patch:
+        patch.delattr(hashlib, "file_digest")
+        assert locate("maker/model").identity() == identity
+    weights = online.parts["unet"].paths()[-1]
+    weights.write_bytes(weights.read_bytes() + b" ")
+    assert locate("maker/model").identity() != identity
+
+
 FULL = {"unet", "text_encoder", "vae"}
 HALF = {"unet.fp16", "text_encoder.fp16", "vae"}
 

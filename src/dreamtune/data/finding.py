@@ -35,7 +35,10 @@ def find(concept: Concept, seed: int) -> Found:
 def _find_all(concept: Concept) -> Found:
     path = user_path(concept.data)
     if path.is_dir():
-        folder = Folder(path / (concept.dataset_dir or ""), concept)
+        root = path / (concept.dataset_dir or "")
+        if not root.is_dir():
+            raise DreamtuneError(f"There is no folder {root.absolute()}. Check --dataset-dir.")
+        folder = Folder(root, concept)
         if folder.images or not any(file.suffix in DATASET_SUFFIXES for file in folder.files):
             return _in_folder(folder, concept)
     elif path.exists() and path.suffix != ".parquet":

@@ -2,7 +2,7 @@
 
 from dreamtune.files.aside import remove_files
 from dreamtune.files.config import read_json, read_toml, read_yaml, write_toml
-from dreamtune.files.digests import digest, file_digest
+from dreamtune.files.digests import digest, file_digest, note_digest
 from dreamtune.files.drafts import remove_drafts
 from dreamtune.files.paths import cache_root, may_be_hub_id, user_path
 from dreamtune.files.records import check_format
@@ -17,6 +17,7 @@ __all__ = [
     "file_digest",
     "may_be_hub_id",
     "naming",
+    "note_digest",
     "read_json",
     "read_text",
     "read_toml",

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dreamtune.errors import DreamtuneError
-from dreamtune.files import file_digest, may_be_hub_id, read_text, user_path
+from dreamtune.files import file_digest, may_be_hub_id, note_digest, read_text, user_path
 from dreamtune.hub import requests as hub
 
 T = TypeVar("T")
@@ -150,7 +150,7 @@ def _online(repo: str, revisions: list[str | None]) -> tuple[Repository, str | N
     repository = Repository(
         repo,
         listing.sizes.keys(),
-        cache(partial(_download, repo, revision, listing.licence)),
+        cache(partial(_download, repo, revision, listing)),
         hub_id=repo,
         remote={file: size for file, size in listing.sizes.items() if not in_cache(repo, revision, file)},
         licence=listing.licence,
@@ -159,11 +159,16 @@ def _online(repo: str, revisions: list[str | None]) -> tuple[Repository, str | N
     return repository, revision
 
 
-def _download(repo: str, revision: str | None, licence: str, file: str) -> Path:
+def _download(repo: str, revision: str | None, listing: hub.Listing, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
+    is_new = not in_cache(repo, revision, file)
     try:
-        return Path(hub.retried(lambda: hf_hub_download(repo, file, revision=revision)))
+        path = Path(hub.retried(lambda: hf_hub_download(repo, file, revision=revision)))
     except Exception as error:
-        model = f"{repo} (licence: {licence})" if licence else repo
+        model = f"{repo} (licence: {listing.licence})" if listing.licence else repo
         raise DreamtuneError(f"Could not download {file} of {model}. {hub.explain(error, repo)}") from error
+    # The next command finds the cached copy without the Hub's checksums, and would read tens of gigabytes for them.
+    if is_new and file in listing.checksums and listing.commit in path.parts:
+        note_digest(path, listing.checksums[file])
+    return path

@@ -22,6 +22,7 @@ class Listing:
     sizes: dict[str, int]  # of each file, in bytes
     checksums: dict[str, str]  # the SHA-256 of the large ones
     licence: str  # its name, or empty if the model states none
+    commit: str  # that all this is true of
 
 
 def list_model(repo: str, revision: str | None) -> Listing:
@@ -46,6 +47,7 @@ def list_model(repo: str, revision: str | None) -> Listing:
         sizes={name: file.get("size") or 0 for name, file in files.items()},
         checksums={name: file["lfs"]["sha256"] for name, file in files.items() if file.get("lfs")},
         licence=", ".join(licence) if isinstance(licence, list) else str(licence),
+        commit=model.get("sha") or "",
     )
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from dreamtune.errors import DreamtuneError
 from dreamtune.hub.repository import INDEX, MODULAR_INDEX, Repository
+from dreamtune.models.sources.parts import is_tokenizer
 
 
 def read_index(repository: Repository) -> dict[str, Any]:
@@ -12,8 +13,14 @@ def read_index(repository: Repository) -> dict[str, Any]:
     return index | {part: spec.get("type_hint") or index[part][:2] for part, spec in _specs(index).items()}
 
 
+def folder_prefix(repository: Repository, part: str) -> str:
+    """Returns the folder that holds a part, such as "vae/". FLUX.3's tokenizer lies in its text encoder's."""
+    subfolder = _specs(_stored_index(repository)).get(part, {}).get("subfolder")
+    return f"{subfolder}/" if subfolder and is_tokenizer(part) else f"{part}/"
+
+
 def check_places(repository: Repository, parts: tuple[str, ...]) -> tuple[str, ...]:
-    """Refuses a part that the index places anywhere but in the pipeline's own folder of that name.
+    """Refuses a part that the index places anywhere but at the pipeline's own `folder_prefix`.
 
     Returns a note on each part that is there, but that diffusers would fetch from another repository.
     """
@@ -23,7 +30,8 @@ def check_places(repository: Repository, parts: tuple[str, ...]) -> tuple[str, .
         if part not in parts or not home:
             continue
         subfolder = spec.get("subfolder") or ""
-        if subfolder != part or not any(file.startswith(f"{part}/") for file in repository.files):
+        prefix = folder_prefix(repository, part)
+        if f"{subfolder}/" != prefix or not any(file.startswith(prefix) for file in repository.files):
             place = f"{home}/{subfolder}".rstrip("/")
             advice = f"Copy that into a folder named {part} beside {MODULAR_INDEX}, and make the entry name it."
             raise DreamtuneError(f"{repository.name} takes its {part} from {place}, which is not fetched. {advice}")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from copy import deepcopy
 from pkgutil import resolve_name
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dreamtune.errors import DreamtuneError, first_line
+from dreamtune.files import read_json
 from dreamtune.hub.silence import import_quietly, quiet
 from dreamtune.models.source import Source
 from dreamtune.models.sources.parts import FilePart, Part
@@ -75,9 +77,13 @@ def load_tokenizer(source: Source, part: str, class_name: str = "AutoTokenizer")
     """Returns a tokenizer of transformers'. All models with the same files share it, so it must not be changed."""
     key = (class_name, source.digest(part))
     if key not in _tokenizers:
+        folder = source.parts[part].paths()[0].parent
         with quiet():
-            kind = resolve_name(f"transformers:{class_name}")
-            _tokenizers[key] = kind.from_pretrained(source.parts[part].paths()[0].parent)
+            tokenizer = resolve_name(f"transformers:{class_name}").from_pretrained(folder)
+        processors_template = folder / "chat_template.json"  # which a tokenizer does not read by itself
+        if not tokenizer.chat_template and processors_template.is_file():
+            tokenizer.chat_template = read_json(processors_template)["chat_template"]
+        _tokenizers[key] = tokenizer
     return _tokenizers[key]
 
 
@@ -92,7 +98,7 @@ def skeleton(network_class: str, config: dict[str, Any]) -> Any:
                 return kind.from_config(config)
         if hasattr(kind, "from_config"):  # diffusers'
             return kind.from_config(config)
-        text_config = kind.config_class.from_dict(config)
+        text_config = kind.config_class.from_dict(deepcopy(config))  # it rewrites the entries of older versions
         for each in (text_config, *(getattr(text_config, name) for name in text_config.sub_configs)):
             each.dtype = None  # transformers would make it the default of the whole process
         return kind(text_config)

@@ -11,7 +11,7 @@ from dreamtune.files import may_be_hub_id, user_path
 from dreamtune.hub.repository import FP16, INDEX, MODULAR_INDEX, Repository, find
 from dreamtune.models.family import Family
 from dreamtune.models.source import BY_THE_USER, Reading, Source
-from dreamtune.models.sources.index import check_places, read_index
+from dreamtune.models.sources.index import check_places, folder_prefix, read_index
 from dreamtune.models.sources.parts import FilePart, FolderPart, Part
 from dreamtune.models.table import (
     FAMILIES,
@@ -152,7 +152,10 @@ def _pipeline(repository: Repository, choice: ModelChoice) -> Source:
     exact = not variant and _needs_fp32(choice)
     family = _recognise(repository, index, variant)
     notes = repository.notes + check_places(repository, (*family.networks, *family.tokenizers, "scheduler"))
-    parts = {name: FolderPart(name, repository, f"{name}/", variant) for name in (*family.networks, *family.tokenizers)}
+    parts = {
+        name: FolderPart(name, repository, folder_prefix(repository, name), variant)
+        for name in (*family.networks, *family.tokenizers)
+    }
 
     large = [name for name in family.networks if name != "vae"]  # the VAE is small, and computes in a wider type
     if not variant and not exact:
@@ -196,7 +199,7 @@ def _recognise(repository: Repository, index: dict[str, Any], variant: str | Non
 
 def _without_head(class_name: str) -> str:
     """Returns the class of a language model's body. No head is ever loaded, so a pipeline may list either."""
-    return class_name.replace("ForCausalLM", "Model")
+    return class_name.replace("ForCausalLM", "Model").replace("ForConditionalGeneration", "Model")
 
 
 def _needs_fp32(choice: ModelChoice) -> bool:

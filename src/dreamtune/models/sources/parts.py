@@ -97,8 +97,8 @@ class FolderPart:
 
     @property
     def half(self) -> bool:
-        """Whether the weights are the fp16 variant."""
-        return f".{FP16}." in self.files[-1]
+        """Whether the weights are the fp16 variant: model.fp16.safetensors or model.fp16-00001-of-..., say."""
+        return f".{FP16}" in self.files[-1]
 
     @property
     def downloaded(self) -> bool:
