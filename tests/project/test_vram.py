@@ -10,6 +10,7 @@ from benchmarks.vram.card import Card
 from benchmarks.vram.life import Case
 from benchmarks.vram.table import outcomes
 from dreamtune.models.footprint import Footprint
+from dreamtune.runtime.modules import move_as_one_block
 
 
 @pytest.mark.parametrize(
@@ -55,6 +56,17 @@ def test_blocks_never_overlap_and_all_merge_again(requests):
         allocator.free(block)
     allocator.empty_cache()
     assert (allocator.allocated, allocator.reserved) == (0, 0)
+
+
+def test_a_released_network_gives_its_segment_back_whatever_was_made_while_it_was_loaded():
+    network = torch.nn.Linear(1024, 5 * 1024 + 8, bias=False)  # a little over 20 MiB
+    card = Card(10**10)
+    with card.installed():
+        move_as_one_block(network, torch.device("meta"), torch.contiguous_format)
+        encoded_text = torch.empty(3 * MIB // 2, dtype=torch.uint8, device="meta")
+        del network
+        card.empty_cache()
+        assert card.allocator.reserved == 20 * MIB > encoded_text.nbytes  # its own segment, and not the network's 22
 
 
 def test_a_repeated_pass_takes_what_the_traced_one_took():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 ALIGNMENT = 512  # bytes; what the allocator would give each weight
+SEGMENT_GRAIN = 2 * 2**20  # bytes; the allocator takes memory from the driver in multiples of this
 
 
 def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
@@ -64,7 +65,9 @@ def load_as_one_block(
     for name, weight in weights.items():
         starts[name] = end
         end += math.ceil(weight.numel() / aligned_values) * aligned_values
-    block = torch.empty(end, dtype=dtype, device=device)
+    # Another tensor could settle in the rest of the block's segment, and keep it all from going back to the driver.
+    grain_values = SEGMENT_GRAIN // dtype.itemsize
+    block = torch.empty(math.ceil(end / grain_values) * grain_values, dtype=dtype, device=device)
     moved = {}
     for name, weight in weights.items():
         view = _shaped_like(weight, block.narrow(0, starts[name], weight.numel()), layout)
