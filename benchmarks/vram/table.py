@@ -43,7 +43,6 @@ CASES = {
         if family in table.FAMILIES and not table.FAMILIES[family].only_edits
     },
     "klein-4b, DoRA, class images": Case("klein-4b", {"method": "dora", **CLASS_IMAGES}, 2, free_gib=LARGER_CARDS),
-    "klein-4b, full": Case("klein-4b", {"method": "full"}, photos=2, free_gib=LARGER_CARDS),
 }
 
 
