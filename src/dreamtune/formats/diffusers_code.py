@@ -56,11 +56,14 @@ def transformer_script(
 def _open_transformer(family: Family, sampling: Sampling, model: str, fetch: bool) -> list[str]:
     if not family.is_modular:
         return [f"pipeline = diffusers.DiffusionPipeline.from_pretrained({model!r}, dtype=torch.bfloat16)"]
-    imports = ["from huggingface_hub import snapshot_download"] if fetch else []
+    lines = ["from huggingface_hub import snapshot_download"] if fetch else []
     folder = f"snapshot_download({model!r})" if fetch else repr(model)
+    lines.append(f"blocks = diffusers.{family.blocks_class}()")
+    if family.name == "flux3":
+        lines.append('blocks.sub_blocks.pop("prompt_upsampler")  # it would rewrite your prompt')
     return [
-        *imports,
-        f"pipeline = diffusers.ModularPipeline.from_pretrained({folder})",
+        *lines,
+        f"pipeline = blocks.init_pipeline({folder})",
         "pipeline.load_components(dtype=torch.bfloat16)",
         f"pipeline.update_components(guider=diffusers.ClassifierFreeGuidance({sampling.guidance:g}))",
     ]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 from textwrap import dedent
@@ -13,9 +14,12 @@ from diffusers.loaders import single_file_utils
 from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers import Qwen2Tokenizer
 
 import dreamtune
 from dreamtune import DreamtuneError
+from dreamtune.cli import main
+from dreamtune.models.sources.loading import stored_weights
 from dreamtune.models.table import FAMILIES as ROWS
 from dreamtune.report.usage import usage
 from dreamtune.run import keeping
@@ -24,9 +28,10 @@ from dreamtune.run.model_card import ModelCard
 from dreamtune.run.state import read_status
 from dreamtune.tensors.unmapped import read_metadata
 from tests.helpers import contents, distance, identical, photo, relative_error, result
-from tests.models.flow import comfyui
+from tests.models.flow import comfy_lora
 from tests.models.flow.stock import stock_class
 from tests.models.flow.stock.anima import with_torchvision
+from tests.models.flow.test_comfy_files import files_of, located  # noqa: F401
 
 QUIET = {"reporter": dreamtune.Reporter()}
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
@@ -60,10 +65,11 @@ def instructions(run):
 
 def run_program(code, family):
     """Some pipelines need torchvision, and these tests do without. They get the stand-ins that their oracles have."""
-    if family in ("qwen_image_edit", "qwen_image_21", "flux3"):
+    if family in ("qwen_image_edit", "qwen_image_21"):
         code = re.sub(r"diffusers\.\w+\.from_pretrained", "from_oracle", code)
     names = {"from_oracle": lambda folder, **_: stock_class(family)(Path(folder)).pipeline}
-    with with_torchvision(), patch.object(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", 96 * 64):
+    as_processor = patch.object(Qwen2Tokenizer, "tokenizer", property(lambda self: self), create=True)  # for FLUX.3
+    with with_torchvision(), as_processor, patch.object(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", 96 * 64):
         exec(code, names)
     return names
 
@@ -89,7 +95,7 @@ def check_adapter(train, options, family, method):
     base = load_file(options["model"] / WEIGHTS)
     trained = trained_weights(run, base, 2 / 3)
 
-    in_comfyui = comfyui.patched(family, base, result(run))
+    in_comfyui = comfy_lora.patched(family, base, result(run))
     assert in_comfyui.keys() >= trained.keys()  # a layer that no prediction depends on is not in the state
     assert_same_change(in_comfyui, {name: trained.get(name, base[name]) for name in in_comfyui}, base)
 
@@ -196,3 +202,17 @@ def test_diffusers_converter_turns_the_single_file_back_into_the_transformer(fam
         tensors = getattr(single_file_utils, convert)(tensors)
         assert names != set(tensors)
     assert identical(tensors, load_file(tiny_flow(family) / WEIGHTS))
+
+
+@SLOW
+def test_a_run_on_separate_files_is_merged_for_diffusers_and_for_comfyui(train, options, family, files_of):  # noqa: F811
+    files = files_of(family)
+    run = train(**options | files, lr=0.05, steps=1)
+    command, program = instructions(run)["diffusers"]
+    main(shlex.split(command.code)[1:])
+    if family != "krea2":  # its tiny text encoder lacks the published one's layers, which no file can say
+        assert_generates_what_sample_does(program.code, run, family)
+    if family != "flux3":
+        source = located(files, model=dreamtune.convert(run, "x.safetensors", merge=True, **QUIET))
+        (merged,) = Path().glob(f"*-merged/{WEIGHTS}")
+        assert identical(dict(stored_weights(source, "transformer")), load_file(merged))
