@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 from textwrap import dedent
@@ -17,6 +18,8 @@ from transformers import Qwen2Tokenizer
 
 import dreamtune
 from dreamtune import DreamtuneError
+from dreamtune.cli import main
+from dreamtune.models.sources.loading import stored_weights
 from dreamtune.models.table import FAMILIES as ROWS
 from dreamtune.report.usage import usage
 from dreamtune.run import keeping
@@ -25,9 +28,10 @@ from dreamtune.run.model_card import ModelCard
 from dreamtune.run.state import read_status
 from dreamtune.tensors.unmapped import read_metadata
 from tests.helpers import contents, distance, identical, photo, relative_error, result
-from tests.models.flow import comfyui
+from tests.models.flow import comfy_lora
 from tests.models.flow.stock import stock_class
 from tests.models.flow.stock.anima import with_torchvision
+from tests.models.flow.test_comfy_files import files_of, located  # noqa: F401
 
 QUIET = {"reporter": dreamtune.Reporter()}
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
@@ -91,7 +95,7 @@ def check_adapter(train, options, family, method):
     base = load_file(options["model"] / WEIGHTS)
     trained = trained_weights(run, base, 2 / 3)
 
-    in_comfyui = comfyui.patched(family, base, result(run))
+    in_comfyui = comfy_lora.patched(family, base, result(run))
     assert in_comfyui.keys() >= trained.keys()  # a layer that no prediction depends on is not in the state
     assert_same_change(in_comfyui, {name: trained.get(name, base[name]) for name in in_comfyui}, base)
 
@@ -198,3 +202,17 @@ def test_diffusers_converter_turns_the_single_file_back_into_the_transformer(fam
         tensors = getattr(single_file_utils, convert)(tensors)
         assert names != set(tensors)
     assert identical(tensors, load_file(tiny_flow(family) / WEIGHTS))
+
+
+@SLOW
+def test_a_run_on_separate_files_is_merged_for_diffusers_and_for_comfyui(train, options, family, files_of):  # noqa: F811
+    files = files_of(family)
+    run = train(**options | files, lr=0.05, steps=1)
+    command, program = instructions(run)["diffusers"]
+    main(shlex.split(command.code)[1:])
+    if family != "krea2":  # its tiny text encoder lacks the published one's layers, which no file can say
+        assert_generates_what_sample_does(program.code, run, family)
+    if family != "flux3":
+        source = located(files, model=dreamtune.convert(run, "x.safetensors", merge=True, **QUIET))
+        (merged,) = Path().glob(f"*-merged/{WEIGHTS}")
+        assert identical(dict(stored_weights(source, "transformer")), load_file(merged))
