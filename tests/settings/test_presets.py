@@ -196,3 +196,8 @@ def test_added_steps_get_a_cosine_of_their_own(train, listener):
             cosine.step()
     assert [row["lr"] for row in metrics(run)] == pytest.approx(expected)
     assert identical(result(dreamtune.train(config=run / "settings.toml", output="again")), result(run))
+
+
+def test_an_alpha_of_half_the_rank_stays_so_under_another_rank():
+    Path("flow.toml").write_text('data = "photos"\nmodel = "klein-4b"\nrank = 16\nalpha = 8\n')
+    assert gather_settings("flow.toml", {"rank": 4}).alpha == 2

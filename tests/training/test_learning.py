@@ -127,11 +127,12 @@ def test_with_the_defaults_the_klein_miniature_learns_an_edit_of_images_that_it_
     run = dreamtune.train("after", references=["before"], prompt="add a frame", model="miniature-klein", reporter=QUIET)
 
     def framed_and_kept(source):
+        """Without guidance, which at klein's usual 4 turns the miniature's frames orange."""
         count = 0
         for target in unseen:
             reference = [Path("before", target.name)]
             (file,) = dreamtune.sample(
-                source, prompt="add a frame", reference=reference, output="edits", reporter=QUIET
+                source, prompt="add a frame", reference=reference, guidance=1, output="edits", reporter=QUIET
             )
             same = nearest_colours(np.asarray(Image.open(file))) == nearest_colours(np.asarray(Image.open(target)))
             count += same[:4].mean() > 0.8 and same[8:56, 8:56].mean() > 0.7

@@ -61,9 +61,9 @@ def make_plan(given: Settings, layout: Layout | None, reporter: Reporter, world:
     for preview in given.each_preview():
         read_references(preview.reference)
     source = locate(given.model, given)
-    if layout and not source.family.has_kohya_names:  # its defaults, file names and formats are Stable Diffusion's
+    if layout and not source.family.has_kohya_names:  # the scripts' defaults and formats suit no other family
         advice = "Use dreamtune train, with the same images and --model."
-        raise DreamtuneError(f"This script is for Stable Diffusion's UNets, and not for {source.describe()}. {advice}")
+        raise DreamtuneError(f"This script is not for {source.describe()}. {advice}")
     source, given = with_preview_model(source, given)
     for preview in given.each_preview():
         (source.preview_model or source).check_sampling(preview)

@@ -62,7 +62,10 @@ def _move_followers(stored: dict[str, Any], overrides: dict[str, Any]) -> None:
         if stored.get(follower) == old_value:
             stored[follower] = overrides[followed]
         elif stored.get(follower) == share_of(old_value, share) and stored.get("preset") != presets.PLAIN:
-            del stored[follower]  # the preset works it out again
+            if follower == "alpha" and isinstance(overrides[followed], int):  # not every family's preset has this share
+                stored[follower] = share_of(overrides[followed], share)
+            else:
+                del stored[follower]  # the preset works it out again
 
 
 def _stale(stored: dict[str, Any], overrides: dict[str, Any]) -> set[str]:
