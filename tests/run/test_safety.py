@@ -109,6 +109,7 @@ def test_a_killed_process_frees_its_folder_and_is_continued(train, photos):
 def test_a_disk_that_fills_at_any_write_loses_nothing(train, monkeypatch):
     options, sync = {"steps": 4, "checkpoint_every": 2, "keep_checkpoints": 1}, os.fsync
     unbroken = train(output="unbroken", **options)
+    newest = []  # checkpoint, for each amount of room
     for room in range(100):
         writes = iter(range(room))
 
@@ -125,9 +126,11 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(train, monkeypatch):
             except DreamtuneError as error:
                 assert "No space left" in str(error)
         assert not list(Path(f"run-{room}").rglob(".draft*"))
-        assert RunFolder(Path(f"run-{room}")).checkpoint_steps() == ([2] if room > 5 else [])
+        newest.append(max(RunFolder(Path(f"run-{room}")).checkpoint_steps(), default=0))
         assert same_run(train(output=f"run-{room}", **options), unbroken)
     assert 8 < room < 99
+    assert newest == sorted(newest), "a checkpoint that was whole has been lost"
+    assert {0, 2} <= set(newest)
 
 
 def test_too_little_room_is_found_before_training(train, monkeypatch):

@@ -16,7 +16,7 @@ from dreamtune.selftest.bug_report import bug_report
 from dreamtune.selftest.checks import Checks, Verdict, run_checks
 from dreamtune.selftest.trials import Outcome, Trial
 from dreamtune.training.objective import Objective
-from tests.training.test_capture import fail_midway, recorder  # noqa: F401
+from tests.training.test_capture import fail_midway
 
 GIB = 2**30
 PLAN = "Memory: about 2.0 of 6.0 GiB; 1 image a pass, CUDA graphs"
@@ -121,7 +121,7 @@ def test_wrong_half_precision_fails(machine, tmp_path, monkeypatch):
     assert float(verdict.figures.partition("differs by ")[2].partition("%")[0]) == pytest.approx(3, abs=0.5)
 
 
-def test_graphs_that_go_wrong_after_their_own_check_fail(machine, recorder, tmp_path):  # noqa: F811
+def test_graphs_that_go_wrong_after_their_own_check_fail(machine, recorder, tmp_path):
     record = recorder.record
 
     def tiring(work):
@@ -134,7 +134,7 @@ def test_graphs_that_go_wrong_after_their_own_check_fail(machine, recorder, tmp_
     assert "loss differs" in verdict.figures
 
 
-def test_a_capture_that_is_given_up_fails(machine, recorder, tmp_path, monkeypatch):  # noqa: F811
+def test_a_capture_that_is_given_up_fails(machine, recorder, tmp_path, monkeypatch):
     fail_midway(monkeypatch, recorder)
     verdict = Checks(machine, tmp_path).capture()
     assert verdict.result == "FAIL"

@@ -187,7 +187,7 @@ def test_a_published_model_is_recognised_with_its_configs(locate, name):
     source = locate(name, vae, *reversed(encoders))
     assert source.family.name == family
     assert source.latent_channels == source.family.latent_channels
-    assert source.distilled == (name == "flux1-schnell")
+    assert source.distilled == (name in ("flux1-schnell", "klein-4b", "klein-9b"))  # klein's bases say "base"
     for part, expected in zip(source.networks, (name, vae, *encoders, "conditioner"), strict=False):
         with torch.device("meta"):
             built = skeleton(source.family.networks[part], source.config(part))
