@@ -101,6 +101,7 @@ def test_loss_and_gradients_are_pefts_on_every_kind_of_layer(trainer, tiny, name
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.slow
 def test_a_result_is_the_same_generated_merged_continued_and_in_peft(train, trainer, name):
     options, config = CONFIGS[name]
     options = options | {"method": name[:4], "layers": "all", "train_text_encoder": True, "lr": 0.01}
@@ -118,6 +119,7 @@ def test_a_result_is_the_same_generated_merged_continued_and_in_peft(train, trai
     assert relative_error([part[n] - base[n] for n in base], [0.4 * (whole[n] - base[n].float()) for n in base]) < 1e-4
 
 
+@pytest.mark.slow
 def test_files_have_the_keys_and_shapes_that_comfyui_reads(train, tiny):
     prefix = "lora_unet_mid_block_resnets_0_conv1."
     expected = {

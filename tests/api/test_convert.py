@@ -104,6 +104,7 @@ def test_single_files_are_read_and_written_as_the_original_code_names_them(tiny,
 
 
 @pytest.mark.parametrize("kind", ["sd15", "sd21-base", "sdxl"])
+@pytest.mark.slow
 def test_a_file_without_configs_trains_as_its_folder_does(train, tiny, foreign, kind):
     options = {"train_text_encoder": True, "prediction_type": "epsilon", "steps": 1}
     file, folder = train(model=foreign(kind), **options), train(model=tiny(kind), output="b", **options)
@@ -170,6 +171,7 @@ def test_the_moving_average_is_taken_only_when_asked_for(foreign, tiny, listener
 
 
 @pytest.mark.parametrize("form", ["folder", "pipeline", "file"])
+@pytest.mark.slow
 def test_a_replacement_vae_is_trained_with_and_saved(train, tiny, form):
     other = stock_pipeline(tiny())
     other.vae.encoder.conv_in.bias.data += 1
@@ -199,6 +201,7 @@ def test_a_file_without_a_vae_takes_the_one_that_is_given(foreign, tiny):
         assert exactly(weights(convert("bare.safetensors", f"whole-{number}", vae=vae)), weights(tiny()))
 
 
+@pytest.mark.slow
 def test_a_kohya_command_takes_a_file_without_a_vae_too(foreign, tiny, photos, listener):
     tensors = load_file(foreign("sd15"))
     save_file({name: t for name, t in tensors.items() if "first_stage" not in name}, "bare.safetensors")
@@ -348,6 +351,7 @@ def test_every_layer_of_a_unet_is_found_again_from_its_kohya_name(kind, family):
     assert list(kohya.from_tensors(tensors)) == places
 
 
+@pytest.mark.slow
 def test_training_goes_on_from_a_lora_at_the_strength_it_had(lora, train, tiny):
     file = convert(lora(rank=2, alpha=5, layers="transformer"), "start") / "pytorch_lora_weights.safetensors"
     before, after = (

@@ -107,6 +107,7 @@ def test_december_2022_save_steps_writes_whole_pipelines(old):
 
 
 @pytest.mark.windows
+@pytest.mark.slow
 def test_cloneofsimos_lora(old, tiny):
     command = (
         f"train_lora_dreambooth.py --pretrained_model_name_or_path={{sd15}} {SUBJECT} --train_text_encoder "
@@ -197,6 +198,7 @@ def test_a_rank_4_lora_on_sd1_has_the_published_size(trainer, tiny):
         ("train_text_to_image_sdxl.py --train_data_dir=photos --use_ema", []),
     ],
 )
+@pytest.mark.slow
 def test_the_sdxl_scripts(old, tiny, captioned, command, files):
     usual = "--resolution=64 --output_dir=out --max_train_steps=2 --learning_rate=1e-3 --mixed_precision=no"
     out = old(f"{command} --pretrained_model_name_or_path={{sdxl}} {usual}")
@@ -213,6 +215,7 @@ def test_the_sdxl_scripts(old, tiny, captioned, command, files):
         assert relative_error(loaded[-1], loaded[0]) == 0
 
 
+@pytest.mark.slow
 def test_shivams_concepts_are_paired_with_their_own_class_images(old, listener, photos, monkeypatch):
     from dreamtune.data.order import SampleOrder
 

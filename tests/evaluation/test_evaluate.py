@@ -78,6 +78,7 @@ def pairwise_mean(first, second):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_scores_are_those_of_stock_models(train, evaluate, judges, tmp_path):
     (folder := tmp_path / "square").mkdir()
     for number, image in enumerate(originals := [photo(seed=seed) for seed in range(3)]):
@@ -142,6 +143,7 @@ def test_only_new_images_are_generated_and_all_move_aside_with_their_run(train, 
     assert all((run / "previous-1" / name).exists() for name in ("scores.json", "evaluation", "report.html"))
 
 
+@pytest.mark.slow
 def test_a_score_without_its_model_is_missing_with_the_reason(train, evaluate, judges, tmp_path, capsys):
     run = train(checkpoint_every=1)
     wordless, partial = (shutil.copytree(judges["clip_model"], tmp_path / name) for name in ("wordless", "partial"))
@@ -161,6 +163,7 @@ def test_a_score_without_its_model_is_missing_with_the_reason(train, evaluate, j
     assert "Step 2 is recommended" in (run / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_each_concept_is_compared_with_its_own_images(train, evaluate, photos, tmp_path):
     (other := tmp_path / "other").mkdir()
     Image.new("RGB", (64, 64), "red").save(other / "red.png")
@@ -269,6 +272,7 @@ def test_keep_best_changes_the_result_and_nothing_else(train, prefer_step_2, met
     assert not list(run.glob("previous-*"))
 
 
+@pytest.mark.slow
 def test_an_evaluation_that_fails_or_is_stopped_leaves_the_last_step(train, prefer_step_2, listener, monkeypatch):
     def progress(task, *_):
         if task.startswith("Generating"):

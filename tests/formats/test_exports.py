@@ -158,6 +158,7 @@ def test_sample_generates_what_diffusers_generates(train, tiny, listener, kind, 
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.slow
 def test_a_checkpoint_generates_what_its_preview_showed(train, listener, method):
     options = {"train_text_encoder": True, "ema": True, "steps": 6, "checkpoint_every": 3, "lr": 3e-3}
     run = train(method=method, sample_prompt=PROMPT, **options)

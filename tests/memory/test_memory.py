@@ -98,6 +98,7 @@ def in_turn(monkeypatch):
     return lambda: monkeypatch.setattr(generation, "_plans", lambda: [MemoryPlan(decode_alone=True)])
 
 
+@pytest.mark.slow
 def test_class_images_that_need_the_room_load_the_unet_once_a_group(train, in_turn, loads, monkeypatch):
     options = {"class_prompt": "a star", "class_images": 5, "steps": 1}
     train(class_dir="roomy", **options)
@@ -111,6 +112,7 @@ def test_class_images_that_need_the_room_load_the_unet_once_a_group(train, in_tu
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.slow
 def test_sample_holds_one_network_at_a_time_and_gives_the_same_images(
     train, tiny, in_turn, loads, listener, monkeypatch, method
 ):
@@ -179,6 +181,7 @@ def test_rounding_at_random_is_right_on_average():
     assert max(len(column.unique()) for column in rounded.T) == 2
 
 
+@pytest.mark.slow
 def test_numerics_are_named_and_stay_fixed_on_resume(train, listener, monkeypatch):
     monkeypatch.setattr(estimate, "WORKSPACE", 0)
     options = {"method": "full", "precision": "bf16", "lr": 1e-4}
@@ -199,6 +202,7 @@ def dreambooth():
 
 
 @given(less=st.floats(4, 40), extra=st.floats(0, 20), host=st.sampled_from([4, 12, 64]))
+@pytest.mark.slow
 def test_a_plan_fits_and_changes_the_numerics_only_as_a_last_resort(dreambooth, less, extra, host):
     try:
         tight, roomy = (dreambooth.choose(gib * GIB, host * GIB) for gib in (less, less + extra))

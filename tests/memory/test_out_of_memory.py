@@ -90,6 +90,7 @@ def test_a_half_done_update_is_never_saved(train, listener, monkeypatch):
     assert "Continuing from step 2" in listener.said
 
 
+@pytest.mark.slow
 def test_running_out_steps_down_until_it_fits(train, listener, monkeypatch):
     monkeypatch.setattr(estimate, "WORKSPACE", 0)
     options = {"batch_size": 5, "crop": "center", "resolution": 128, "steps": 6}

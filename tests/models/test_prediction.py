@@ -129,6 +129,7 @@ def test_the_probe_holds_one_layer_at_a_time_and_computes_as_the_whole_network(t
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+@pytest.mark.slow
 def test_every_command_takes_an_unmarked_v_file_for_what_it_is(unmarked, train, listener, probes):
     run = train(model=unmarked)
     assert "behaves as one" in listener.said
@@ -169,6 +170,7 @@ def test_a_wrong_label_is_refused_in_either_direction_unless_the_user_insists(tr
 
 
 @pytest.mark.parametrize("form", ["file", "folder"])
+@pytest.mark.slow
 def test_a_run_that_began_under_the_wrong_label_goes_on_under_it(unmarked, train, listener, monkeypatch, form):
     options = {"model": unmarked if form == "file" else labelled("epsilon"), "schedule": "constant"}
     with monkeypatch.context() as patch:  # as releases without the probe began it

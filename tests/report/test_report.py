@@ -140,6 +140,7 @@ def test_a_stopped_run_has_a_report_and_a_failed_report_costs_nothing(train, lis
     assert "report.html was not written: division by zero" in listener.said
 
 
+@pytest.mark.slow
 def test_a_long_run_has_a_small_report_that_needs_no_torch(train):
     run = train()
     (run / "metrics.jsonl").write_text(rows(range(1, 100_001), lr=1e-4, validation_loss=0.1))

@@ -184,6 +184,7 @@ def test_the_disk_check_counts_only_this_runs_checkpoints(train, monkeypatch):
 
 @pytest.mark.windows
 @pytest.mark.parametrize("flags", ["", "--save_interval=1"], ids=["diffusers", "shivam"])
+@pytest.mark.slow
 def test_an_old_commands_pipeline_holds_nothing_private(dreambooth, tmp_path, flags):
     dreambooth("train_dreambooth.py", f"--max_train_steps=1 {flags}")
     out = dreambooth("train_dreambooth.py", f"--max_train_steps=1 --seed=1 {flags}")

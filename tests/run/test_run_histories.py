@@ -112,6 +112,7 @@ class History:
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
 @pytest.mark.parametrize("kind", PLACES)
+@pytest.mark.slow
 def test_a_random_history_loses_nothing(kind, seed, train, kohya, dreambooth, listener, monkeypatch):
     def command(steps, lr, step):
         old = f"--output_dir=runs/out --max_train_steps={steps} --learning_rate={lr}"

@@ -118,6 +118,7 @@ def test_an_automatic_precision_may_change_with_the_device(train, listener):
     assert "Continuing from step 2." in listener.said
 
 
+@pytest.mark.slow
 def test_previews_change_nothing_even_when_they_fail(train, listener, monkeypatch):
     options = {"ema": True, "train_text_encoder": True}
     plain = train(output="plain", **options)
@@ -129,6 +130,7 @@ def test_previews_change_nothing_even_when_they_fail(train, listener, monkeypatc
     assert "No preview at step 3" in listener.said
 
 
+@pytest.mark.slow
 def test_how_a_step_is_split_does_not_matter(train, monkeypatch):
     monkeypatch.setattr("dreamtune.memory.candidates.STANDARD_PIXELS", 1)  # or the batches would be joined again
     options = {"class_prompt": "a star", "class_images": 3, "steps": 4, "noise_offset": 0.1}
@@ -184,6 +186,7 @@ def test_a_run_without_finite_steps_is_no_success(train, monkeypatch, tmp_path, 
     assert metrics(tmp_path / "run")[0]["loss"] is None
 
 
+@pytest.mark.slow
 def test_inputs_and_the_global_generator_are_left_alone(train, tiny, photos):
     model = tiny()
     before, random = (fingerprint(photos), fingerprint(model)), torch.get_rng_state()

@@ -307,6 +307,7 @@ def test_a_script_with_no_main_guard_trains_from_a_thread_and_starts_no_process(
     assert len(metrics(Path("runs/photos"))) == 3
 
 
+@pytest.mark.slow
 def test_pinkneys_command_goes_back_to_a_run_that_was_cut_short(photos, listener):
     for image in photos.glob("*.png"):
         image.with_suffix(".txt").write_text("a caption")

@@ -180,6 +180,7 @@ def test_a_starting_adapter_keeps_its_shape(train, shape):
     assert {name: x.shape for name, x in result(second).items()} == {name: x.shape for name, x in result(first).items()}
 
 
+@pytest.mark.slow
 def test_added_steps_get_a_cosine_of_their_own(train, listener):
     train(preset=None, steps=4)
     run = train(preset=None, steps=7)

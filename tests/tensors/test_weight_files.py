@@ -167,6 +167,7 @@ def test_a_missing_or_misshapen_tensor_is_named(change, message):
         load_network(locate("model"), "unet", torch.float32)
 
 
+@pytest.mark.slow
 def test_a_full_fine_tune_resumes_without_mapping_or_holding_its_state(train, request):
     options = {"method": "full", "schedule": "constant", "checkpoint_every": 1}
     unbroken = result(train(output="unbroken", steps=2, **options))

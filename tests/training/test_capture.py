@@ -70,6 +70,7 @@ def test_a_captured_run_equals_an_eager_one(train, recorder, listener, options):
     assert identical(result(captured), result(eager))
 
 
+@pytest.mark.slow
 def test_capture_after_resume_and_with_the_update_left_out(train, recorder, listener, monkeypatch):
     eager = train(output="eager", steps=20, eager=True)
     train(steps=8)  # with fewer than 12 left, three shapes would not be worth their graphs
@@ -82,6 +83,7 @@ def test_capture_after_resume_and_with_the_update_left_out(train, recorder, list
     assert identical(result(resumed), result(eager))
 
 
+@pytest.mark.slow
 def test_short_batches_get_graphs_of_their_own(train, recorder):
     captured, plain = (train(output=str(eager), steps=16, batch_size=3, eager=eager) for eager in (False, True))
     assert losses(captured) == pytest.approx(losses(plain), rel=1e-4)

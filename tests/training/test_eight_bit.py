@@ -95,6 +95,7 @@ def test_a_loras_step_takes_a_few_launches(trainer, calls):
         ({"method": "full", "precision": "bf16"}, True),
     ],
 )
+@pytest.mark.slow
 def test_a_run_begun_with_the_librarys_own_step_resumes_exactly(train, listener, monkeypatch, options, rounded):
     """Checkpoints of version 0.2 were made that way."""
     options = options | {"optimizer": "adamw8bit", "schedule": "constant", "lr": 1e-4}

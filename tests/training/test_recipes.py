@@ -311,6 +311,7 @@ def test_the_validation_loss_is_the_stock_loss_on_images_that_are_never_trained_
     assert ours._validation_loss() == ours._validation_loss() != pytest.approx(expected.item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_validating_changes_no_weight_and_shows_learning(train):
     run = train(steps=21, validate_every=10, batch_size=5, lr=3e-3)
     found = {row["step"]: row["validation_loss"] for row in metrics(run) if "validation_loss" in row}

@@ -291,6 +291,7 @@ def test_a_refused_resume_loses_nothing_and_is_forgotten_once_the_run_moves_on(l
     assert run.status().reason == ""
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_name_and_its_result_while_it_trains_longer(library, form, at_once, monkeypatch):
     form["options"] |= {"name": "rex", "steps": 4, "no_previews": True}
     run = library.start(form)
