@@ -110,7 +110,7 @@ class History:
             assert facts.get("Result") == (page.result and page.result.describe())
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("kind", PLACES)
 @pytest.mark.slow
 def test_a_random_history_loses_nothing(kind, seed, train, kohya, dreambooth, listener, monkeypatch):
