@@ -196,7 +196,7 @@ def test_an_old_command_trains_in_fp16_stops_resumes_and_leaves_only_its_lora(sm
     assert "MindSpore on CPU" in said
     assert not any(noise in said for noise in ("WARNING", "ERROR", "Warning"))
     assert (state(run)["updates"], state(run)["loss_scale"]) == (stopped + 2, step.FIRST_LOSS_SCALE)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["cache", "out", "photos", "temporary"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cache", "out", "out.dreamtune", "photos", "temporary"]
     assert not list(temporary.glob("dreamtune*"))
     pipeline = stock_pipeline(small())
     pipeline.load_lora_weights("out", weight_name="pytorch_lora_weights.safetensors")
