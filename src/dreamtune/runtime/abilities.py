@@ -7,7 +7,6 @@ import torch
 
 @dataclass(frozen=True)
 class Abilities:
-    collectives: str = "gloo"  # the library that adds up gradients; Gloo stands in where PyTorch lacks it
     channels_last: bool = False
     fused_adamw: bool = False  # with the loss scale and the skip on the device
     eight_bit: bool = False  # bitsandbytes' 8-bit AdamW
@@ -17,15 +16,13 @@ class Abilities:
     weights_in_one_block: bool = False  # views of one allocation serve as weights, and leave no gaps
 
 
-AMD = Abilities(
-    "nccl", fused_adamw=True, eight_bit=True, own_memory=True, queued_copies=True, weights_in_one_block=True
-)
+AMD = Abilities(fused_adamw=True, eight_bit=True, own_memory=True, queued_copies=True, weights_in_one_block=True)
 ABILITIES = {
     "cpu": Abilities(channels_last=True, fused_adamw=True, eight_bit=True),
     "cuda": replace(AMD, channels_last=True, graphs=True),
     "rocm": AMD,
-    "xpu": Abilities("xccl", channels_last=True, eight_bit=True, own_memory=True, queued_copies=True),
-    "npu": Abilities("hccl", own_memory=True),
+    "xpu": Abilities(channels_last=True, eight_bit=True, own_memory=True, queued_copies=True),
+    "npu": Abilities(own_memory=True),
     "mps": Abilities(),
 }
 

@@ -23,7 +23,7 @@ class _StillsProcessor(Qwen2VLProcessor):
 
 
 def _mark_image_tokens(encoder, args, inputs):
-    """transformers 4 found them by itself, and the pipeline still counts on that (diffusers' issue 14194)."""
+    """transformers 4 found them by itself, and the pipeline still counts on that."""
     return args, inputs | {"mm_token_type_ids": (inputs["input_ids"] == VISION_TOKEN_IDS["image_token_id"]).int()}
 
 
