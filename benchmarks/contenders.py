@@ -1,131 +1,161 @@
 """The trainers that are timed. Each takes the same workload and returns the seconds of each step."""
 
-import gc
 import json
-import timeit
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+import shutil
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from torch.nn.functional import mse_loss
 
 import dreamtune
+from benchmarks.flow_inputs import Inputs
+from benchmarks.quantisers import Quantiser
+from benchmarks.timed_models import CAPTION
+from benchmarks.workload import Timing, Workload, timed
+from dreamtune.models.family import Family
+from dreamtune.models.table import FAMILIES
 from dreamtune.runtime.device import DTYPES, Runtime
 from dreamtune.settings import Preview
 
-RANK = 4
 SAMPLING_STEPS = 4
+UNET_LAYERS = ("to_q", "to_k", "to_v", "to_out.0")
 
 
-@dataclass(frozen=True)
-class Workload:
-    """What a contender is given to do. The fields are named after dreamtune's options."""
-
-    model: Path
-    method: str = "lora"
-    resolution: int = 512
-    batch_size: int = 1
-    accumulate: int = 1
-    train_text_encoder: bool = False
-    steps: int = 1
-    device: str = "cpu"
-    precision: str = "bf16"
-
-    @property
-    def on_cuda(self) -> bool:
-        return self.device.startswith("cuda")
-
-
-def ours(workload: Workload, reporter: dreamtune.Reporter | None = None, **options: object) -> list[float]:
+def ours(workload: Workload, reporter: dreamtune.Reporter | None = None, **options: object) -> Timing:
     """Trains through the public interface. A step's time includes reading its cached batch and logging it."""
     with TemporaryDirectory() as scratch:
         photos = Path(scratch, "photos")
-        photos.mkdir()
-        rng = np.random.default_rng(0)
-        for number in range(workload.batch_size * workload.accumulate):
-            pixels = rng.integers(256, size=(workload.resolution, workload.resolution, 3), dtype=np.uint8)
-            Image.fromarray(pixels).save(photos / f"{number}.png")
+        write_noise(photos, workload)
+        settings = {"no_previews": True, "prompt": "a photo of sks dog"} | vars(workload)
+        if family := settings.pop("flow_family"):
+            settings |= {"prompt": CAPTION, "rank": workload.rank, "layers": "transformer", "distilled": False}
+            if FAMILIES[family].only_edits:
+                settings["references"] = [shutil.copytree(photos, Path(scratch, "references"))]
         run = dreamtune.train(
             photos,
-            prompt="a photo of sks dog",
             output=Path(scratch, "run"),
             checkpoint_every=workload.steps,
             preset="plain",
             reporter=reporter or dreamtune.Reporter(),
-            **{"no_previews": True} | vars(workload) | options,
+            **settings | options,
         )
-        return [json.loads(line)["seconds"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+        seconds = [json.loads(line)["seconds"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+        if workload.method != "lora" or workload.train_text_encoder:
+            return Timing(seconds)
+        return Timing(seconds, lora_weights(next(run.glob("*.safetensors"))))
 
 
-def ours_eager(workload: Workload) -> list[float]:
-    return ours(workload, eager=True)
+def write_noise(folder: Path, workload: Workload) -> None:
+    """Writes the images of one step."""
+    folder.mkdir()
+    rng = np.random.default_rng(0)
+    for number in range(workload.batch_size * workload.accumulate):
+        pixels = rng.integers(256, size=(workload.resolution, workload.resolution, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
 
 
-def stock(workload: Workload, compile_mode: str | None = None) -> list[float]:
+def lora_weights(file: Path) -> int:
+    return sum(tensor.numel() for tensor in load_file(file).values() if tensor.ndim > 1)
+
+
+def stock(
+    workload: Workload,
+    compile_mode: str | None = None,
+    *,
+    checkpointed: bool = False,
+    quantiser: Quantiser | None = None,
+) -> Timing:
     """Trains with diffusers and peft as a careful user would: in mixed precision, on images and text encoded once."""
-    from diffusers import DDPMScheduler, UNet2DConditionModel
+    from diffusers import DDPMScheduler
+
+    denoiser = _stock_denoiser(workload, quantiser, checkpointed=checkpointed)
+    if compile_mode and (workload.flow_family or quantiser):
+        for module in denoiser.modules():  # a block at a time, as diffusers advises for transformers
+            if type(module).__name__ in (denoiser._repeated_blocks or denoiser._no_split_modules):
+                module.compile(mode=compile_mode)
+    elif compile_mode:
+        denoiser.compile(mode=compile_mode)
+    if workload.flow_family:
+        step = _stock_flow_step(denoiser, workload)
+    else:
+        encoder = _stock_encoder(workload) if workload.train_text_encoder else None
+        step = stock_step(denoiser, DDPMScheduler.from_pretrained(workload.model / "scheduler"), workload, encoder)
+
+    def checked_step() -> None:
+        if not step().isfinite():
+            raise FloatingPointError("its loss is not a number")
+
+    weights = sum(weight.numel() for name, weight in denoiser.named_parameters() if ".lora_" in name)
+    return Timing(timed(checked_step, workload), weights or None)
+
+
+def _stock_denoiser(workload: Workload, quantiser: Quantiser | None, *, checkpointed: bool) -> Any:
+    family = FAMILIES[workload.flow_family or "sd1"]
+    options: dict[str, Any] = {"dtype": DTYPES[workload.precision] if workload.method == "lora" else None}
+    if quantiser and quantiser.config:
+        options |= {"quantization_config": quantiser.config(workload), "device_map": workload.device}
+    network_class = resolve_name(family.networks[family.denoiser])
+    network = network_class.from_pretrained(workload.model / family.denoiser, **options)
+    make_stock_trainable(network, workload, _block_layers(network, family) if workload.flow_family else UNET_LAYERS)
+    if checkpointed:
+        network.enable_gradient_checkpointing()
+    if quantiser and quantiser.convert:
+        quantiser.convert(network, workload)
+    return network if "device_map" in options else network.to(workload.device)
+
+
+def _block_layers(transformer: Any, family: Family) -> list[str]:
+    """Returns the paths of the blocks' linear layers, but for those that only references would pass through."""
+    paths = [path for path, module in transformer.named_modules() if isinstance(module, torch.nn.Linear)]
+    if family.reference_layers:
+        paths = [path for path in paths if not re.search(family.reference_layers, path)]
+    return [path for path in paths if family.in_layer_set("transformer", path)]
+
+
+def _stock_encoder(workload: Workload) -> Any:
+    from transformers import CLIPTextModel
 
     frozen_dtype = DTYPES[workload.precision] if workload.method == "lora" else None
-    unet = UNet2DConditionModel.from_pretrained(workload.model / "unet", dtype=frozen_dtype).to(workload.device)
-    make_stock_trainable(unet, workload)
-    if compile_mode:
-        unet.compile(mode=compile_mode)
-    encoder = None
-    if workload.train_text_encoder:
-        from transformers import CLIPTextModel
-
-        encoder = CLIPTextModel.from_pretrained(workload.model / "text_encoder", dtype=frozen_dtype).to(workload.device)
-        make_stock_trainable(encoder, workload, ("q_proj", "k_proj", "v_proj", "out_proj"))
-    step = stock_step(unet, DDPMScheduler.from_pretrained(workload.model / "scheduler"), workload, encoder)
-    return _timed(lambda: step().item(), workload)
+    encoder = CLIPTextModel.from_pretrained(workload.model / "text_encoder", dtype=frozen_dtype).to(workload.device)
+    make_stock_trainable(encoder, workload, ("q_proj", "k_proj", "v_proj", "out_proj"))
+    return encoder
 
 
-def stock_sampling(workload: Workload) -> list[float]:
+def stock_sampling(workload: Workload) -> Timing:
     """Generates with diffusers' pipeline. A whole image counts as one step."""
     from diffusers import DiffusionPipeline, DPMSolverMultistepScheduler
 
     pipeline = DiffusionPipeline.from_pretrained(workload.model, dtype=DTYPES[workload.precision]).to(workload.device)
     pipeline.scheduler = DPMSolverMultistepScheduler.from_config(pipeline.scheduler.config)
     pipeline.set_progress_bar_config(disable=True)
-    return _timed(lambda: pipeline("a dog", workload.resolution, workload.resolution, SAMPLING_STEPS), workload)
+    return Timing(timed(lambda: pipeline("a dog", workload.resolution, workload.resolution, SAMPLING_STEPS), workload))
 
 
-def ours_sampling(workload: Workload) -> list[float]:
+def ours_sampling(workload: Workload) -> Timing:
     from dreamtune.models.registry import open_model
     from dreamtune.models.sources.locate import locate
     from dreamtune.sampling.sampler import Prompt, Sampler
 
     model = open_model(locate(str(workload.model)), Runtime(torch.device(workload.device), workload.precision))
     sampler = Sampler(model, Preview(resolution=workload.resolution, steps=SAMPLING_STEPS))
-    return _timed(lambda: list(sampler.generate(Prompt.encode(model, "a dog"))), workload)
+    return Timing(timed(lambda: list(sampler.generate(Prompt.encode(model, "a dog"))), workload))
 
 
-def _timed(work: Callable[[], object], workload: Workload) -> list[float]:
-    return timeit.repeat(work, "gc.enable()", number=1, repeat=workload.steps, globals={"gc": gc})
-
-
-def stock_compiled(workload: Workload) -> list[float]:
-    return stock(workload, "default")
-
-
-def stock_reduce_overhead(workload: Workload) -> list[float]:
-    return stock(workload, "reduce-overhead")
-
-
-def make_stock_trainable(
-    network: Any, workload: Workload, layers: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")
-) -> None:
+def make_stock_trainable(network: Any, workload: Workload, layers: Sequence[str] = UNET_LAYERS) -> None:
     from diffusers.training_utils import cast_training_params
     from peft import LoraConfig
 
     network.train().requires_grad_(workload.method != "lora")
     if workload.method == "lora":
-        network.add_adapter(LoraConfig(r=RANK, lora_alpha=RANK, target_modules=list(layers)))
+        network.add_adapter(LoraConfig(r=workload.rank, lora_alpha=workload.rank, target_modules=list(layers)))
         cast_training_params(network)
 
 
@@ -135,14 +165,10 @@ def stock_step(
     """A function that takes one step of the stock loop on random inputs, and returns its last micro-batch's loss."""
     dtype = DTYPES[workload.precision]
     device = torch.device(workload.device)
-    networks = [unet] if encoder is None else [unet, encoder]
-    weights = [weight for network in networks for weight in network.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, lr=1e-4 if workload.method == "lora" else 5e-6, fused=fused)
-    scaler = torch.amp.GradScaler(device.type, enabled=workload.precision == "fp16")
     latent_mean, cached_text, added_conditions = _random_encodings(unet, workload)
     tokens = torch.randint(49_000, (workload.batch_size, 77), device=device)
 
-    def backward() -> torch.Tensor:
+    def loss() -> torch.Tensor:
         latents = latent_mean + 0.01 * torch.randn_like(latent_mean)
         noise = torch.randn_like(latent_mean)
         timesteps = torch.randint(1000, (workload.batch_size,), device=device)
@@ -152,18 +178,42 @@ def stock_step(
             prediction = unet(noisy, timesteps, text, added_cond_kwargs=added_conditions).sample
         predicts_velocity = scheduler.config.prediction_type == "v_prediction"
         target = scheduler.get_velocity(latents, noise, timesteps) if predicts_velocity else noise
-        loss = mse_loss(prediction.float(), target)
-        scaler.scale(loss / workload.accumulate).backward()
-        return loss
+        return mse_loss(prediction.float(), target)
+
+    return _optimizer_step(loss, [unet] if encoder is None else [unet, encoder], workload, fused)
+
+
+def _stock_flow_step(transformer: Any, workload: Workload) -> Callable[[], torch.Tensor]:
+    latents, predict = getattr(Inputs(transformer, workload), str(workload.flow_family))()
+
+    def loss() -> torch.Tensor:
+        noise = torch.randn_like(latents)
+        times = torch.randn(workload.batch_size, device=latents.device).sigmoid()
+        noisy = torch.lerp(latents, noise, times.view(-1, *[1] * (latents.ndim - 1)).to(latents.dtype))
+        with torch.autocast(latents.device.type, latents.dtype, enabled=workload.precision != "fp32"):
+            prediction = predict(noisy, times)
+        return mse_loss(prediction.float(), (noise - latents).float())
+
+    return _optimizer_step(loss, [transformer], workload)
+
+
+def _optimizer_step(
+    loss: Callable[[], torch.Tensor], networks: list[Any], workload: Workload, fused: bool | None = None
+) -> Callable[[], torch.Tensor]:
+    weights = [weight for network in networks for weight in network.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, lr=1e-4 if workload.method == "lora" else 5e-6, fused=fused)
+    scaler = torch.amp.GradScaler(torch.device(workload.device).type, enabled=workload.precision == "fp16")
 
     def step() -> torch.Tensor:
-        losses = [backward() for _ in range(workload.accumulate)]
+        for _ in range(workload.accumulate):
+            last_loss = loss()
+            scaler.scale(last_loss / workload.accumulate).backward()
         scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=fused)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        return losses[-1]
+        return last_loss
 
     return step
 

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import contenders, standins
+from benchmarks.workload import Workload
 from dreamtune.adapters.methods import make_trainable
 from dreamtune.memory.planner import Planner
 from dreamtune.models.memory_plan import MemoryPlan
@@ -192,7 +193,7 @@ def count_stock(source: Source, settings: Resolved, batch_size: int) -> Counter:
     import diffusers
 
     scheduler = diffusers.DDPMScheduler(**source.noise_schedule)
-    job = contenders.Workload(Path(), settings.method, settings.resolution, batch_size)
+    job = Workload(Path(), settings.method, settings.resolution, batch_size)
     unet = source.parts["unet"].build().bfloat16()
     contenders.make_stock_trainable(unet, job)
     with FakeTensorMode(allow_non_fake_inputs=True):

@@ -13,6 +13,7 @@ import dreamtune
 from benchmarks import contenders, standins
 from benchmarks.compare import MODELS
 from benchmarks.processes import in_fresh_process
+from benchmarks.workload import Workload
 
 PREVIEW = {"no_previews": False, "previews": [{"prompt": "a dog", "steps": 2}]}
 CASES: dict[str, dict[str, Any]] = {
@@ -47,7 +48,7 @@ def measure(options: dict[str, Any]) -> tuple[str, float]:
             time.sleep(0.01)
 
     threading.Thread(target=watch, daemon=True).start()
-    contenders.ours(contenders.Workload(MODELS / "sd15", steps=2), Listener(), **options)
+    contenders.ours(Workload(MODELS / "sd15", steps=2), Listener(), **options)
     return next(line for line in said if line.startswith("Memory")), max(sizes) - sizes[0]
 
 

@@ -5,6 +5,7 @@ To add a model, give `KINDS` its family and whatever in its configurations diffe
 
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from dreamtune.tensors.named import save_tensors
 Config = dict[str, Any]
 
 SHARD_BYTES = 10**9  # no more than this is in RAM at once
+RANDOM_VALUES = 1_000_003  # a larger tensor repeats them, which is far quicker. A prime keeps its rows different.
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -134,14 +136,19 @@ KINDS = {
 
 def write_standin(kind: str, folder: Path, *, weights: bool = True) -> None:
     """Writes a pipeline folder in bf16, or with empty files for its weights. Its tokenizers count single bytes."""
+    write_pipeline(KINDS[kind], folder, weights=weights)
+
+
+def write_pipeline(kind: Kind, folder: Path, *, weights: bool = True, words: Sequence[str] = ()) -> None:
+    """Writes the folder of any configurations. Each of `words` is one token."""
     from diffusers import FlowMatchEulerDiscreteScheduler
 
-    family = FAMILIES[KINDS[kind].family]
+    family = FAMILIES[kind.family]
     index: dict[str, Any] = {"_class_name": family.pipeline_class}
     generator = torch.Generator().manual_seed(0)
     for part, network_class in family.networks.items():
         with torch.device("cpu" if weights else "meta"):
-            network = skeleton(network_class, KINDS[kind].configs.get(part, {}))
+            network = skeleton(network_class, kind.configs.get(part, {}))
         if hasattr(network, "save_config"):  # diffusers'
             network.save_config(folder / part)
             stem = folder / part / "diffusion_pytorch_model"
@@ -154,7 +161,9 @@ def write_standin(kind: str, folder: Path, *, weights: bool = True) -> None:
             save_tensors({}, stem.with_suffix(".safetensors"))
         index[part] = network_class.split(":")
     for part in family.tokenizers:
-        _byte_tokenizer().save_pretrained(folder / part)
+        tokenizer = _byte_tokenizer()
+        tokenizer.add_tokens(list(words))
+        tokenizer.save_pretrained(folder / part)
         index[part] = ["transformers", "Qwen2Tokenizer"]
     if family.text_sees_references:
         _image_processor(folder).save_pretrained(folder / "processor")
@@ -209,8 +218,9 @@ def _values(name: str, tensor: Tensor, generator: torch.Generator) -> Tensor:
     """Returns values that keep activations near 1. What the skeleton holds already, such as a norm's ones, stays."""
     if not tensor.is_meta:
         return tensor.detach().bfloat16() if tensor.is_floating_point() else tensor
-    values = torch.empty(tensor.shape, dtype=torch.bfloat16)
     if tensor.ndim == 1:
-        return values.fill_(0 if name.endswith("bias") else 1)
+        return torch.full(tensor.shape, 0 if name.endswith("bias") else 1, dtype=torch.bfloat16)
     bound = 1 / math.sqrt(math.prod(tensor.shape[1:]))
-    return values.uniform_(-bound, bound, generator=generator)
+    count = tensor.numel()
+    values = torch.empty(min(count, RANDOM_VALUES), dtype=torch.bfloat16).uniform_(-bound, bound, generator=generator)
+    return values.repeat(math.ceil(count / len(values)))[:count].view(tensor.shape)
