@@ -53,6 +53,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
 QUANTISED_CASES = {"sdxl-lora-small", "krea2-small", *timed_models.CUTS}  # these get the quantised contenders too
 MODELS = Path(gettempdir(), "dreamtune-benchmark")
 WARM_UP = 2
+COLUMNS = ("Case", "Trainer", "Median s a step", "Range", "Speed against the first", "Peak GiB", "Warm-up steps, s")
 
 
 @dataclass
@@ -60,8 +61,8 @@ class Result:
     """A contender's figures over all rounds, or why it has none."""
 
     seconds: list[float] = field(default_factory=list)
-    warm_up_seconds: float = 0  # they hold the compile time
-    peak_gib: float = 0
+    warm_up_seconds: float | None = None  # they hold the compile time
+    peak_gib: float | None = None
     adapter_weights: int | None = None
     failure: str | None = None
 
@@ -126,8 +127,8 @@ def print_results(case: str, results: dict[str, Result]) -> None:
             f"{median:.3f}",
             f"{min(result.seconds):.3f} to {max(result.seconds):.3f}",
             f"{first_median / median:.2f}x",
-            f"{result.peak_gib:.1f}",
-            f"{result.warm_up_seconds:.1f}",
+            f"{result.peak_gib:.1f}" if result.peak_gib else "",
+            f"{result.warm_up_seconds:.1f}" if result.warm_up_seconds else "",
         )
     counts = {name: result.adapter_weights for name, result in results.items() if result.adapter_weights}
     if len(set(counts.values())) > 1:
@@ -150,22 +151,26 @@ def profile(name: str, workload: Workload) -> None:
     print(profiler.key_averages().table(sort_by=order, row_limit=25, max_name_column_width=60), flush=True)
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argument_parser(__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join([*CASES, "flow"]))
+def add_workload_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, metavar="NAME", help=", ".join(CONTENDERS))
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--resolution", type=int)
-    parser.add_argument("--memory-gb", type=float, help="GiB of a card's memory that each contender may use")
     parser.add_argument("--steps", type=int, help="timed steps a round (default: 5 on a CPU, 30 on a GPU)")
+    parser.add_argument("--models", type=Path, default=MODELS, help="the folder that keeps the models between runs")
+    parser.add_argument("--packages", type=Path, help="a folder with sdnq and torchao, which only their loops see")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argument_parser(__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join([*CASES, "flow"]))
+    add_workload_options(parser)
+    parser.add_argument("--memory-gb", type=float, help="GiB of a card's memory that each contender may use")
     parser.add_argument("--rounds", type=int, help="default: 2 on a CPU, 1 on a GPU")
     parser.add_argument("--tiny", action="store_true", help="narrow models at 64 px, to check the benchmark itself")
     parser.add_argument("--compiled", action="store_true", help="also the stock loop under torch.compile")
     parser.add_argument("--profile", action="store_true", help="profile dreamtune instead of comparing")
-    parser.add_argument("--models", type=Path, default=MODELS, help="the folder that keeps the models between runs")
-    parser.add_argument("--packages", type=Path, help="a folder with sdnq and torchao, which only their loops see")
     args = parser.parse_args()
     if "flow" in args.cases:
         args.cases = [*timed_models.CUTS, *(case for case in args.cases if case != "flow")]
@@ -215,18 +220,21 @@ def choose_hardware(device: str, precision: str) -> tuple[str, str, str]:
     return str(runtime.device), runtime.precision, runtime.describe()
 
 
-def main() -> None:
-    args = parse_arguments()
+def settle_hardware(args: argparse.Namespace) -> None:
+    """Fills in the options that depend on the device, and prints what the machine is."""
     os.environ.update(offline_environment(args.models))
     args.device, args.precision, hardware = in_fresh_process(choose_hardware, args.device, args.precision)
     args.steps = args.steps or (5 if args.device == "cpu" else 30)
     args.rounds = args.rounds or (2 if args.device == "cpu" else 1)
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "diffusers", "peft"))
     print(f"{hardware}, {torch.cpu.get_capabilities().get('cpu_name')}, {args.precision}; {libraries}\n")
+
+
+def main() -> None:
+    args = parse_arguments()
+    settle_hardware(args)
     if not args.profile:
-        print_header(
-            "Case", "Trainer", "Median s a step", "Range", "Speed against the first", "Peak GiB", "Warm-up steps, s"
-        )
+        print_header(*COLUMNS)
     failed = False
     for case in args.cases or ["sd15-lora"]:
         title, workload = build_workload(case, args)

@@ -75,7 +75,9 @@ def stock(
 ) -> Timing:
     """Trains with diffusers and peft as a careful user would: in mixed precision, on images and text encoded once."""
     from diffusers import DDPMScheduler
+    from diffusers.utils.logging import disable_progress_bar
 
+    disable_progress_bar()
     denoiser = _stock_denoiser(workload, quantiser, checkpointed=checkpointed)
     if compile_mode and (workload.flow_family or quantiser):
         for module in denoiser.modules():  # a block at a time, as diffusers advises for transformers
@@ -99,17 +101,16 @@ def stock(
 
 def _stock_denoiser(workload: Workload, quantiser: Quantiser | None, *, checkpointed: bool) -> Any:
     family = FAMILIES[workload.flow_family or "sd1"]
-    options: dict[str, Any] = {"dtype": DTYPES[workload.precision] if workload.method == "lora" else None}
-    if quantiser and quantiser.config:
-        options |= {"quantization_config": quantiser.config(workload), "device_map": workload.device}
+    frozen_dtype = DTYPES[workload.precision] if workload.method == "lora" else None
     network_class = resolve_name(family.networks[family.denoiser])
-    network = network_class.from_pretrained(workload.model / family.denoiser, **options)
-    make_stock_trainable(network, workload, _block_layers(network, family) if workload.flow_family else UNET_LAYERS)
+    network = network_class.from_pretrained(workload.model / family.denoiser, dtype=frozen_dtype).requires_grad_(False)
     if checkpointed:
         network.enable_gradient_checkpointing()
-    if quantiser and quantiser.convert:
+    if quantiser:
         quantiser.convert(network, workload)
-    return network if "device_map" in options else network.to(workload.device)
+    network.to(workload.device)
+    make_stock_trainable(network, workload, _block_layers(network, family) if workload.flow_family else UNET_LAYERS)
+    return network
 
 
 def _block_layers(transformer: Any, family: Family) -> list[str]:

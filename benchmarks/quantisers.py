@@ -1,45 +1,75 @@
-"""How other libraries quantise the stock loop's denoiser, each set up for speed. None of them is a dependency."""
+"""How other libraries quantise the stock loop's denoiser, each set up for speed."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from benchmarks.workload import Workload
 from dreamtune.runtime.device import DTYPES
 
+IN_A_BLOCK = r"(blocks|layers|refiner|attentions)\.(\w+\.)?\d+\."
+MODULATION = r"norm|_mod\b|modulation"
+
 
 class Quantiser(NamedTuple):
     package: str
-    config: Callable[[Workload], Any] | None = None  # for `from_pretrained`
-    convert: Callable[[Any, Workload], None] | None = None  # of a network in system memory that has its LoRA
+    convert: Callable[[Any, Workload], None]  # of a network in system memory, before it gets its LoRA
 
 
-def _nf4_config(workload: Workload) -> Any:
-    from diffusers import BitsAndBytesConfig
-
-    dtype = DTYPES[workload.precision]
-    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+def _linear_layers(network: nn.Module) -> dict[str, nn.Linear]:
+    return {path: module for path, module in network.named_modules() if isinstance(module, nn.Linear)}
 
 
-def _int8_config(workload: Workload) -> Any:
-    """A threshold of 0 leaves out the search for outliers, which is its slowest part."""
-    from diffusers import BitsAndBytesConfig
+def _layers_to_quantise(network: nn.Module, workload: Workload) -> dict[str, nn.Linear]:
+    """Returns the blocks' linear layers. Modulation sees one token, so only a lack of memory adds its layers."""
+    layers = {path: layer for path, layer in _linear_layers(network).items() if re.search(IN_A_BLOCK, path)}
+    if workload.memory_gb:
+        return layers
+    return {path: layer for path, layer in layers.items() if not re.search(MODULATION, path)}
 
-    return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
+
+def _convert_to_bnb_nf4(network: Any, workload: Workload) -> None:
+    """It is given bitsandbytes' own layers, as diffusers' loader for them asks for a card."""
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    options = {"quant_type": "nf4", "compress_statistics": False}
+    for path, layer in _layers_to_quantise(network, workload).items():
+        dtype = DTYPES[workload.precision]
+        swapped = Linear4bit(layer.in_features, layer.out_features, compute_dtype=dtype, device="meta", **options)
+        swapped.weight = Params4bit(layer.weight.data, module=swapped, **options)
+        swapped.bias = layer.bias
+        network.set_submodule(path, swapped.to(workload.device))  # which quantises it
+    network.is_loaded_in_4bit = True  # peft chooses its kind of layer by this
 
 
-def _convert_with_torchao(network: Any, workload: Workload) -> None:
+def _convert_to_bnb_int8(network: Any, workload: Workload) -> None:
+    """Its default threshold of 0 leaves out the search for outliers, which is its slowest part."""
+    from bitsandbytes.nn import Int8Params, Linear8bitLt
+
+    for path, layer in _layers_to_quantise(network, workload).items():
+        swapped = Linear8bitLt(layer.in_features, layer.out_features, has_fp16_weights=False, device="meta")
+        swapped.weight = Int8Params(layer.weight.data, requires_grad=False)
+        swapped.bias = layer.bias
+        network.set_submodule(path, swapped.to(workload.device))
+    network.is_loaded_in_8bit = True
+
+
+def _convert_to_torchao_int8(network: Any, workload: Workload) -> None:
     """Its int8 products in both directions. The weights stay as they are, and its authors ask for torch.compile."""
     from torchao.prototype.quantized_training import Int8MixedPrecisionTrainingConfig
     from torchao.quantization import quantize_
 
-    config = Int8MixedPrecisionTrainingConfig(module_swap=True)
-    quantize_(network, config, filter_fn=lambda _, path: path.endswith(".base_layer"))
+    layers = _layers_to_quantise(network, workload)
+    quantize_(network, Int8MixedPrecisionTrainingConfig(module_swap=True), filter_fn=lambda _, path: path in layers)
 
 
-def _convert_with_sdnq(network: Any, workload: Workload) -> None:
+def _convert_to_sdnq_int8(network: Any, workload: Workload) -> None:
     """Its int8 products in both directions, on int8 weights with a scale a row. It compiles its own kernels."""
     from sdnq.training import sdnq_training_post_load_quant
 
+    others = _linear_layers(network).keys() - _layers_to_quantise(network, workload).keys()
     sdnq_training_post_load_quant(
         network,
         weights_dtype="int8",
@@ -47,13 +77,14 @@ def _convert_with_sdnq(network: Any, workload: Workload) -> None:
         use_quantized_matmul=True,
         use_grad_ckpt=network.is_gradient_checkpointing,
         use_stochastic_rounding=False,  # it is for weights that learn
-        modules_to_not_convert=["lora_A", "lora_B"],
+        add_skip_keys=False,  # they name whole blocks, which would be most of a shallow model
+        modules_to_not_convert=[f"{path}.weight" for path in others],
         quantization_device=workload.device,
         return_device=workload.device,
     )
 
 
-BNB_NF4 = Quantiser("bitsandbytes", config=_nf4_config)
-BNB_INT8 = Quantiser("bitsandbytes", config=_int8_config)
-TORCHAO_INT8 = Quantiser("torchao", convert=_convert_with_torchao)
-SDNQ_INT8 = Quantiser("sdnq", convert=_convert_with_sdnq)
+BNB_NF4 = Quantiser("bitsandbytes", _convert_to_bnb_nf4)
+BNB_INT8 = Quantiser("bitsandbytes", _convert_to_bnb_int8)
+TORCHAO_INT8 = Quantiser("torchao", _convert_to_torchao_int8)
+SDNQ_INT8 = Quantiser("sdnq", _convert_to_sdnq_int8)
