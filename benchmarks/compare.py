@@ -9,6 +9,7 @@ python -m benchmarks klein-4b --only ours ours_int8 --profile
 
 import argparse
 import os
+import shutil
 import statistics
 import sys
 import traceback
@@ -171,6 +172,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tiny", action="store_true", help="narrow models at 64 px, to check the benchmark itself")
     parser.add_argument("--compiled", action="store_true", help="also the stock loop under torch.compile")
     parser.add_argument("--profile", action="store_true", help="profile dreamtune instead of comparing")
+    parser.add_argument("--discard", action="store_true", help="delete each model and its cache after its case")
     args = parser.parse_args()
     if "flow" in args.cases:
         args.cases = [*timed_models.CUTS, *(case for case in args.cases if case != "flow")]
@@ -242,10 +244,13 @@ def main() -> None:
             for name in args.only or ["ours"]:
                 print(f"{title}, {name}", flush=True)
                 in_fresh_process(profile, name, workload)
-            continue
-        names = args.only or choose_contenders(workload, quantised=case in QUANTISED_CASES, compiled=args.compiled)
-        results = compare(workload, names, args)
-        print_results(title, results)
-        failed |= any(result.failure and name.startswith("ours") for name, result in results.items())
+        else:
+            names = args.only or choose_contenders(workload, quantised=case in QUANTISED_CASES, compiled=args.compiled)
+            results = compare(workload, names, args)
+            print_results(title, results)
+            failed |= any(result.failure and name.startswith("ours") for name, result in results.items())
+        if args.discard:
+            shutil.rmtree(workload.model)
+            shutil.rmtree(os.environ["DREAMTUNE_CACHE"], ignore_errors=True)
     if failed:
         sys.exit("dreamtune did not run in every case.")

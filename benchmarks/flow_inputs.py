@@ -13,7 +13,7 @@ from dreamtune.runtime.device import DTYPES
 
 QWEN_TOKENS = CAPTION_TOKENS + 5  # with the closing of the chat
 CHAT_TOKENS = CAPTION_TOKENS + 8  # with its opening too
-REFERENCE_TOKENS = 14 * 14 + 6  # what a square reference adds to Qwen-Image-Edit's text
+REFERENCE_TOKENS = 14 * 14 + 7  # what a square reference adds to Qwen-Image-Edit's text
 
 Predict = Callable[[Tensor, Tensor], Tensor]  # from noisy latents and times (batch,), the velocity
 Task = tuple[Tensor, Predict]  # the clean latents, in the transformer's layout, and how it is called

@@ -10,7 +10,7 @@ from benchmarks.workload import Workload
 from dreamtune.runtime.device import DTYPES
 
 IN_A_BLOCK = r"(blocks|layers|refiner|attentions)\.(\w+\.)?\d+\."
-MODULATION = r"norm|_mod\b|modulation"
+MODULATION = r"norm|_mod\b|modulation|time_emb"
 
 
 class Quantiser(NamedTuple):

@@ -5,6 +5,7 @@
 #     scripts/check_gpu.sh --make-wheels FOLDER [option of pip download]...     on a connected machine
 #
 # Parts: doctor tests step profile (the default), sdxl breadth compiled recipes, and job, which needs DIFFUSERS_EXAMPLES.
+# For the flow families: krea capped krea-small, which are the figures to take first, and flow, which takes an hour.
 # PYTHON names the interpreter. The default is the first of python and python3 that has torch.
 set -uo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -23,6 +24,11 @@ python_with() {
     stop "Found no Python 3.11 or later that has $1. Name one: PYTHON=/path/to/python $0"
 }
 
+# A model at full depth takes up to 41 GB of disk, so none is kept.
+flow_benchmark() {
+    "$python" -m benchmarks --steps 10 --models "$work/models" --discard "$@"
+}
+
 run_part() {
     case $1 in
         doctor) "$python" -c "import sys, dreamtune; sys.exit(bool(dreamtune.doctor(test=True)))" ;;
@@ -37,6 +43,10 @@ run_part() {
         sdxl) "$python" -m benchmarks sdxl-lora ;;
         breadth) "$python" -m benchmarks sd15-full sd15-lora-text sd15-lora-fp16 sd15-lora-accumulate sd15-drawing ;;
         compiled) "$python" -m benchmarks sd15-lora --compiled ;;
+        krea) flow_benchmark krea2 --only stock_checkpointed stock ours ours_int8 ours_int8_compiled ours_compiled ;;
+        capped) flow_benchmark klein-4b --memory-gb 6.7 --only bnb_nf4_checkpointed ours ours_int8 ours_nf4 ;;
+        krea-small) flow_benchmark krea2-small --only stock_checkpointed stock ours ours_compiled ;;
+        flow) flow_benchmark flow --only stock_checkpointed stock bnb_nf4 sdnq_int8 ours ours_int8 ;;
         recipes) "$python" -m benchmarks.recipes --steps 20 ;;
         job) "$python" -m benchmarks.jobs "$examples" dreambooth-short ;;
     esac
@@ -58,13 +68,13 @@ while [ $# -gt 0 ]; do
             shift
             ;;
         --without-card) needs_card= ;;
-        doctor | tests | step | profile | sdxl | breadth | compiled | recipes) parts+=("$1") ;;
+        doctor | tests | step | profile | sdxl | breadth | compiled | recipes | krea | capped | krea-small | flow) parts+=("$1") ;;
         job)
             [ -d "${DIFFUSERS_EXAMPLES:-}" ] || stop "job needs DIFFUSERS_EXAMPLES, the path of diffusers' examples."
             examples=$(cd "$DIFFUSERS_EXAMPLES" && pwd)
             parts+=(job)
             ;;
-        -h | --help) exec sed -n '2,8s/^# \{0,1\}//p' "$0" ;;
+        -h | --help) exec sed -n '2,9s/^# \{0,1\}//p' "$0" ;;
         *) stop "There is no part or option named $1. See $0 --help" ;;
     esac
     shift
