@@ -1,6 +1,6 @@
 """All that adapters ask of the frozen layer beneath them. Nothing else in this package reads such a layer's weight.
 
-A quantised or offloaded layer holds no plain `weight`, and needs to be known only here.
+A quantised or streamed layer holds no plain `weight`, and needs to be known only here.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dreamtune.runtime.frozen.layer import FrozenLinear, SideBySide
 from dreamtune.runtime.modules import joined_rows
 
 
@@ -27,18 +28,38 @@ def has_weight(module: nn.Module) -> bool:
 
 def weight_spec(layer: Any) -> WeightSpec:
     weight = layer.weight
-    return WeightSpec(weight.shape, weight.dtype, weight.device)
+    shape = weight.shape
+    if isinstance(layer, FrozenLinear | SideBySide):
+        shape = torch.Size((layer.out_features, layer.in_features))
+    return WeightSpec(shape, weight.dtype, weight.device)
 
 
 def dense_weight(layer: Any) -> Tensor:
-    """The weight as a matrix of shape (outputs, inputs x kernel). It may be a copy, so do not hold on to it."""
+    """The unquantised weight as a matrix (outputs, inputs x kernel). It may be a copy, so do not hold on to it."""
+    if isinstance(layer, SideBySide):
+        return torch.cat([dense_weight(each) for each in layer.layers])
+    if isinstance(layer, FrozenLinear):
+        return layer.exact()
     weight: Tensor = layer.weight
     return weight.flatten(1)
 
 
+def weight_times(layer: Any, rows: Tensor) -> Tensor:
+    """The weight times the transpose of (rows, inputs x kernel), of shape (outputs, rows). It reads no file."""
+    if isinstance(layer, SideBySide):
+        return torch.cat([weight_times(each, rows) for each in layer.layers])
+    if isinstance(layer, FrozenLinear):
+        return layer.with_weight(layer.format.project, rows).T
+    return dense_weight(layer) @ rows.T
+
+
 def replace_weight(layer: Any, matrix: Tensor) -> None:
     """Gives the layer this weight, which is shaped as `dense_weight` returns it."""
-    layer.weight.copy_(matrix.view(layer.weight.shape))
+    if isinstance(layer, FrozenLinear):
+        weight = matrix.to(layer.weight.dtype)
+        layer.replace(lambda: weight)
+    else:
+        layer.weight.copy_(matrix.view(layer.weight.shape))
 
 
 def stand_in_weight(layer: Any) -> Tensor:
@@ -49,11 +70,15 @@ def stand_in_weight(layer: Any) -> Tensor:
 
 def project(layer: Any, tokens: Tensor) -> Tensor:
     """Applies a linear layer or a 1x1 convolution: (tokens, inputs) to (tokens, outputs)."""
+    if isinstance(layer, FrozenLinear | SideBySide):
+        return layer.forward(tokens)
     return functional.linear(tokens, layer.weight.flatten(1), layer.bias)
 
 
 def joined(layers: Sequence[Any]) -> nn.Module:
     """One linear layer whose outputs are those of all these, side by side. They must have no bias."""
+    if any(isinstance(layer, FrozenLinear) for layer in layers):
+        return SideBySide(list(layers))
     weight = joined_rows([layer.weight for layer in layers])
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dreamtune.adapters.base_layer import dense_weight, project, stand_in_weight, weight_spec
+from dreamtune.adapters.base_layer import dense_weight, project, stand_in_weight, weight_spec, weight_times
 from dreamtune.formats.lora.layers import SHORTEST_ROW
 from dreamtune.runtime.cpu_layers import FEW_OUTPUTS, convolve_to_few
 
@@ -111,10 +111,10 @@ class Decomposed(Adapted):
 
         |W + sBA|^2 = |W|^2 + B . (2sWA' + s^2 BAA'), so the sum itself is never formed.
         """
-        weight = dense_weight(self.base)
         down, up, _ = self.matrices
-        down = down.view(-1, weight.shape[1])
-        bracket = torch.addmm(up @ (down @ down.T), weight, down.T, beta=self.scale**2, alpha=2 * self.scale)
+        down = down.view(up.shape[1], -1)
+        crossed = 2 * self.scale * weight_times(self.base, down)
+        bracket = torch.addmm(crossed, up, down @ down.T, alpha=self.scale**2)
         squares = (bracket * up).sum(dim=1, dtype=torch.float32).add_(self.base_squares)
         return squares.clamp_(min=SHORTEST_ROW**2).sqrt_()
 

@@ -1,4 +1,4 @@
-"""Encoded images and captions on disk: one memory-mapped file an entry, named by everything that shaped it."""
+"""Encodings and quantised weights on disk: one memory-mapped file an entry, named by everything that shaped it."""
 
 import os
 import shutil
@@ -18,14 +18,14 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.files import cache_root, naming, remove_drafts, replacing
 from dreamtune.tensors.named import CHECKSUM, checksum, save_tensors
 
-FORMAT = 1
+ENCODINGS = "encoded-v1"
 
 
 class Cache:
     """Tensors by key, which several runs may share. What an open cache has claimed is leased, and never evicted."""
 
-    def __init__(self, limit_bytes: float) -> None:
-        self.root = cache_root() / f"encoded-v{FORMAT}"
+    def __init__(self, limit_bytes: float, folder: str = ENCODINGS) -> None:
+        self.root = cache_root() / folder
         self.limit_bytes = limit_bytes
         self._leases = self.root / "leases"
         self._leases.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,8 @@
 """How a model is laid out and run so that it fits its device. `dreamtune.memory` chooses the plan."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from dreamtune.progress.wording import counted
 from dreamtune.runtime.memory import GIB
@@ -10,7 +12,27 @@ STANDARD_PIXELS = 512 * 512
 
 
 @dataclass(frozen=True)
+class Storage:
+    """How the linear layers of a frozen network are kept."""
+
+    quantize: str = "none"  # or "int8" or "nf4"
+    # The layers that suffer from that, by path, each with the name of the truer format that it takes instead.
+    exceptions: Mapping[str, str] = field(default_factory=dict, hash=False)
+    resident: float = math.inf  # the most bytes of them that stay on the device; the others are streamed
+    ring: int = 0  # the bytes of the device through which those pass
+    from_files: bool = False  # none is kept at all: each is read, and quantised, for every product
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether they stay as the network's own library has them."""
+        return self.quantize == "none" and not self.ring and not self.from_files
+
+
+@dataclass(frozen=True)
 class MemoryPlan:
+    storage: Storage = Storage()  # of the denoiser
+    text_storage: Storage = Storage()  # of each text encoder, if those never run in the step
+
     # Training
     micro_batch: int = 1  # images in one pass
     recomputed: int = 0  # how many blocks are checkpointed, largest first

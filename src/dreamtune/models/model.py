@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -14,14 +14,16 @@ from torch.utils.checkpoint import checkpoint
 from dreamtune.data.images import Size
 from dreamtune.files import digest
 from dreamtune.hub.silence import import_quietly
-from dreamtune.models.memory_plan import MemoryPlan
+from dreamtune.models.frozen_weights import freeze
+from dreamtune.models.memory_plan import MemoryPlan, Storage
 from dreamtune.models.noise.process import NoiseProcess, Predict
 from dreamtune.models.source import Source
-from dreamtune.models.sources.loading import load_network
+from dreamtune.models.sources.loading import load_network, open_network
+from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.abilities import abilities
 from dreamtune.runtime.cpu_layers import choose_kernels
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.modules import move_as_one_block
+from dreamtune.runtime.modules import load_as_one_block, move_as_one_block
 from dreamtune.tensors.named import Tensors
 
 ROOMY = MemoryPlan()
@@ -44,6 +46,7 @@ class Model(ABC):
         self.before_pass: dict[str, Callable[[Tensors], None]] = {}  # lets an adapter get its weights ready
         self.after_load: Callable[[Model, str], None] | None = None  # gives a network its trained weights
         self.recomputes_text = False
+        self.reporter = Reporter()  # is shown how far loading has come
 
     # What every family provides
 
@@ -224,16 +227,38 @@ class Model(ABC):
 
         network.enable_gradient_checkpointing(run)
 
+    def storage(self, part: str) -> Storage:
+        if part == "vae":
+            return Storage()
+        return self.plan.storage if part == self.source.denoiser else self.plan.text_storage
+
     def _load_onto_device(self, part: str) -> Any:
+        """Reads one tensor at a time, so that system memory never holds all of a network that goes to a card."""
         device = self.device(part)
-        network = self._load(part, self.dtype(part))
-        if abilities(device).weights_in_one_block:
-            move_as_one_block(network, device, self.runtime.layout)
-        elif any(weight.ndim == 5 for weight in network.parameters()):  # channels_last fails on a Conv3d
-            network.to(device)
+        dtype = self.dtype(part)
+        in_one_block = abilities(device).weights_in_one_block
+        if part == "vae":  # streamlining may replace its weights, so that comes first
+            network = self._load(part, dtype)
+            if in_one_block:
+                move_as_one_block(network, device, self.runtime.layout)
+            return network if in_one_block else self._moved(network, device)
+
+        network, weights = open_network(self.source, part, dtype, partial(self.trim, part))
+        if not self.storage(part).is_plain:
+            identify = cache(partial(self.source.digest, part))
+            freeze(network, weights, self.storage(part), self.runtime, identify, self.reporter)
+        if in_one_block:
+            load_as_one_block(network, weights, dtype, device, self.runtime.layout)
         else:
-            network.to(device, memory_format=self.runtime.layout)
+            network.load_state_dict({name: weights[name] for name in network.state_dict()}, assign=True)
+            self._moved(network, device)
+        self.streamline(part, network)
         return network
+
+    def _moved(self, network: Any, device: torch.device) -> Any:
+        if any(weight.ndim == 5 for weight in network.parameters()):  # channels_last fails on a Conv3d
+            return network.to(device)
+        return network.to(device, memory_format=self.runtime.layout)
 
     def _load(self, part: str, dtype: torch.dtype) -> Any:
         network = load_network(self.source, part, dtype, partial(self.trim, part))

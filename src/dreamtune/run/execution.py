@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from dreamtune.files import digest
 from dreamtune.memory.candidates import Numerics
 from dreamtune.memory.generation import Generation
 from dreamtune.memory.planner import STEP_DOWN, Planner
-from dreamtune.models.memory_plan import MemoryPlan
+from dreamtune.models.memory_plan import MemoryPlan, Storage
 from dreamtune.models.registry import footprint_class, open_model
 from dreamtune.models.sources.prediction import check_prediction
 from dreamtune.progress.stopping import Watch
@@ -125,7 +126,9 @@ class _Attempt:
             for framed, images in zip(plan.framed_datasets, class_images, strict=True)
         ]
         order = SampleOrder(training_sets, total_batch=settings.total_batch, seed=settings.seed, token=settings.token)
+        memory = replace(memory, storage=Storage(settings.quantize.replace("auto", "none")))
         model = open_model(plan.source, plan.runtime, memory)
+        model.reporter = watch
         resumption = Resumption(start, plan.run.checkpoint(start), frozenset(changed))
         keeping = keeping_records(plan, start, watch) if self._world.is_main else nullcontext(Records())
         with capped(plan.runtime, self._budget - memory.outside_allocator), keeping as records:

@@ -24,10 +24,10 @@ from dreamtune.models.table import check_precision
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.selection import Selected
 from dreamtune.runtime.device import Runtime
+from dreamtune.runtime.frozen.named import NamedWeights
 from dreamtune.runtime.memory import GIB, budget_bytes, capped, memory_advice
 from dreamtune.sampling.sampler import Prompt, Sampler
 from dreamtune.settings import MemorySettings, SampleSettings
-from dreamtune.tensors.named import overwrite
 from dreamtune.training.state_file import trained_weights
 
 ADAPTER_BYTES = 7  # for each parameter, at most: fp32 for a DoRA, and the copy that a pass casts
@@ -59,8 +59,9 @@ def generating_with(
 
     def adapt(model: Model, part: str) -> None:
         if part in trained:
-            weights = model.network(part).state_dict()
-            overwrite({name: weights[name] for name in trained[part]}, trained[part])
+            weights = NamedWeights(model.network(part))
+            for name in trained[part]:
+                weights.write(name, trained[part])
         apply_lora(model, {place: layer for place, layer in lora.items() if place[0] == part}, strength)
 
     model.after_load = adapt

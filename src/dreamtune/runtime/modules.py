@@ -65,9 +65,7 @@ def load_as_one_block(
     for name, weight in weights.items():
         starts[name] = end
         end += math.ceil(weight.numel() / aligned_values) * aligned_values
-    # Another tensor could settle in the rest of the block's segment, and keep it all from going back to the driver.
-    grain_values = SEGMENT_GRAIN // dtype.itemsize
-    block = torch.empty(math.ceil(end / grain_values) * grain_values, dtype=dtype, device=device)
+    block = new_block(end, dtype, device)
     moved = {}
     for name, weight in weights.items():
         view = _shaped_like(weight, block.narrow(0, starts[name], weight.numel()), layout)
@@ -80,6 +78,15 @@ def load_as_one_block(
         owner, _, attribute = name.rpartition(".")
         setattr(network.get_submodule(owner), attribute, tensor)
     network.to(device)  # its buffers
+
+
+def new_block(values: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Returns room for at least so many values that fills its segment of the allocator's.
+
+    Another tensor could settle in the rest of the segment, and keep it all from going back to the driver.
+    """
+    grain_values = SEGMENT_GRAIN // dtype.itemsize
+    return torch.empty(math.ceil(values / grain_values) * grain_values, dtype=dtype, device=device)
 
 
 def _shaped_like(weight: Tensor, flat: Tensor, layout: torch.memory_format) -> Tensor:

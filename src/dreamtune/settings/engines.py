@@ -38,6 +38,8 @@ ENGINES: dict[str, EngineAbilities] = {
             "processes": (1,),
             "device": ("auto", "cpu"),
             "gradient_checkpointing": (False,),
+            "quantize": ("auto", "none"),
+            "compile": (None, False),
             "tf32": (False,),
             "eager": (False,),
         },

@@ -83,6 +83,16 @@ class Settings(MemorySettings, Optimization, Method, Concept, ModelChoice):
     )
     engine: EngineName = option("torch", HARDWARE, "What runs the training step.", free=True)
     gradient_checkpointing: bool = option(False, HARDWARE, "Recompute every block, even with room to spare.", free=True)
+    quantize: Literal["auto", "none", "int8", "nf4"] = option(
+        "auto",
+        HARDWARE,
+        "Keep the base model in 8 or 4 bits. int8 is also faster. auto does so only if it must.",
+        needs="method=lora|dora|lokr|embedding",
+        neutral="none",
+    )
+    compile: bool | None = option(
+        None, HARDWARE, "Compile the model's blocks. Default: if there is a compiler and the run repays it.", free=True
+    )
     tf32: bool = option(False, HARDWARE, "Let an NVIDIA card round fp32 products to TF32.", free=True)
     eager: bool = option(False, HARDWARE, "Do not capture the step in a CUDA graph.", free=True)
     cache_gb: float = option(20.0, HARDWARE, "Trim the cache of encoded data to this size.", least=0, free=True)

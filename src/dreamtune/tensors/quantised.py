@@ -134,11 +134,11 @@ class ScaledFile(WeightFile):
             weight *= scale.view(-1, *[1] * (weight.ndim - 1))
         if layer.rotated_group:
             groups = weight.unflatten(-1, (-1, layer.rotated_group))
-            weight = (groups @ _rotation(layer.rotated_group)).flatten(-2)
+            weight = (groups @ hadamard(layer.rotated_group)).flatten(-2)
         return weight
 
 
-def _rotation(size: int) -> "Tensor":
+def hadamard(size: int) -> "Tensor":
     """Returns ConvRot's regular Hadamard matrix (size, size), which is its own inverse. `size` is a power of four."""
     import torch
 

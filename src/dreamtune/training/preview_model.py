@@ -15,6 +15,7 @@ from dreamtune.models.model import Model
 from dreamtune.models.registry import open_model
 from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import open_network
+from dreamtune.runtime.frozen.named import NamedWeights
 from dreamtune.tensors.named import Tensors, checksum
 
 
@@ -24,9 +25,9 @@ class PreviewModel:
         self._model = model
         self._source = source
         self._network = model.network(source.denoiser)
-        self._frozen: dict[str, Tensor] = self._network.state_dict()
+        self._frozen = NamedWeights(self._network)
         self._checksums: dict[str, str] = {}  # of the base model's tensors, as they were loaded
-        self._overwritten: dict[str, Tensor] = {}  # those of `_frozen` that are not the base model's
+        self._overwritten: list[str] = []  # the names of those that are not the base model's
         self._base_squares: dict[Decomposed, Tensor] = {}
 
     @torch.no_grad()
@@ -34,12 +35,11 @@ class PreviewModel:
         """Returns the preview model, with the adapter that learns. Even if this fails, call `restore` afterwards."""
         weights = self._stored(self._source)
         self._stored(self._model.source)  # nothing is overwritten if the base model's files have gone
-        for name, frozen in self._frozen.items():
+        for name in self._frozen.names:
             if name not in self._checksums:
-                self._checksums[name] = checksum({name: frozen})
-            tensor = weights[name]
-            self._overwritten[name] = frozen
-            frozen.copy_(tensor)
+                self._checksums[name] = checksum({name: self._frozen.read(name)})
+            self._overwritten.append(name)
+            self._frozen.write(name, weights)
         for module in self._network.modules():
             if isinstance(module, Decomposed):
                 self._base_squares.setdefault(module, module.base_squares)
@@ -61,11 +61,10 @@ class PreviewModel:
         base = self._model.source
         try:
             weights = self._stored(base)
-            for name, frozen in self._overwritten.items():
-                tensor = weights[name]
-                if checksum({name: tensor}) != self._checksums[name]:
+            for name in self._overwritten:
+                self._frozen.write(name, weights)
+                if checksum({name: self._frozen.read(name)}) != self._checksums[name]:
                     raise DreamtuneError(f"Its {name} has changed since training began.")
-                frozen.copy_(tensor)
         except (DreamtuneError, OSError, RuntimeError) as error:  # as a RuntimeError, it would be saved and tried again
             raise DreamtuneError(
                 f"Training stops, as {base.name} could not be read back after a preview: {first_line(error)}\n"

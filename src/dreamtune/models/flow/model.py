@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any, ClassVar
 
@@ -15,9 +15,7 @@ from dreamtune.hub.silence import quiet
 from dreamtune.models.flow.vaes import Codec
 from dreamtune.models.model import Model
 from dreamtune.models.noise.process import NoiseProcess
-from dreamtune.models.sources.loading import load_tokenizer, open_network
-from dreamtune.runtime.abilities import abilities
-from dreamtune.runtime.modules import load_as_one_block
+from dreamtune.models.sources.loading import load_tokenizer
 from dreamtune.tensors.named import Tensors
 
 
@@ -97,16 +95,6 @@ class FlowModel(Model):
     def streamline(self, part: str, network: Any) -> None:
         if part == "vae":
             self.codec.streamline(network)
-
-    def _load_onto_device(self, part: str) -> Any:
-        """Sends a large network to a card one tensor at a time, so that system memory never holds all of it."""
-        device = self.device(part)
-        if part == "vae" or not abilities(device).weights_in_one_block:
-            return super()._load_onto_device(part)
-        network, weights = open_network(self.source, part, self.dtype(part), partial(self.trim, part))
-        load_as_one_block(network, weights, self.dtype(part), device, self.runtime.layout)
-        self.streamline(part, network)
-        return network
 
     @torch.no_grad()
     def encode_images(self, pixels: Tensor) -> dict[str, Tensor]:

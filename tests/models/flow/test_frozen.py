@@ -1,0 +1,33 @@
+"""Quantised and streamed weights in each family's own step."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.functional import cosine_similarity
+
+from dreamtune.models.memory_plan import Storage
+from dreamtune.runtime.frozen.layer import FrozenLinear
+from tests.models.frozen import STREAMED, loss_and_gradient, stored_as
+
+
+@pytest.mark.slow
+def test_streaming_and_recomputing_change_no_result(trainer, options, tmp_path):
+    plain = loss_and_gradient(trainer(**options))
+    with stored_as(STREAMED):
+        streamed = trainer(**options, output=tmp_path / "streamed", gradient_checkpointing=True)
+    layers = [each for each in streamed.model.network("transformer").modules() if isinstance(each, FrozenLinear)]
+    assert len(layers) > 10
+    torch.testing.assert_close(loss_and_gradient(streamed), plain, rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.slow
+def test_int8_keeps_the_gradient_wherever_it_lies(trainer, options, tmp_path):
+    _, exact = loss_and_gradient(trainer(**options))
+    gradients = []
+    for number, storage in enumerate([Storage(), STREAMED, replace(STREAMED, from_files=True)]):
+        with stored_as(replace(storage, quantize="int8")):
+            gradients.append(loss_and_gradient(trainer(**options, output=tmp_path / str(number)))[1])
+    assert 0.98 < cosine_similarity(gradients[0], exact, dim=0) < 1 - 1e-6
+    torch.testing.assert_close(gradients[1], gradients[0], rtol=1e-4, atol=1e-7)
+    torch.testing.assert_close(gradients[2], gradients[0], rtol=1e-4, atol=1e-7)
