@@ -174,7 +174,7 @@ def test_a_full_fine_tune_resumes_without_mapping_or_holding_its_state(train, re
     most_held = request.getfixturevalue("most_held")
     run = RunFolder(train(steps=1, **options))
     most_held()
-    assert (read_numerics(run.checkpoint(1)), most_held()) == ((False, False), 0)
+    assert (read_numerics(run.checkpoint(1)), most_held()) == ((False, False, "none", {}), 0)
     read_state(run.checkpoint(1), verify=True)
     assert 0 < most_held() <= 2 * max(tensor.nbytes for tensor in unbroken.values())
     assert identical(result(train(steps=2, **options)), unbroken)

@@ -26,7 +26,7 @@ def test_the_header_is_believed_whatever_the_tensors_are_called(tmp_path, eight_
     }
     plan = MemoryPlan(eight_bit=eight_bit, bf16_weights=bf16_weights)
     write_state(misleading, run.checkpoint(1) / "state.safetensors", plan)
-    assert checkpoint_numerics(run, 1) == (eight_bit, bf16_weights)
+    assert checkpoint_numerics(run, 1) == (eight_bit, bf16_weights, "none", {})
 
 
 @NUMERICS
@@ -45,4 +45,4 @@ def test_a_runs_numerics_are_stored_and_are_found_in_a_released_checkpoint(train
     state = {name: tensor.clone() for name, tensor in read_state(run.checkpoint(1)).items()}  # the file may be mapped
     save_tensors(state, file, {"dreamtune_format": "1"})
     assert read_numerics(run.checkpoint(1)) is None
-    assert checkpoint_numerics(run, 1) == (eight_bit, bf16_weights)
+    assert checkpoint_numerics(run, 1) == (eight_bit, bf16_weights, "none", {})

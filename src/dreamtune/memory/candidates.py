@@ -7,13 +7,11 @@ from itertools import product
 
 from dreamtune.data.images import Size
 from dreamtune.memory.generation import can_encode_text_on_cpu
-from dreamtune.models.memory_plan import STANDARD_PIXELS, MemoryPlan
+from dreamtune.models.memory_plan import STANDARD_PIXELS, MemoryPlan, Numerics
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime
 from dreamtune.settings import Resolved
 from dreamtune.settings.engines import ENGINES
-
-Numerics = tuple[bool, bool]  # a plan's `eight_bit` and `bf16_weights`, the two choices that change the result
 
 MOST_GRAPHS = 16
 # Accumulated batches run faster as one pass, up to this many images of STANDARD_PIXELS.
@@ -36,7 +34,9 @@ class Candidates:
 
     def plans(self, recomputable_blocks: int, fixed: Numerics | None) -> Iterator[MemoryPlan]:
         """Yields every plan, each with the leanest way to generate previews, and without its estimates."""
-        numerics = [fixed] if fixed else self._numerics()
+        numerics = self._numerics()
+        if fixed and fixed.eight_bit is not None:
+            numerics = [(fixed.eight_bit, bool(fixed.bf16_weights))]
         preview_choices = (True, False) if self._settings.each_preview() else (True,)
         choices = product(numerics, self._micro_batches(), self._recomputed(recomputable_blocks), preview_choices)
         for (eight_bit, bf16_weights), micro_batch, recomputed, previews in choices:
@@ -111,7 +111,7 @@ class Candidates:
             return [0]
         return range(recomputable_blocks + 1)
 
-    def _numerics(self) -> list[Numerics]:
+    def _numerics(self) -> list[tuple[bool, bool]]:
         """Returns the numerics that were asked for, then the leaner ones that a full fine-tune may fall back on."""
         settings = self._settings
         asks_for_eight_bit = settings.optimizer == "adamw8bit"

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from dreamtune.data.images import Size
 from dreamtune.errors import DreamtuneError
-from dreamtune.memory.candidates import Candidates, Numerics
+from dreamtune.memory.candidates import Candidates
 from dreamtune.memory.estimate import Estimate
 from dreamtune.memory.generation import IMAGES_AT_ONCE, can_encode_text_on_cpu
-from dreamtune.models.memory_plan import MemoryPlan
+from dreamtune.models.memory_plan import MemoryPlan, Numerics
 from dreamtune.models.model import Model
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime

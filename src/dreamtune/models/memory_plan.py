@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dreamtune.progress.wording import counted
 from dreamtune.runtime.memory import GIB
@@ -26,6 +27,15 @@ class Storage:
     def is_plain(self) -> bool:
         """Whether they stay as the network's own library has them."""
         return self.quantize == "none" and not self.ring and not self.from_files
+
+
+class Numerics(NamedTuple):
+    """The choices of a plan that change the result, as a checkpoint fixes them. What is None may be chosen anew."""
+
+    eight_bit: bool | None = None
+    bf16_weights: bool | None = None  # None together with `eight_bit`
+    quantize: str | None = None  # of the denoiser's `Storage`
+    exceptions: Mapping[str, str] | None = None  # None together with `quantize`; then the trainer's check finds them
 
 
 @dataclass(frozen=True)

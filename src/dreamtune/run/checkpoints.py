@@ -5,11 +5,12 @@ from functools import partial
 
 from dreamtune.files import remove_files, replacing
 from dreamtune.formats.names import STATE_FILE
-from dreamtune.models.memory_plan import MemoryPlan
+from dreamtune.models.memory_plan import MemoryPlan, Numerics
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.folder import RunFolder, result_files
 from dreamtune.run.ledger import Ledger
 from dreamtune.run.migrations.checkpoint import numerics_before_headers
+from dreamtune.settings import Resolved
 from dreamtune.tensors.weight_files import DamagedError
 from dreamtune.training.exports import Snapshot
 from dreamtune.training.state_file import read_numerics, read_state, write_state
@@ -33,10 +34,22 @@ def save_checkpoint(ledger: Ledger, snapshot: Snapshot, plan: MemoryPlan, spared
             remove_files(run.checkpoint(old), [STATE_FILE])
 
 
-def checkpoint_numerics(run: RunFolder, step: int) -> tuple[bool, bool]:
-    """Whether that step's checkpoint has 8-bit moments, and whether its weights are bf16."""
+def checkpoint_numerics(run: RunFolder, step: int) -> Numerics:
     folder = run.checkpoint(step)
     return read_numerics(folder) or numerics_before_headers(folder)
+
+
+def fixed_numerics(run: RunFolder, step: int, changed: Collection[str], settings: Resolved) -> Numerics:
+    """What a run that starts at this step must keep. `changed` names the settings changed since its checkpoint."""
+    if not step:
+        return Numerics()
+    numerics = checkpoint_numerics(run, step)
+    if "optimizer" in changed:
+        numerics = numerics._replace(eight_bit=None, bf16_weights=None)
+    # "auto" and "none" are the same run, so `changed` does not tell of that change.
+    if "quantize" in changed or settings.quantize not in ("auto", numerics.quantize):
+        numerics = numerics._replace(quantize=None, exceptions=None)
+    return numerics
 
 
 def newest_good(run: RunFolder, reporter: Reporter) -> int:

@@ -15,15 +15,14 @@ from dreamtune.data.order import SampleOrder
 from dreamtune.engines.registry import engine_factory
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
-from dreamtune.memory.candidates import Numerics
 from dreamtune.memory.generation import Generation
 from dreamtune.memory.planner import STEP_DOWN, Planner
-from dreamtune.models.memory_plan import MemoryPlan, Storage
+from dreamtune.models.memory_plan import MemoryPlan, Numerics, Storage
 from dreamtune.models.registry import footprint_class, open_model
 from dreamtune.models.sources.prediction import check_prediction
 from dreamtune.progress.stopping import Watch
 from dreamtune.run.branching import changed_since
-from dreamtune.run.checkpoints import checkpoint_numerics, newest_good
+from dreamtune.run.checkpoints import fixed_numerics, newest_good
 from dreamtune.run.claim import claim
 from dreamtune.run.folder import RunFolder
 from dreamtune.run.plan import Plan
@@ -116,20 +115,22 @@ class _Attempt:
         class_images = self._class_images()
         _check_agreed(plan, {"class images": digest([[x.digest for x in images] for images in class_images])})
         claimed = self._claim(class_images) if self._world.is_main else None
-        start, fixed, changed = self._world.gather(claimed)[0]
+        start, numerics, changed = self._world.gather(claimed)[0]
+        fixed = Numerics(*numerics)
         if start:
             watch.say(f"Continuing from step {start:,}." if start < settings.steps else "This run has finished.")
-            self.memory = self._choose(tuple(fixed) if fixed else None)
+            self.memory = self._choose(fixed)
         memory = self.memory
         training_sets = [
             framed.training_set(images, settings.seed)
             for framed, images in zip(plan.framed_datasets, class_images, strict=True)
         ]
         order = SampleOrder(training_sets, total_batch=settings.total_batch, seed=settings.seed, token=settings.token)
-        memory = replace(memory, storage=Storage(settings.quantize.replace("auto", "none")))
+        quantize = fixed.quantize or settings.quantize.replace("auto", "none")
+        memory = replace(memory, storage=Storage(quantize, fixed.exceptions or {}))
         model = open_model(plan.source, plan.runtime, memory)
         model.reporter = watch
-        resumption = Resumption(start, plan.run.checkpoint(start), frozenset(changed))
+        resumption = Resumption(start, plan.run.checkpoint(start), frozenset(changed), fixed)
         keeping = keeping_records(plan, start, watch) if self._world.is_main else nullcontext(Records())
         with capped(plan.runtime, self._budget - memory.outside_allocator), keeping as records:
             self._announce()
@@ -152,7 +153,7 @@ class _Attempt:
         if settings.encodes_text_live and not settings.learns_text:
             say("Captions whose tags vary cannot be cached, so the text encoder stays loaded.")
 
-    def _claim(self, class_images: Sequence[Sequence[Example]]) -> tuple[int, Numerics | None, list[str]]:
+    def _claim(self, class_images: Sequence[Sequence[Example]]) -> tuple[int, Numerics, list[str]]:
         """Returns the step to go on from, the numerics that its checkpoint fixes, and the settings changed since."""
         plan = self._plan
         if not self._claimed:
@@ -164,8 +165,7 @@ class _Attempt:
         changed = sorted(changed_since(plan.run, start)) if start else []
         if "optimizer" in changed:
             self._watch.say("One optimizer's state means nothing to another, so the new one starts without any.")
-        fixed = checkpoint_numerics(plan.run, start) if start and "optimizer" not in changed else None
-        return start, fixed, changed
+        return start, fixed_numerics(plan.run, start, changed, plan.settings), changed
 
     def step_down(self, *, within_cap: bool) -> None:
         """Takes a leaner plan. `within_cap` says that the card itself was full, so less is free than at first."""

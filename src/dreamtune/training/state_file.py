@@ -1,21 +1,25 @@
 """The file in a checkpoint that holds the step's state: weights, their average, the optimizer's state and counters."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dreamtune.files import check_format
 from dreamtune.formats.names import STATE_FILE
-from dreamtune.models.memory_plan import MemoryPlan
+from dreamtune.models.memory_plan import MemoryPlan, Numerics
 from dreamtune.tensors.lazy import LazyTensors
 from dreamtune.tensors.named import CHECKSUM, Tensors, checksum, save_tensors, under
 from dreamtune.tensors.weight_files import DamagedError, WeightFile
 
-FORMAT = 1
+FORMAT = 2
+UNQUANTISED_FORMAT = 1  # releases that know no later one would go on without quantising
 
 # Keys of the header. The first releases wrote only the format.
 FORMAT_KEY = "dreamtune_format"
 MOMENTS_KEY = "dreamtune.moments"  # "8-bit" or "fp32"
 WEIGHTS_KEY = "dreamtune.weights"  # "bf16" or "fp32"
+QUANTIZE_KEY = "dreamtune.quantize"  # "int8" or "nf4", and absent if the frozen weights are exact
+EXCEPTIONS_KEY = "dreamtune.quantize_exceptions"  # JSON: the format of each layer that is kept more precise
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Resumption:
     step: int  # 0 for the beginning
     checkpoint: Path
     changed: frozenset[str]  # the settings that had other values when it was saved
+    numerics: Numerics = field(default_factory=Numerics)  # what the checkpoint fixes
 
     def state(self) -> Tensors:
         """The checkpoint's tensors by name, without those of an optimizer that the run has since left."""
@@ -38,10 +43,14 @@ class Resumption:
 def write_state(state: Tensors, file: Path, plan: MemoryPlan) -> None:
     """Writes the state. The header notes the numerics of the plan, which a resumed run must keep."""
     header = {
-        FORMAT_KEY: str(FORMAT),
+        FORMAT_KEY: str(UNQUANTISED_FORMAT),
         MOMENTS_KEY: "8-bit" if plan.eight_bit else "fp32",
         WEIGHTS_KEY: "bf16" if plan.bf16_weights else "fp32",
     }
+    if plan.storage.quantize != "none":
+        header[FORMAT_KEY] = str(FORMAT)
+        header[QUANTIZE_KEY] = plan.storage.quantize
+        header[EXCEPTIONS_KEY] = json.dumps(dict(plan.storage.exceptions))
     save_tensors(state, file, header)
 
 
@@ -57,12 +66,17 @@ def read_state(folder: Path, *, verify: bool = False) -> Tensors:
     return state
 
 
-def read_numerics(folder: Path) -> tuple[bool, bool] | None:
-    """Whether the checkpoint has 8-bit moments, and whether its weights are bf16. None if its header does not say."""
+def read_numerics(folder: Path) -> Numerics | None:
+    """The numerics under which the checkpoint was trained. None if its header does not say."""
     header = WeightFile(folder / STATE_FILE).metadata
     if MOMENTS_KEY not in header or WEIGHTS_KEY not in header:
         return None
-    return header[MOMENTS_KEY] == "8-bit", header[WEIGHTS_KEY] == "bf16"
+    return Numerics(
+        eight_bit=header[MOMENTS_KEY] == "8-bit",
+        bf16_weights=header[WEIGHTS_KEY] == "bf16",
+        quantize=header.get(QUANTIZE_KEY, "none"),
+        exceptions=json.loads(header.get(EXCEPTIONS_KEY, "{}")),
+    )
 
 
 def trained_weights(folder: Path | None) -> dict[str, Tensors]:
