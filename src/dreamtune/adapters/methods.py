@@ -13,12 +13,14 @@ from dreamtune.adapters.full import MasterWeights
 from dreamtune.adapters.lora import apply_lora
 from dreamtune.adapters.pack import Pack
 from dreamtune.adapters.regularizers import NormLimit, dropout_masks
+from dreamtune.adapters.training_adapter import read_training_adapter
 from dreamtune.formats.embedding import read_embedding
 from dreamtune.formats.lora.layers import LayerId, Lora, tensors_of, with_tensors
 from dreamtune.formats.lora.reading import read_lora
 from dreamtune.formats.names import embedding_beside
 from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.model import Model
+from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import TEXT_MODEL, load_network
 from dreamtune.settings import Resolved
 from dreamtune.tensors.named import Tensors
@@ -59,6 +61,14 @@ def make_trainable(model: Model, settings: Resolved, plan: MemoryPlan) -> Traina
         return trainable
     vectors = _token(model, settings.token, settings)
     return replace(trainable, weights=trainable.weights | vectors, leaves={**trainable.leaves, **vectors})
+
+
+def allows_modulation_ahead(source: Source, settings: Resolved) -> bool:
+    """Returns whether a run may have `Storage.modulation_ahead`. It reads the starting and the training adapter."""
+    if not source.family.modulation or settings.method == "full":
+        return False
+    starting = [path for part, path in read_lora(settings.start_from, source) if part == source.denoiser]
+    return source.family.allows_modulation_ahead([*starting, *read_training_adapter(source)])
 
 
 def _is_used(model: Model, settings: Resolved, name: str) -> bool:

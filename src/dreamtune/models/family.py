@@ -4,7 +4,7 @@ A row names code as "module:name", which is imported when it is first needed.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,14 @@ class Join:
     layers: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Modulation:
+    """The blocks' linear layers that see nothing but the SiLU of the time embedding, and so can be run beforehand."""
+
+    layers: str  # a pattern of how their paths end
+    embedder: str = "time_text_embed"  # the path of the module that makes the embedding
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     name: str  # as in cache keys
@@ -93,6 +101,7 @@ class Family:
     recipes: FamilyRecipes
     layer_sets: Mapping[Layers, str]  # for each choice of --layers, a pattern of how the paths of its layers end
     joins: tuple[Join, ...] = ()
+    modulation: Modulation | None = None  # if those layers are a large share of the denoiser
     token_convolutions: tuple[str, ...] = ()  # the names of 1x1 convolutions that are given tokens, not images
     methods: tuple[str, ...] = ("lora",)  # the choices of --method that it takes
     has_kohya_names: bool = False  # otherwise its LoRAs are written under diffusers' names
@@ -123,3 +132,14 @@ class Family:
     def in_layer_set(self, layer_set: Layers, path: str) -> bool:
         """Returns whether the layer at this path of a network is in the set."""
         return bool(re.search(f"({self.layer_sets[layer_set]})$", path))
+
+    def is_modulation(self, path: str) -> bool:
+        """Returns whether the denoiser's layer at this path is one that `Storage.modulation_ahead` leaves out."""
+        return bool(self.modulation and re.search(f"({self.modulation.layers})$", path))
+
+    def allows_modulation_ahead(self, adapted: Iterable[str]) -> bool:
+        """Returns whether the modulation can be computed beforehand, with adapters at these paths of the denoiser."""
+        if not self.modulation:
+            return False
+        embedder = f"{self.modulation.embedder}."
+        return not any(self.is_modulation(path) or path.startswith(embedder) for path in adapted)

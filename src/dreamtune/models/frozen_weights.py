@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dreamtune.data.cache import Cache
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
+from dreamtune.models.family import Family
 from dreamtune.models.memory_plan import Storage
 from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.device import Runtime
@@ -40,6 +41,13 @@ class Placed:
 def linear_shapes(network: nn.Module) -> dict[str, torch.Size]:
     """Returns the shape of each linear layer's weight, by its path."""
     return {path: module.weight.shape for path, module in network.named_modules() if type(module) is nn.Linear}
+
+
+def kept_shapes(shapes: Mapping[str, torch.Size], family: Family, storage: Storage) -> dict[str, torch.Size]:
+    """Returns those of a denoiser's linear layers that `arrange` has to place. The others take no memory."""
+    if not storage.modulation_ahead:
+        return dict(shapes)
+    return {path: shape for path, shape in shapes.items() if not family.is_modulation(path)}
 
 
 def is_quantised(path: str, shape: torch.Size) -> bool:

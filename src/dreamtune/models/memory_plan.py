@@ -8,6 +8,7 @@ from dreamtune.progress.wording import counted
 from dreamtune.runtime.memory import GIB
 
 GRAPH_BYTES = 40 * 2**20  # the driver's copy of one graph; an allowance that no card has confirmed
+MODULATION_WINDOW_BYTES = GIB // 2  # of system memory, for the modulation of the coming steps
 STANDARD_PIXELS = 512 * 512
 
 
@@ -21,6 +22,8 @@ class Storage:
     resident: float = math.inf  # the most bytes of them that stay on the device; the others are streamed
     ring: int = 0  # the bytes of the device through which those pass
     from_files: bool = False  # none is kept at all: each is read, and quantised, for every product
+    # The layers of the family's `modulation` are not kept. They are read from the files, for many passes at once.
+    modulation_ahead: bool = False
 
     @property
     def is_plain(self) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from dreamtune.models.family import Family, Sampling
+from dreamtune.models.family import Family, Modulation, Sampling
 from dreamtune.models.flow import bases
 from dreamtune.settings import Layers, presets
 from dreamtune.settings.recipes import FamilyRecipes, Recipe, Timesteps
@@ -176,6 +176,7 @@ FLUX3 = _flow_family(
 
 
 _FEED_FORWARD = r"ff(_context)?\.net\.(0\.proj|2)"
+_NORMS_MODULATION = Modulation(r"blocks\.\d+\.norm(1|1_context)?\.linear")
 FLUX1 = _flow_family(
     name="flux1",
     title="FLUX.1",
@@ -201,6 +202,7 @@ FLUX1 = _flow_family(
         "attention": _JOINT_ATTENTION,
         "transformer": rf"{_JOINT_ATTENTION}|{_FEED_FORWARD}|single_transformer_blocks\.\d+\.proj_(mlp|out)",
     },
+    modulation=_NORMS_MODULATION,
 )
 
 _SD35_ATTENTION = rf"{_JOINT_ATTENTION}|attn2\.(to_[qkv]|to_out\.0)"  # Medium has a second, of the image alone
@@ -228,6 +230,7 @@ SD35 = _flow_family(
     undistilled="stabilityai/stable-diffusion-3.5-large (for a Medium, sd35)",
     recipes=_recipes(shift=3, rank=16),
     layer_sets={"attention": _SD35_ATTENTION, "transformer": rf"{_SD35_ATTENTION}|{_FEED_FORWARD}"},
+    modulation=_NORMS_MODULATION,
 )
 
 _QWEN_TRANSFORMER = rf"{_JOINT_ATTENTION}|(img|txt)_mlp\.net\.(0\.proj|2)"
@@ -249,6 +252,7 @@ QWEN_IMAGE = _flow_family(
     sampling=Sampling(steps=50, guidance=4),
     recipes=_recipes(shift=2.2, rank=16),
     layer_sets={"attention": _JOINT_ATTENTION, "transformer": _QWEN_TRANSFORMER},
+    modulation=Modulation(r"(img|txt)_mod\.1"),
 )
 QWEN_IMAGE_EDIT = replace(
     QWEN_IMAGE,
