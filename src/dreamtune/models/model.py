@@ -34,6 +34,12 @@ def recomputed(module: Any, *inputs: Any) -> Any:
     return checkpoint(module, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
+def repeated_blocks(denoiser: Any) -> list[nn.Module]:
+    """Returns the blocks of which a network of diffusers' has many, and which do most of its work."""
+    kinds = denoiser._repeated_blocks or denoiser._no_split_modules
+    return [module for module in denoiser.modules() if type(module).__name__ in kinds]
+
+
 class Model(ABC):
     """A base model on a device. Its networks load on first use, and stay until they are released."""
 
@@ -131,6 +137,10 @@ class Model(ABC):
     def streamline(self, part: str, network: Any) -> None:  # noqa: B027
         """Changes a network that has just been loaded, so that it computes the same with less work."""
 
+    def choose_cpu_kernels(self, denoiser: Any) -> None:
+        """Sends the work of a denoiser that has just been loaded on a CPU to the kernels that are fastest there."""
+        choose_kernels(denoiser)
+
     def trim(self, part: str, network: Any) -> None:  # noqa: B027
         """Takes out of a network that has no weights yet whatever is never run, so that it is not loaded."""
 
@@ -189,7 +199,7 @@ class Model(ABC):
         if part not in self.loaded:
             network = self._load_onto_device(part)
             if part == self.source.denoiser and self.runtime.device.type == "cpu":
-                choose_kernels(network)
+                self.choose_cpu_kernels(network)
             self.loaded[part] = network
             if self.after_load:
                 self.after_load(self, part)

@@ -10,6 +10,7 @@ import torch
 from dreamtune.distributed.world import World
 from dreamtune.errors import DreamtuneError
 from dreamtune.runtime.device import Runtime
+from dreamtune.runtime.heap import keeping_freed_memory
 
 GIB = 2**30
 # What PyTorch's allocator does not see. This is an allowance, and no card has confirmed it.
@@ -44,7 +45,8 @@ def capped(runtime: Runtime, budget: float) -> Iterator[None]:
     Without a cap, Windows spills into system memory without a word and runs many times slower.
     """
     if not runtime.can.own_memory:
-        yield
+        with keeping_freed_memory(runtime.device.type == "cpu"):
+            yield
         return
     module = runtime.module
     device = runtime.device

@@ -108,10 +108,14 @@ class Tally(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.live = 0
         self.peak = 0
+        self.scores = 0  # that attention has computed
         self._sizes: dict[weakref.ref[Any], int] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         outputs = operator(*args, **kwargs or {})
+        if operator is aten._scaled_dot_product_flash_attention_for_cpu.default:
+            query, key = args[:2]
+            self.scores += query.shape[:-1].numel() * key.shape[-2]
         if not (operator.is_view or operator._schema.is_mutable or operator is aten._unsafe_view.default):
             for storage in _storages(outputs):
                 self._sizes[weakref.ref(storage, self._freed)] = storage.nbytes()

@@ -65,7 +65,9 @@ class TransformerFootprint(Footprint):
         transformer.enable_gradient_checkpointing()  # which lets go of the meter
         yield Block("", saved=self._values(outside_bytes) + self.conditioning())
         for module, in_bytes in meter.blocks.items():
-            block = Block("", *map(self._values, (in_bytes.saved, in_bytes.inputs, in_bytes.working)))
+            block = Block(
+                "", *map(self._values, (in_bytes.saved, in_bytes.inputs, in_bytes.working)), scores=in_bytes.scores
+            )
             for name in self._outline.stands_for.get(paths[module], [paths[module]]):
                 yield replace(block, name=name)
 
@@ -121,6 +123,7 @@ class _BlockMeter:
         before = tally.live
         tally.peak = before
         detached = _detached(inputs)
+        tally.scores = 0
         outputs = block(*detached)
         saved = tally.live - before
         if ends := _needing_gradients(outputs):
@@ -129,7 +132,8 @@ class _BlockMeter:
         outputs = _detached(outputs)
         self._held += [inputs, outputs]
         # A block's outputs are the next one's inputs, which stay when that is recomputed.
-        self.blocks[block] = Block("", saved, inputs=stored_bytes(outputs), working=tally.peak - before - saved)
+        working = tally.peak - before - saved
+        self.blocks[block] = Block("", saved, stored_bytes(outputs), working, scores=tally.scores)
         return outputs
 
 

@@ -13,9 +13,10 @@ from torch import Tensor
 from dreamtune.data.images import Size
 from dreamtune.hub.silence import quiet
 from dreamtune.models.flow.vaes import Codec
-from dreamtune.models.model import Model
+from dreamtune.models.model import Model, repeated_blocks
 from dreamtune.models.noise.process import NoiseProcess
 from dreamtune.models.sources.loading import load_tokenizer
+from dreamtune.runtime.cpu_blocks import use_cpu_kernels
 from dreamtune.tensors.named import Tensors
 
 
@@ -95,6 +96,11 @@ class FlowModel(Model):
     def streamline(self, part: str, network: Any) -> None:
         if part == "vae":
             self.codec.streamline(network)
+
+    def choose_cpu_kernels(self, denoiser: Any) -> None:
+        super().choose_cpu_kernels(denoiser)
+        if self.source.attends_in_chunks("cpu", self.runtime.precision):
+            use_cpu_kernels(repeated_blocks(denoiser), keep_probabilities=self.plan.keep_attention)
 
     @torch.no_grad()
     def encode_images(self, pixels: Tensor) -> dict[str, Tensor]:

@@ -37,6 +37,9 @@ class FlowSource(Source):
             return channels * math.prod(vae["patch_size"])
         return channels
 
+    def attends_in_chunks(self, device: str, precision: str) -> bool:
+        return (device, precision) == ("cpu", "bf16")
+
     def identity(self) -> str:
         return digest(super().identity(), "distilled") if self.distilled else super().identity()
 

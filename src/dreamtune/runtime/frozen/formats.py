@@ -152,7 +152,7 @@ def _scale_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def _scales(matrix: Tensor, levels: int) -> Tensor:
     """Returns the step (rows, 1) at which each row's largest value takes the highest level."""
-    largest = matrix.abs().amax(dim=1, keepdim=True)
+    largest = torch.maximum(matrix.amax(dim=1, keepdim=True), -matrix.amin(dim=1, keepdim=True))  # `abs` would copy
     return (largest / levels).clamp_(min=torch.finfo(torch.float32).tiny)
 
 
