@@ -20,6 +20,7 @@ from dreamtune.runtime.memory import GIB
 
 # The photos' aspect ratios, in turn. The largest comes twice, so that it fills a batch.
 ASPECT_RATIOS = [(1, 1), (3, 4), (1, 1), (3, 2), (9, 16), (4, 3), (2, 3)]
+FREE_RAM_GIB = 26  # of 32 GB
 SAMPLING_STEPS = 2  # later ones repeat the allocations of the second
 
 
@@ -61,7 +62,8 @@ def live(case: Case, model: Path, judges: dict[str, str], free_gib: float, trace
         TemporaryDirectory() as folder,
         patch.dict(os.environ, DREAMTUNE_CACHE=str(Path(folder, "cache"))),
         patch.object(Planner, "choose", choose_and_note),
-        patch("dreamtune.run.execution.free_host_bytes", lambda _: 24 * GIB),
+        patch("dreamtune.run.execution.free_host_bytes", lambda _: FREE_RAM_GIB * GIB),
+        patch("dreamtune.run.generating.free_host_bytes", lambda _: FREE_RAM_GIB * GIB),
         card.installed(),
         weightless(card, traces),
     ):

@@ -1,44 +1,71 @@
-"""The VRAM that each flow model's default LoRA needs, by the planner's estimate. No figure here is a measurement.
+"""What the planner does with each model's default LoRA at 1024 px, on cards of each size. Nothing here is measured.
 
-python -m benchmarks.vram.needs
+python -m benchmarks.vram.needs [--ram GIB] [--precision fp32] [KIND...]
 """
 
+import argparse
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
 from benchmarks import flow_standins
+from benchmarks.vram.life import FREE_RAM_GIB
 from benchmarks.vram.passes import default_settings
-from dreamtune.memory.estimate import Estimate
+from benchmarks.vram.weightless import weightless_sources, write_model
+from dreamtune.errors import DreamtuneError
+from dreamtune.memory.planner import Planner
 from dreamtune.models.memory_plan import MemoryPlan
-from dreamtune.models.source import Source
 from dreamtune.models.sources.locate import locate
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import GIB
+from dreamtune.settings import Precision
 
-CARD = Runtime(torch.device("cuda"), "bf16")
-SIDES = (512, 1024)
+SIDE = 1024
+KINDS = ("sdxl", *flow_standins.KINDS)
+FREE_GIB = {6: 4.7, 8: 6.7, 12: 10.7, 16: 14.5, 24: 22.0}  # by a card's GB
 
 
-def needed_gib(source: Source, side: int) -> list[float]:
-    """Returns the peaks with every block recomputed and with none. Both plans have previews, decoded in strips."""
-    references = int(source.family.only_edits)
-    estimate = Estimate(source, default_settings(source, side), CARD, [(side, side)], 1, references)
-    lean = {"images_at_once": 1, "decode_in_strips": True, "text_on_cpu": True}
-    plans = [MemoryPlan(recomputed=blocks, **lean) for blocks in (estimate.recomputable_blocks, 0)]
-    return [estimate.of(plan).peak / GIB for plan in plans]
+def planner_of(kind: str, folder: Path, precision: Precision = "bf16", **options: Any) -> Planner:
+    """Returns the planner of a full-size model on a card. One that only edits has a reference."""
+    source = locate(str(write_model(kind, folder)))
+    settings = default_settings(source, SIDE, **options)
+    card = Runtime(torch.device("cuda"), precision)
+    with weightless_sources():
+        return Planner(source, settings, card, [(SIDE, SIDE)], 1, int(source.family.only_edits))
+
+
+def in_words(plan: MemoryPlan) -> str:
+    words = [plan.storage.quantize.replace("none", "exact")]
+    if plan.streamed:
+        words.append("streamed")
+    if not plan.previews:
+        words.append("no previews")
+    if plan.host:
+        words.append(f"{plan.host / GIB:.0f} GiB")
+    return ", ".join(words)
+
+
+def _cell(planner: Planner, free_gib: float, ram_gib: float) -> str:
+    try:
+        return in_words(planner.choose(free_gib * GIB, ram_gib * GIB))
+    except DreamtuneError:
+        return "No"
 
 
 def main() -> None:
-    headings = [f"{side} px, {plan}" for side in SIDES for plan in ("recomputing", "full speed")]
-    print(f"| Model | {' | '.join(headings)} |\n" + "|---" * 5 + "|")
-    for kind in flow_standins.KINDS:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kinds", nargs="*", default=KINDS)
+    parser.add_argument("--ram", type=float, default=FREE_RAM_GIB, help="the GiB of system memory that are free")
+    parser.add_argument("--precision", default="bf16")
+    options = parser.parse_args()
+    print(f"| Model | {' | '.join(f'{size} GB' for size in FREE_GIB)} |\n" + "|---" * (len(FREE_GIB) + 1) + "|")
+    for kind in options.kinds:
         with TemporaryDirectory() as folder:
-            flow_standins.write_standin(kind, Path(folder), weights=False)
-            source = locate(folder)
-            figures = [f"{gib:.1f}" for side in SIDES for gib in needed_gib(source, side)]
-        print(f"| `{kind}` | {' | '.join(figures)} |", flush=True)
+            planner = planner_of(kind, Path(folder), options.precision)
+            cells = [_cell(planner, free_gib, options.ram) for free_gib in FREE_GIB.values()]
+        print(f"| `{kind}` | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

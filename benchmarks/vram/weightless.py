@@ -98,7 +98,7 @@ def weightless(card: Card, traces: dict[Hashable, Trace] | None) -> Iterator[Non
             *_everywhere(loading.load_network, _load_network),
             *_everywhere(tensor_files.save_tensors, _save_header),
             *_everywhere(tensor_files.checksum, _checksum),
-            patch.object(Source, "parameter_count", _parameter_count),
+            weightless_sources(),
             *_everywhere(pretrained.load_weights, _load_judge),
             patch.object(Tensor, "isfinite", _isfinite),
             *_everywhere(loading.stored_weights, _stored_weights),
@@ -112,7 +112,7 @@ def weightless(card: Card, traces: dict[Hashable, Trace] | None) -> Iterator[Non
                 patch.object(kind, "predict", partialmethod(traced_predict, kind.predict))
                 for kind in (StableDiffusion, FlowModel)
             ),
-            patch("dreamtune.models.flow.model.open_network", _open_network),
+            *_everywhere(loading.open_network, _open_network),
             # Skeletons and shadows are made of meta tensors too, but take none of the card's memory.
             *_everywhere(loading.skeleton, _off_the_card(loading.skeleton)),
             *(
@@ -123,6 +123,11 @@ def weightless(card: Card, traces: dict[Hashable, Trace] | None) -> Iterator[Non
         ):
             stack.enter_context(change)
         yield
+
+
+def weightless_sources() -> Any:
+    """Within this, a source counts the parameters of its configurations, and not those in its files."""
+    return patch.object(Source, "parameter_count", _parameter_count)
 
 
 def _everywhere(function: Callable[..., Any], substitute: Callable[..., Any]) -> list[Any]:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import product
 
+from dreamtune.adapters.methods import allows_modulation_ahead
 from dreamtune.data.images import Size
-from dreamtune.memory.generation import can_encode_text_on_cpu
-from dreamtune.models.memory_plan import STANDARD_PIXELS, MemoryPlan, Numerics
+from dreamtune.models.memory_plan import STANDARD_PIXELS, MemoryPlan, Numerics, Storage
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime
 from dreamtune.settings import Resolved
@@ -33,7 +34,7 @@ class Candidates:
         self._largest_micro_batch = self._find_largest_micro_batch(max(map(math.prod, sizes)))
 
     def plans(self, recomputable_blocks: int, fixed: Numerics | None) -> Iterator[MemoryPlan]:
-        """Yields every plan, each with the leanest way to generate previews, and without its estimates."""
+        """Yields every plan, each with the leanest way to generate previews, and without its storage and estimates."""
         numerics = self._numerics()
         if fixed and fixed.eight_bit is not None:
             numerics = [(fixed.eight_bit, bool(fixed.bf16_weights))]
@@ -50,8 +51,32 @@ class Candidates:
                 decode_in_strips=True,
             )
             yield from self._variants(plain)
-            if can_encode_text_on_cpu(self._source, self._runtime):
-                yield from self._variants(replace(plain, text_on_cpu=True))
+
+    def formats(self) -> list[str]:
+        """Returns the choices of --quantize that this run could take, the truest first."""
+        if self._settings.method == "full" or not self._engine.allows("quantize", "int8"):
+            return ["none"]
+        has_bitsandbytes = self._runtime.can.eight_bit
+        return ["none", "int8", "nf4"] if has_bitsandbytes else ["none", "int8"]
+
+    def storages(self, fixed: Numerics | None) -> list[Storage]:
+        """Returns the denoiser's storage in each format that the planner may choose, with all of it resident."""
+        if fixed and fixed.quantize:
+            return [Storage(fixed.quantize, fixed.exceptions or {})]
+        if self._settings.quantize != "auto":
+            return [Storage(self._settings.quantize)]
+        return [Storage(quantize) for quantize in self.formats()]
+
+    def may_stream(self, plan: MemoryPlan) -> bool:
+        """A graph would replay its kernels, but not the host's part in each upload."""
+        return self._runtime.can.own_memory and self._settings.method != "full" and not plan.graphs
+
+    @cached_property
+    def may_modulate_ahead(self) -> bool:
+        adapter = self._source.training_adapter
+        if adapter and not adapter.downloaded:  # a refusal before the download must not rest on a guess
+            return bool(self._source.family.modulation) and self._settings.method != "full"
+        return allows_modulation_ahead(self._source, self._settings)
 
     def _variants(self, plain: MemoryPlan) -> Iterator[MemoryPlan]:
         """Yields the plan as it is, and with each of sharding, graphs, kept attention and offload that it allows."""

@@ -13,7 +13,9 @@ from functools import partial
 from dreamtune.adapters.methods import make_trainable
 from dreamtune.adapters.training_adapter import read_training_adapter
 from dreamtune.data.images import Size
-from dreamtune.memory.generation import Generation, text_encoding_bytes
+from dreamtune.memory.generation import Generation
+from dreamtune.memory.text import TextEncoding
+from dreamtune.memory.weights import HOST_ALLOWANCE, Weights
 from dreamtune.models.footprint import SLACK, WORKSPACE, Learning
 from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.model import Model
@@ -57,6 +59,7 @@ class Estimate:
         """`sizes` are the image sizes that will be trained on, and `chunks` the text chunks of the longest caption."""
         self._source = source
         self._settings = settings
+        self._own_memory = runtime.can.own_memory
         self._full = settings.method == "full"
         self._value_bytes = runtime.dtype.itemsize  # of one weight or activation in a pass
         self._vae_value_bytes = runtime.wide_dtype.itemsize
@@ -80,7 +83,8 @@ class Estimate:
 
         preview_sizes = {source.size(preview.resolution, preview.height) for preview in settings.each_preview()}
         self._previews = [Generation(source, runtime, size, references, chunks) for size in preview_sizes]
-        self._text_encoding_bytes = WORKSPACE + text_encoding_bytes(self.footprint, runtime)
+        self.denoiser = Weights(self.footprint, source.denoiser, runtime)
+        self.text = TextEncoding(self.footprint, runtime)
         self._preparation_bytes = self._peak_bytes_before_training(runtime)
 
     @property
@@ -88,15 +92,32 @@ class Estimate:
         return len(self._pass_values) - 1
 
     def of(self, plan: MemoryPlan) -> MemoryPlan:
-        """Returns the plan with `peak`, `training_peak` and `host` filled in."""
+        """Returns the plan with its estimates filled in."""
         training_bytes = WORKSPACE + self._resident_bytes(plan) + self._working_bytes(plan) + plan.outside_allocator
-        text_bytes = 0 if plan.text_on_cpu else self._text_encoding_bytes
         return replace(
             plan,
-            peak=max(training_bytes, self._preparation_bytes, text_bytes),
+            peak=max(training_bytes, self._preparation_bytes, self.text.on_device(plan.text_storage)),
             training_peak=training_bytes,
-            host=self._state_bytes(plan) if plan.offload else 0,
+            host=max(self._host_bytes(plan), self.text.on_host(plan.text_storage)),
+            streamed=self.denoiser.streamed(plan.storage),
         )
+
+    def streaming(self, whole: MemoryPlan, budget: float, host: float) -> list[MemoryPlan]:
+        """Returns the estimated plan with each ring, and with so much streamed that it fits, if that can be."""
+        room = budget - whole.training_peak + self.denoiser.on_device(whole.storage)
+        host_room = host - HOST_ALLOWANCE - self._offloaded_bytes(whole)
+        storages = self.denoiser.streaming(whole.storage, room, host_room)
+        return [self.of(replace(whole, storage=storage)) for storage in storages]
+
+    def _host_bytes(self, plan: MemoryPlan) -> float:
+        """Returns what training keeps in system memory. On a CPU that is all counted as the device's."""
+        if not self._own_memory:
+            return 0
+        allowance = HOST_ALLOWANCE if plan.storage.ring else 0
+        return self._offloaded_bytes(plan) + self.denoiser.on_host(plan.storage) + allowance
+
+    def _offloaded_bytes(self, plan: MemoryPlan) -> int:
+        return self._state_bytes(plan) if plan.offload else 0
 
     def _count_trained_parameters(self) -> int:
         settings = self._settings
@@ -113,18 +134,18 @@ class Estimate:
         image_encoding_bytes += SLACK * self._vae_value_bytes * self.footprint.encoding()
         peak_bytes = WORKSPACE + image_encoding_bytes
         if any(concept.class_prompt for concept in self._settings.each_concept()):
-            leanest = Generation(source, runtime, source.size(None)).choose(budget=0)
-            peak_bytes = max(peak_bytes, leanest.peak)
+            peak_bytes = max(peak_bytes, Generation(source, runtime, source.size(None)).least_bytes())
         return peak_bytes
 
     def _resident_bytes(self, plan: MemoryPlan) -> float:
         """Returns what stays on the device throughout training."""
         if plan.sharded:
             return self._sharded_resident_bytes() + self._training_adapter_bytes
-        loaded_parameters = self._parameters[self._source.denoiser]
+        network_bytes = self.denoiser.on_device(plan.storage) + self._training_adapter_bytes
         if self._settings.encodes_text_live:
-            loaded_parameters += self._text_parameters
-        network_bytes = self._value_bytes * loaded_parameters + self._training_adapter_bytes
+            network_bytes += self._value_bytes * self._text_parameters
+        if not self._own_memory:
+            network_bytes += self.denoiser.on_host(plan.storage)
         return network_bytes if plan.offload else network_bytes + self._state_bytes(plan)
 
     def _state_bytes(self, plan: MemoryPlan) -> int:
@@ -187,18 +208,22 @@ class Estimate:
             values += self.footprint.text_training(recomputed=plan.recomputed == self.recomputable_blocks)
         if plan.keep_attention:
             values += self.footprint.scores
-        return plan.micro_batch * self._value_bytes * values
+        return plan.micro_batch * self._value_bytes * values + self.denoiser.product_bytes(
+            plan.storage, plan.micro_batch
+        )
 
     def _between_passes_bytes(self, plan: MemoryPlan) -> float:
-        """Returns the most that validating, generating a preview, or saving or checking the weights takes."""
+        """Returns the most that validating, generating a preview, or loading, saving or checking the weights takes."""
         validation_bytes = SLACK * plan.micro_batch * self._value_bytes * self.footprint.denoising
+        validation_bytes += SLACK * self.denoiser.product_bytes(plan.storage, plan.micro_batch)
+        loading_bytes = SLACK * self.denoiser.in_passing(plan.storage)  # a preview model's weights come the same way
         preview_bytes = 0.0
         if plan.previews and self._previews:
             preview_bytes = max(preview.bytes_beside_denoiser(plan) for preview in self._previews)
         saving_bytes = 0.0
         if not self._full and not plan.offload:
             saving_bytes = SLACK * FP32_BYTES * self._trained_parameters
-        return self._cast_adapter_bytes() + max(validation_bytes, preview_bytes, saving_bytes)
+        return self._cast_adapter_bytes() + max(validation_bytes, preview_bytes, loading_bytes, saving_bytes)
 
     def _cast_adapter_bytes(self) -> float:
         """Returns the size of the adapter's copy in the precision of the passes."""

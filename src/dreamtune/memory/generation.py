@@ -5,14 +5,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dreamtune.data.images import Size
-from dreamtune.models.footprint import SLACK, WORKSPACE, Footprint
-from dreamtune.models.memory_plan import MemoryPlan
+from dreamtune.memory.text import TextEncoding
+from dreamtune.memory.weights import HOST_ALLOWANCE, Weights
+from dreamtune.models.footprint import SLACK, WORKSPACE
+from dreamtune.models.memory_plan import MemoryPlan, Storage
 from dreamtune.models.registry import footprint_of
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime
 
 IMAGES_AT_ONCE = (8, 4, 1)  # the choices for a plan, fastest first
 LONG_PROMPT_TOKENS = 256
+# The truest first. No self-check runs before generating, so int8 leaves the activations as they are.
+FORMATS = ("none", "int8 weights", "nf4")
 
 
 class Generation:
@@ -25,51 +29,73 @@ class Generation:
         self._runtime = runtime
         self._value_bytes = runtime.dtype.itemsize  # of one weight or activation in the denoiser
         self._vae_value_bytes = runtime.wide_dtype.itemsize
-        self._denoiser_bytes = self._value_bytes * self._footprint.parameters(source.denoiser)
+        self._denoiser = Weights(self._footprint, source.denoiser, runtime)
         self._vae_bytes = self._vae_value_bytes * self._footprint.parameters("vae")
 
     def bytes_beside_denoiser(self, plan: MemoryPlan) -> float:
         """Returns the most that generating takes on top of the denoiser's weights."""
         return self._vae_bytes + max(self._denoising_bytes(plan), self._decoding_bytes(plan))
 
-    def choose(self, budget: float, *, adapter_bytes: int = 0) -> MemoryPlan:
-        """Returns the fastest plan that fits in `budget` bytes, or else the leanest."""
-        plans = [replace(plan, peak=self._peak_bytes(plan, adapter_bytes)) for plan in _plans()]
-        leanest = min(plans, key=lambda plan: (plan.peak, plan.images_at_once))
-        chosen = next((plan for plan in plans if plan.peak <= budget), leanest)
-        if not can_encode_text_on_cpu(self._footprint.source, self._runtime):
-            return chosen
-        text_bytes = WORKSPACE + text_encoding_bytes(self._footprint, self._runtime)
-        return replace(chosen, text_on_cpu=text_bytes > budget)
+    def choose(self, budget: float, host: float = math.inf, *, adapter_bytes: int = 0) -> MemoryPlan:
+        """Returns the fastest plan that fits in `budget` on the device and `host` in system memory, or the leanest.
 
-    def _peak_bytes(self, plan: MemoryPlan, adapter_bytes: int) -> float:
-        weight_bytes = self._denoiser_bytes + adapter_bytes
-        if not plan.decode_alone:
-            return WORKSPACE + weight_bytes + self.bytes_beside_denoiser(plan)
-        while_denoising = weight_bytes + self._denoising_bytes(plan)
+        It quantises only if system memory is too small for what the device cannot hold.
+        """
+        plan = self._choose_for_denoiser(budget, host, adapter_bytes)
+        text = TextEncoding(self._footprint, self._runtime)
+        text_storage = text.choose(budget, host)
+        return replace(plan, text_storage=text_storage, host=max(plan.host, text.on_host(text_storage)))
+
+    def least_bytes(self) -> float:
+        """Returns the peak of the leanest plan, with no limit on system memory."""
+        if self._runtime.can.own_memory:
+            return self._choose_for_denoiser(0, math.inf, 0).peak
+        return self._estimated(replace([*_plans()][-1], storage=Storage(FORMATS[-1])), 0).peak
+
+    def _choose_for_denoiser(self, budget: float, host: float, adapter_bytes: int) -> MemoryPlan:
+        too_large = []
+        for quantize in FORMATS:
+            plans = [self._estimated(replace(plan, storage=Storage(quantize)), adapter_bytes) for plan in _plans()]
+            if whole := next((plan for plan in plans if plan.peak <= budget), None):
+                return whole
+            if self._runtime.can.own_memory:
+                plans += [streamed for plan in plans for streamed in self._streamed(plan, budget, host, adapter_bytes)]
+            if fitting := [plan for plan in plans if plan.peak <= budget and plan.host <= host]:
+                return min(fitting, key=lambda plan: plan.streamed / plan.batch_to_generate(self._footprint.size))
+            too_large.append(min(plans, key=lambda plan: (plan.peak, plan.images_at_once)))
+        # Quantising is not worth its cost to the images if it does not fit either.
+        return too_large[0]
+
+    def _streamed(self, whole: MemoryPlan, budget: float, host: float, adapter_bytes: int) -> Iterator[MemoryPlan]:
+        """Yields the plan with so much of the denoiser streamed that it fits, if that can be."""
+        room = budget - WORKSPACE - adapter_bytes - self._bytes_while_loaded(whole)
+        for storage in self._denoiser.streaming(whole.storage, room, host - HOST_ALLOWANCE):
+            yield self._estimated(replace(whole, storage=storage), adapter_bytes)
+
+    def _estimated(self, plan: MemoryPlan, adapter_bytes: int) -> MemoryPlan:
+        storage = plan.storage
+        while_loaded = self._denoiser.on_device(storage) + adapter_bytes + self._bytes_while_loaded(plan)
         while_decoding = self._vae_bytes + self._decoding_bytes(plan)
-        return WORKSPACE + max(while_denoising, while_decoding)
+        return replace(
+            plan,
+            peak=WORKSPACE + max(while_loaded, while_decoding),
+            host=HOST_ALLOWANCE + self._denoiser.on_host(storage) if storage.ring else 0,
+            streamed=self._denoiser.streamed(storage),
+        )
+
+    def _bytes_while_loaded(self, plan: MemoryPlan) -> float:
+        """Returns the most that is taken beside the denoiser, from its loading until it is released."""
+        working_bytes = self._denoising_bytes(plan) if plan.decode_alone else self.bytes_beside_denoiser(plan)
+        return max(working_bytes, SLACK * self._denoiser.in_passing(plan.storage))
 
     def _denoising_bytes(self, plan: MemoryPlan) -> float:
-        batch_size = self._footprint.guided_batch * plan.batch_to_generate(self._footprint.size)
-        return SLACK * batch_size * self._value_bytes * self._footprint.denoising
+        footprint = self._footprint
+        batch_size = footprint.guided_batch * plan.batch_to_generate(footprint.size)
+        activation_bytes = batch_size * self._value_bytes * footprint.denoising
+        return SLACK * (activation_bytes + self._denoiser.product_bytes(plan.storage, batch_size))
 
     def _decoding_bytes(self, plan: MemoryPlan) -> float:
         return SLACK * self._vae_value_bytes * self._footprint.decoding(in_strips=plan.decode_in_strips)
-
-
-def text_encoding_bytes(footprint: Footprint, runtime: Runtime) -> float:
-    """Returns the most that encoding a text takes on the device, with the encoders' weights."""
-    parameters = sum(map(footprint.parameters, footprint.source.text_encoders))
-    peak_bytes = runtime.dtype.itemsize * (parameters + SLACK * footprint.text_encoding())
-    if footprint.references:  # a prompt's references are encoded along with it
-        peak_bytes += runtime.wide_dtype.itemsize * (footprint.parameters("vae") + SLACK * footprint.encoding())
-    return peak_bytes
-
-
-def can_encode_text_on_cpu(source: Source, runtime: Runtime) -> bool:
-    """Returns whether the text encoders may stay in system memory. They must never run in the step."""
-    return runtime.can.own_memory and not source.family.trains_text
 
 
 def _plans() -> Iterator[MemoryPlan]:

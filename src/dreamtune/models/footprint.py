@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from dreamtune.data.images import Size
+from dreamtune.models.frozen_weights import linear_shapes
 from dreamtune.models.model import Model
 from dreamtune.models.source import Source
+from dreamtune.models.sources.loading import skeleton
 from dreamtune.models.strips import STRIP_ROWS
 from dreamtune.runtime.memory import GIB
 from dreamtune.settings import Precision, Resolved
@@ -43,6 +46,8 @@ class Block:
     lora_width: int = 0  # a LoRA's weights in its linear layers, for each unit of rank
     conv_width: int = 0  # the same in the layers that only --layers all adapts
     scores: int = 0  # of its self-attention, if that is long enough to be computed in chunks
+    multiplications: int = 0  # by weights, in its forward pass
+    widest_product: int = 0  # the inputs and outputs of its widest linear layer
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,20 @@ class Footprint(ABC):
     def parameters(self, part: str) -> int:
         """Returns how many of a network's parameters are loaded."""
         return self.source.parameter_count(part)
+
+    def linear_shapes(self, part: str) -> dict[str, torch.Size]:
+        """Returns the shape of the weight of each of a network's linear layers that is loaded, by its path."""
+        return linear_shapes(skeleton(self.source.family.networks[part], self.source.config(part)))
+
+    @cached_property
+    def multiplications(self) -> int:
+        """By the denoiser's weights, in one forward pass."""
+        return sum(block.multiplications for block in self.blocks)
+
+    @cached_property
+    def widest_product(self) -> int:
+        """The most values that one of the denoiser's linear layers takes and gives."""
+        return max(block.widest_product for block in self.blocks)
 
     def adapter_parameters(self, settings: Resolved) -> int:
         rank = settings.rank or 0

@@ -87,6 +87,7 @@ def freeze(
     network: nn.Module,
     weights: Tensors,
     storage: Storage,
+    dtype: torch.dtype,
     runtime: Runtime,
     identify: Callable[[], str],
     reporter: Reporter,
@@ -96,7 +97,7 @@ def freeze(
     One weight at a time is read. `identify` returns a digest of them all, under which quantised ones are cached.
     """
     shapes = linear_shapes(network)
-    placed = arrange(shapes, runtime.dtype, storage)
+    placed = arrange(shapes, dtype, storage)
     ring = Ring(storage.ring, runtime) if any(each.streamed for each in placed.values()) else None
     resident = {path: each.room for path, each in placed.items() if not each.streamed}
     places: dict[str, Tensor] = {}
@@ -104,7 +105,7 @@ def freeze(
         total = sum(resident.values())
         block = new_block(total, torch.uint8, runtime.device)[:total]
         places = dict(zip(resident, block.split(list(resident.values())), strict=True))
-    like = torch.empty(0, dtype=runtime.dtype, device=runtime.device)
+    like = torch.empty(0, dtype=dtype, device=runtime.device)
     task = "Loading" if storage.quantize == "none" else f"Loading in {storage.quantize}"
 
     with Cache(CACHE_BYTES, CACHE_FOLDER) as cache:
@@ -115,7 +116,7 @@ def freeze(
                 if each.format is EXACT:
                     packed = (read_exact(),)
                 else:
-                    key = digest(identify(), path, each.format.storage, runtime.dtype, runtime.device.type)
+                    key = digest(identify(), path, each.format.storage, dtype, runtime.device.type)
                     packed = _quantised(read_exact, each, runtime.device, cache, key)
                 if not each.streamed:
                     packed = _on_device(packed, runtime.device, places.get(path))

@@ -20,6 +20,7 @@ class Storage:
     quantize: str = "none"  # or "int8" or "nf4"
     # The layers that suffer from that, by path, each with the name of the truer format that it takes instead.
     exceptions: Mapping[str, str] = field(default_factory=dict, hash=False)
+    spare: int = 0  # the bytes that the plan leaves for exceptions which the self-check has yet to find
     resident: float = math.inf  # the most bytes of them that stay on the device; the others are streamed
     ring: int = 0  # the bytes of the device through which those pass
     from_files: bool = False  # none is kept at all: each is read, and quantised, for every product
@@ -58,8 +59,6 @@ class MemoryPlan:
     bf16_weights: bool = False  # the weights learn in bf16, with no fp32 copy
     previews: bool = True  # whether there is room for them
 
-    text_on_cpu: bool = False  # the frozen text encoders run there, as the card cannot hold them
-
     # Generating
     images_at_once: int = 4  # counted in images of STANDARD_PIXELS
     decode_in_strips: bool = False
@@ -68,7 +67,8 @@ class MemoryPlan:
     # Estimates, in bytes
     peak: float = 0  # on the device
     training_peak: float = 0  # on the device, once the images and captions are encoded
-    host: float = 0  # in system memory, with offload
+    host: float = 0  # in system memory, beside a card: what is streamed or offloaded
+    streamed: float = 0  # of the denoiser's weights
 
     @property
     def outside_allocator(self) -> int:
@@ -87,8 +87,7 @@ class MemoryPlan:
             measures.append("CUDA graphs")
         if self.recomputed:
             measures.append(f"{counted(self.recomputed, 'block')} recomputed")
-        if self.text_on_cpu:
-            measures.append("captions encoded on the CPU")
+        measures += self._describe_storage()
         if self.sharded:
             measures.append("weights and optimizer sharded")
         if not self.previews:
@@ -96,9 +95,25 @@ class MemoryPlan:
         elif self.decode_in_strips:
             measures.append("previews decoded in strips")
         if self.offload:
-            measures.append(f"the optimizer in {self.host / GIB:.1f} GiB of system memory")
+            measures.append("the optimizer off the card")
+        if self.host:
+            measures.append(f"{self.host / GIB:.1f} GiB of system memory")
         if self.eight_bit:
             measures.append("8-bit moments (changes the numerics)")
         if self.bf16_weights:
             measures.append("bf16 weights, rounded at random (changes the numerics)")
         return ", ".join(measures)
+
+    def _describe_storage(self) -> list[str]:
+        measures = []
+        if self.storage.quantize != "none":
+            measures.append(f"the base model in {self.storage.quantize} (changes the numerics)")
+        if self.storage.modulation_ahead:
+            measures.append("modulation computed beforehand")
+        if self.streamed:
+            measures.append(f"{self.streamed / GIB:.1f} GiB of weights streamed to the card")
+        if self.text_storage.from_files:
+            measures.append("the text encoder read from disk for each caption")
+        elif self.text_storage.ring:
+            measures.append("the text encoder streamed")
+        return measures

@@ -115,7 +115,7 @@ class Model(ABC):
         """Returns a digest of all that shapes an encoded text, but for the text. A template would belong in it."""
         source = self.source
         files = source.digest(*source.tokenizers, *source.text_encoders)
-        return digest(source.family.name, files, source.clip_skip, self.runtime.dtype, self.device("text_encoder").type)
+        return digest(source.family.name, files, source.clip_skip, self.runtime.dtype, self.runtime.device.type)
 
     def image_key(self) -> str:
         """Returns a digest of all that shapes an encoded image, but for its pixels."""
@@ -190,10 +190,6 @@ class Model(ABC):
     def dtype(self, part: str) -> torch.dtype:
         return self.runtime.wide_dtype if part == "vae" else self.runtime.dtype
 
-    def device(self, part: str) -> torch.device:
-        is_text = part not in (self.source.denoiser, "vae")
-        return torch.device("cpu") if is_text and self.plan.text_on_cpu else self.runtime.device
-
     def network(self, part: str) -> Any:
         """Returns the network on the device, and loads it first if need be."""
         if part not in self.loaded:
@@ -244,7 +240,7 @@ class Model(ABC):
 
     def _load_onto_device(self, part: str) -> Any:
         """Reads one tensor at a time, so that system memory never holds all of a network that goes to a card."""
-        device = self.device(part)
+        device = self.runtime.device
         dtype = self.dtype(part)
         in_one_block = abilities(device).weights_in_one_block
         if part == "vae":  # streamlining may replace its weights, so that comes first
@@ -256,7 +252,7 @@ class Model(ABC):
         network, weights = open_network(self.source, part, dtype, partial(self.trim, part))
         if not self.storage(part).is_plain:
             identify = cache(partial(self.source.digest, part))
-            freeze(network, weights, self.storage(part), self.runtime, identify, self.reporter)
+            freeze(network, weights, self.storage(part), dtype, self.runtime, identify, self.reporter)
         if in_one_block:
             load_as_one_block(network, weights, dtype, device, self.runtime.layout)
         else:

@@ -4,7 +4,6 @@ import heapq
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
 from dreamtune.memory.generation import Generation
 from dreamtune.memory.planner import STEP_DOWN, Planner
-from dreamtune.models.memory_plan import MemoryPlan, Numerics, Storage
+from dreamtune.models.memory_plan import MemoryPlan, Numerics
 from dreamtune.models.registry import footprint_class, open_model
 from dreamtune.models.sources.prediction import check_prediction
 from dreamtune.progress.stopping import Watch
@@ -25,6 +24,7 @@ from dreamtune.run.branching import changed_since
 from dreamtune.run.checkpoints import fixed_numerics, newest_good
 from dreamtune.run.claim import claim
 from dreamtune.run.folder import RunFolder
+from dreamtune.run.generating import open_to_generate
 from dreamtune.run.plan import Plan
 from dreamtune.run.recorder import keeping_records
 from dreamtune.run.state import note_activity
@@ -126,8 +126,6 @@ class _Attempt:
             for framed, images in zip(plan.framed_datasets, class_images, strict=True)
         ]
         order = SampleOrder(training_sets, total_batch=settings.total_batch, seed=settings.seed, token=settings.token)
-        quantize = fixed.quantize or settings.quantize.replace("auto", "none")
-        memory = replace(memory, storage=Storage(quantize, fixed.exceptions or {}))
         model = open_model(plan.source, plan.runtime, memory)
         model.reporter = watch
         resumption = Resumption(start, plan.run.checkpoint(start), frozenset(changed), fixed)
@@ -197,7 +195,8 @@ class _Attempt:
     def _class_images_within(self, budget: float) -> list[list[Example]]:
         source = self._plan.source
         runtime = self._plan.runtime
-        base = open_model(source, runtime, Generation(source, runtime, source.size(None)).choose(budget))
+        memory = Generation(source, runtime, source.size(None)).choose(budget, self._host)
+        base = open_to_generate(source, runtime, memory, self._watch)
         with capped(runtime, self._budget):
             class_images = [class_examples(base, framed.concept, self._watch) for framed in self._plan.framed_datasets]
         base.release(*source.networks)

@@ -17,20 +17,22 @@ from dreamtune.formats.embedding import read_embedding
 from dreamtune.formats.lora.layers import tensors_of
 from dreamtune.formats.lora.reading import read_lora
 from dreamtune.memory.generation import Generation
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.model import Model
-from dreamtune.models.registry import footprint_class, footprint_of, open_model
+from dreamtune.models.registry import footprint_class, open_model
 from dreamtune.models.source import Source
 from dreamtune.models.table import check_precision
 from dreamtune.progress.reporter import Reporter
 from dreamtune.run.selection import Selected
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.frozen.named import NamedWeights
-from dreamtune.runtime.memory import GIB, budget_bytes, capped, memory_advice
+from dreamtune.runtime.memory import GIB, budget_bytes, capped, free_host_bytes, memory_advice
 from dreamtune.sampling.sampler import Prompt, Sampler
 from dreamtune.settings import MemorySettings, SampleSettings
 from dreamtune.training.state_file import trained_weights
 
 ADAPTER_BYTES = 7  # for each parameter, at most: fp32 for a DoRA, and the copy that a pass casts
+LEEWAY = 1.1  # an estimate errs on the safe side, so a plan that is a little over is still tried
 
 
 @contextmanager
@@ -49,13 +51,18 @@ def generating_with(
     lora = read_lora(selected.lora_files, source, reporter)
     embedding = read_embedding(selected.embedding, source) if selected.embedding else None
     trained = trained_weights(selected.checkpoint)
-    _refuse_if_too_large(source, runtime, hardware)
-    source.download(reporter)
+    from_configs = footprint_class(source).from_configs
+    if not from_configs:
+        source.download(reporter)
     budget = budget_bytes(runtime, hardware.memory_gb)
     adapter_parameters = sum(tensor.numel() for layer in lora.values() for tensor in tensors_of(layer).values())
     generation = Generation(source, runtime, size, references)
-    plan = generation.choose(budget, adapter_bytes=ADAPTER_BYTES * adapter_parameters)
-    model = open_model(source, runtime, plan)
+    plan = generation.choose(budget, free_host_bytes(runtime), adapter_bytes=ADAPTER_BYTES * adapter_parameters)
+    if from_configs:
+        if runtime.can.own_memory and plan.peak > LEEWAY * budget:
+            raise DreamtuneError(_too_large(source, runtime, generation, budget))
+        source.download(reporter)
+    model = open_to_generate(source, runtime, plan, reporter)
 
     def adapt(model: Model, part: str) -> None:
         if part in trained:
@@ -76,17 +83,29 @@ def generating_with(
             model.release(*source.networks)
 
 
-def _refuse_if_too_large(source: Source, runtime: Runtime, hardware: MemorySettings) -> None:
-    """Refuses a model whose denoiser alone overfills the card, if that is known before it downloads."""
-    if not (runtime.can.own_memory and footprint_class(source).from_configs):
-        return
-    footprint = footprint_of(source, source.size(None), False, precision=runtime.precision)
-    needed = runtime.dtype.itemsize * footprint.parameters(source.denoiser)
-    if needed > (budget := budget_bytes(runtime, hardware.memory_gb)):
-        raise DreamtuneError(
-            f"In {runtime.precision}, the {source.family.denoiser_title} of {source.title} alone needs "
-            f"{needed / GIB:.1f} GiB on {runtime.device}, and it has {max(budget, 0) / GIB:.1f}. Take a smaller model."
+def open_to_generate(source: Source, runtime: Runtime, plan: MemoryPlan, reporter: Reporter) -> Model:
+    """Returns the model under a plan of `Generation`'s, and says so if that changes the images."""
+    if plan.storage.quantize != "none":
+        bits = 4 if plan.storage.quantize == "nf4" else 8
+        reporter.say(f"There is too little memory for {source.title} as it is, so it generates in {bits} bits.")
+    model = open_model(source, runtime, plan)
+    model.reporter = reporter
+    return model
+
+
+def _too_large(source: Source, runtime: Runtime, generation: Generation, budget: float) -> str:
+    """Returns the refusal of a model that cannot generate on this card, even streamed and quantised."""
+    least_bytes = generation.least_bytes()
+    if least_bytes <= budget:
+        return (
+            f"{source.title} does not fit {runtime.device} and the {free_host_bytes(runtime) / GIB:.1f} GiB of free "
+            "system memory together, even in 4 bits. Close other programs, or take a smaller model."
         )
+    least_gib = math.ceil(10 * least_bytes / GIB) / 10
+    return (
+        f"At this size, {source.title} needs at least {least_gib} GiB on {runtime.device}, "
+        f"and it has {max(budget, 0) / GIB:.1f}. Close other programs, or try a smaller --resolution."
+    )
 
 
 def write_samples(

@@ -62,13 +62,13 @@ def test_a_model_that_cannot_fit_is_refused_before_it_downloads(train, undownloa
 
 
 @pytest.mark.slow
-def test_text_encoders_that_the_card_cannot_hold_run_on_the_cpu():
+def test_text_encoders_that_the_card_cannot_hold_are_streamed():
     """SD 3.5 Medium's take 10.4 GiB, and its transformer 4.6."""
     from benchmarks.vram.life import Case
     from benchmarks.vram.table import outcomes
 
     (outcome,) = outcomes([8], Case("sd35", {"resolution": 512}, photos=1))
-    assert (outcome.problem, outcome.plan.text_on_cpu) == ("", True)
+    assert (outcome.problem, outcome.plan.text_storage.ring > 0) == ("", True)
 
 
 @pytest.mark.slow

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,13 @@ from dreamtune.runtime.shadows import Tally, shadow, stored_bytes
 from dreamtune.settings import Resolved
 
 
+class _Inference(NamedTuple):
+    """What a pass without gradients does."""
+
+    peak_bytes: int
+    products: list[tuple[str, tuple[int, int, int]]]  # each linear layer's path, and its tokens, inputs and outputs
+
+
 class TransformerFootprint(Footprint):
     guided_batch = 1
     from_configs = True
@@ -26,14 +33,13 @@ class TransformerFootprint(Footprint):
     def parameters(self, part: str) -> int:
         return self._outline.parameters[part]
 
+    def linear_shapes(self, part: str) -> dict[str, torch.Size]:
+        return self._outline.linear_shapes[part]
+
     def adapter_parameters(self, settings: Resolved) -> int:
         _, (weights, _) = self._learner
-        stands_for = self._outline.stands_for
-        parameters = 0
-        for name, weight in weights.items():
-            block = next((path for path in stands_for if name.startswith(f"{self.source.denoiser}.{path}.")), None)
-            parameters += weight.numel() * (len(stands_for[block]) if block else 1)
-        return parameters
+        prefix = f"{self.source.denoiser}."
+        return sum(weight.numel() * self._repeats(name.removeprefix(prefix)) for name, weight in weights.items())
 
     def adapter_growth(self, settings: Resolved) -> float:
         return 1  # the blocks are counted with their adapter
@@ -46,10 +52,15 @@ class TransformerFootprint(Footprint):
 
     @cached_property
     def denoising(self) -> int:
-        model = self._outline.model()
-        with Tally() as tally, torch.no_grad():
-            self._predict(model)
-        return self._values(tally.peak) + self.conditioning()
+        return self._values(self._inference.peak_bytes) + self.conditioning()
+
+    @cached_property
+    def multiplications(self) -> int:
+        return sum(self._repeats(path) * math.prod(sides) for path, sides in self._inference.products)
+
+    @cached_property
+    def widest_product(self) -> int:
+        return max(tokens * (inputs + outputs) for _, (tokens, inputs, outputs) in self._inference.products)
 
     def walk(self) -> Iterator[Block]:
         model, (_, leaves) = self._learner
@@ -74,6 +85,26 @@ class TransformerFootprint(Footprint):
     @cached_property
     def _outline(self) -> Outline:
         return outline_of(self.source, self.precision)
+
+    @cached_property
+    def _inference(self) -> _Inference:
+        model = self._outline.model()
+        products = []
+
+        def note(path: str, layer: nn.Linear, _: object, outputs: Tensor) -> None:
+            products.append((path, (outputs.numel() // layer.out_features, layer.in_features, layer.out_features)))
+
+        for path, module in model.network(self.source.denoiser).named_modules():
+            if isinstance(module, nn.Linear):
+                module.register_forward_hook(partial(note, path))
+        with Tally() as tally, torch.no_grad():
+            self._predict(model)
+        return _Inference(tally.peak, products)
+
+    def _repeats(self, path: str) -> int:
+        """Returns how many of the whole transformer's layers or weights the outline's at this path stands for."""
+        stands_for = self._outline.stands_for
+        return next((len(blocks) for block, blocks in stands_for.items() if path.startswith(f"{block}.")), 1)
 
     @cached_property
     def _learner(self) -> tuple[FlowModel, Learning]:

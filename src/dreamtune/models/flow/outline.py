@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from dreamtune.data.images import Size
 from dreamtune.models.flow.model import FlowModel
+from dreamtune.models.frozen_weights import linear_shapes
 from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import skeleton
 from dreamtune.runtime.device import Runtime
@@ -36,10 +37,12 @@ class Outline:
         self._encoder = self._open()
         self._texts: dict[tuple[int, tuple[Size, ...]], EncodedText] = {}
         self.parameters: dict[str, int] = {}  # that each network loads
+        self.linear_shapes: dict[str, dict[str, torch.Size]] = {}
         for part, network_class in source.family.networks.items():
             network = _skeleton(network_class, source.config(part))
             self._encoder.trim(part, network)
             self.parameters[part] = sum(tensor.numel() for tensor in (*network.parameters(), *network.buffers()))
+            self.linear_shapes[part] = linear_shapes(network)
             if part == source.denoiser:
                 self._transformer = network
             elif part != "vae":

@@ -36,5 +36,5 @@ class T5AndClipModel(FlowModel):
     def _padded_ids(self, part: str, text: str, length: int) -> Tensor:
         tokenizer = self.tokenizers[part.replace("text_encoder", "tokenizer")]
         tokens = tokenizer(text, padding="max_length", truncation=True, max_length=length, return_tensors="pt")
-        ids: Tensor = tokens.input_ids.to(self.device(part))
+        ids: Tensor = tokens.input_ids.to(self.runtime.device)
         return ids

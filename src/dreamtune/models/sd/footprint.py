@@ -66,6 +66,7 @@ class UNetFootprint(Footprint):
             inputs=in_width * tokens,
             working=3 * in_width * tokens,
             conv_width=10 * in_width + 13 * widths[level] + 4 * widths[0],
+            multiplications=9 * (in_width + widths[level]) * widths[level] * tokens,
         )
         if attends:
             yield from self._transformer(f"{name}.attentions.{index}", level)
@@ -95,4 +96,6 @@ class UNetFootprint(Footprint):
                 working=14 * values,
                 lora_width=adapted_sides * width + 2 * self._config["cross_attention_dim"],
                 scores=heads * tokens**2 if tokens >= FEWEST_KEYS else 0,
+                multiplications=18 * width * values,
+                widest_product=9 * values,
             )
