@@ -17,7 +17,7 @@ from dreamtune.memory.generation import Generation
 from dreamtune.memory.text import TextEncoding
 from dreamtune.memory.weights import HOST_ALLOWANCE, Weights
 from dreamtune.models.footprint import SLACK, WORKSPACE, Learning
-from dreamtune.models.memory_plan import MemoryPlan
+from dreamtune.models.memory_plan import MemoryPlan, Storage
 from dreamtune.models.model import Model
 from dreamtune.models.registry import footprint_of
 from dreamtune.models.source import Source
@@ -84,7 +84,7 @@ class Estimate:
         preview_sizes = {source.size(preview.resolution, preview.height) for preview in settings.each_preview()}
         self._previews = [Generation(source, runtime, size, references, chunks) for size in preview_sizes]
         self.denoiser = Weights(self.footprint, source.denoiser, runtime)
-        self.text = TextEncoding(self.footprint, runtime)
+        self._text = TextEncoding(self.footprint, runtime)
         self._preparation_bytes = self._peak_bytes_before_training(runtime)
 
     @property
@@ -96,11 +96,14 @@ class Estimate:
         training_bytes = WORKSPACE + self._resident_bytes(plan) + self._working_bytes(plan) + plan.outside_allocator
         return replace(
             plan,
-            peak=max(training_bytes, self._preparation_bytes, self.text.on_device(plan.text_storage)),
+            peak=max(training_bytes, self._preparation_bytes, WORKSPACE + self._text.on_device(plan.text_storage)),
             training_peak=training_bytes,
-            host=max(self._host_bytes(plan), self.text.on_host(plan.text_storage)),
+            host=max(self._host_bytes(plan), self._text.on_host(plan.text_storage)),
             streamed=self.denoiser.streamed(plan.storage),
         )
+
+    def text_storage(self, budget: float, host: float) -> Storage:
+        return self._text.choose(budget - WORKSPACE, host)
 
     def streaming(self, whole: MemoryPlan, budget: float, host: float) -> list[MemoryPlan]:
         """Returns the estimated plan with each ring, and with so much streamed that it fits, if that can be."""

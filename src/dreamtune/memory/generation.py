@@ -43,7 +43,7 @@ class Generation:
         """
         plan = self._choose_for_denoiser(budget, host, adapter_bytes)
         text = TextEncoding(self._footprint, self._runtime)
-        text_storage = text.choose(budget, host)
+        text_storage = text.choose(budget - WORKSPACE, host)
         return replace(plan, text_storage=text_storage, host=max(plan.host, text.on_host(text_storage)))
 
     def least_bytes(self) -> float:

@@ -49,7 +49,7 @@ class Planner:
 
         If none does, the leanest may take `leeway` times the budget. `fixed` holds a resumed run to its numerics.
         """
-        text_storage = self._estimate.text.choose(budget, host)
+        text_storage = self._estimate.text_storage(budget, host)
         if best := self._best(budget, budget, host, text_storage, fixed):
             return self._with_fastest_previews(best, budget)
         by_format = [self._leanest(host, text_storage, [each], fixed) for each in self._candidates.storages(fixed)]
@@ -59,7 +59,7 @@ class Planner:
 
     def leaner(self, failed: MemoryPlan, host: float, fixed: Numerics | None) -> MemoryPlan:
         """Returns the plan to try after one that ran out. The last try is the leanest, however little it saves."""
-        text_storage = self._estimate.text.choose(STEP_DOWN * failed.peak, host)
+        text_storage = self._estimate.text_storage(STEP_DOWN * failed.peak, host)
         encoders_took_most = self._estimate.of(replace(failed, text_storage=text_storage)).peak < failed.peak
         training_budget = failed.training_peak if encoders_took_most else STEP_DOWN * failed.training_peak
         if best := self._best(math.inf, training_budget, host, text_storage, fixed):

@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from dreamtune.memory.weights import HOST_ALLOWANCE, NARROW_RING_LAYERS, Weights
-from dreamtune.models.footprint import SLACK, WORKSPACE, Footprint
+from dreamtune.models.footprint import SLACK, Footprint
 from dreamtune.models.memory_plan import Storage
 from dreamtune.runtime.device import Runtime
 
@@ -15,13 +15,13 @@ class TextEncoding:
         self._footprint = footprint
         self._runtime = runtime
         self._encoders = [Weights(footprint, part, runtime) for part in footprint.source.text_encoders]
-        self._working_bytes = WORKSPACE + SLACK * runtime.dtype.itemsize * footprint.text_encoding()
+        self._working_bytes = SLACK * runtime.dtype.itemsize * footprint.text_encoding()
         if footprint.references:  # a prompt's references are encoded along with it
             vae_values = footprint.parameters("vae") + SLACK * footprint.encoding()
             self._working_bytes += runtime.wide_dtype.itemsize * vae_values
 
     def on_device(self, storage: Storage) -> float:
-        """Returns the most that encoding takes. All of a model's encoders are loaded at once."""
+        """Returns the most that encoding takes, beside the workspace. All of a model's encoders are loaded at once."""
         weight_bytes = sum(each.on_device(storage) for each in self._encoders)
         return self._working_bytes + weight_bytes + max(each.in_passing(storage) for each in self._encoders)
 

@@ -76,9 +76,8 @@ class TransformerFootprint(Footprint):
         transformer.enable_gradient_checkpointing()  # which lets go of the meter
         yield Block("", saved=self._values(outside_bytes) + self.conditioning())
         for module, in_bytes in meter.blocks.items():
-            block = Block(
-                "", *map(self._values, (in_bytes.saved, in_bytes.inputs, in_bytes.working)), scores=in_bytes.scores
-            )
+            saved, inputs, working = map(self._values, (in_bytes.saved, in_bytes.inputs, in_bytes.working))
+            block = Block("", saved, inputs, working, scores=in_bytes.scores)
             for name in self._outline.stands_for.get(paths[module], [paths[module]]):
                 yield replace(block, name=name)
 
