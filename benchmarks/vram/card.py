@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.vram.allocator import MIB, Allocator, Block
+from benchmarks.vram.host import Host
 from benchmarks.vram.operators import CARD, Operators, attention
 from dreamtune.runtime.abilities import ABILITIES
 
@@ -27,6 +28,7 @@ class Card:
     """Stands in for the module torch.cuda, on a card with `free` bytes of VRAM."""
 
     def __init__(self, free: float, precision: str = "bf16") -> None:
+        self.host = Host()
         self.allocator = Allocator(free)
         self.failures: list[str] = []
         self._free_bytes = free
@@ -153,6 +155,9 @@ class Card:
     def is_bf16_supported(self, including_emulation: bool) -> bool:
         return self._precision == "bf16"
 
+    def get_device_capability(self, device: object) -> tuple[int, int]:
+        return (8, 6) if self._precision == "bf16" else (7, 5)
+
     def get_device_properties(self, device: object) -> Any:
         return SimpleNamespace(name="Simulated", total_memory=TOTAL)
 
@@ -177,7 +182,13 @@ class Card:
         return object()
 
     def Stream(self, device: object = None) -> Hashable:
-        return "side"
+        return _SIDE_STREAM
+
+    def current_stream(self, device: object = None) -> Hashable:
+        return self._stream
+
+    def Event(self) -> Any:
+        return _Event()
 
     def CUDAGraph(self) -> Any:
         return _Graph()
@@ -205,6 +216,23 @@ class Card:
         finally:
             self._pool = None
             self.allocator.capturing = False
+
+
+class _Stream:
+    def wait_stream(self, other: object) -> None: ...
+
+
+_SIDE_STREAM = _Stream()
+
+
+class _Event:
+    """Nothing runs, so nothing is waited for."""
+
+    def record(self, stream: object) -> None: ...
+
+    def wait(self, stream: object) -> None: ...
+
+    def synchronize(self) -> None: ...
 
 
 class _Graph:

@@ -1,6 +1,7 @@
 """The whole life of one run on a simulated card: `train`, then `sample`, then `evaluate`."""
 
 import os
+import shutil
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,7 @@ from dreamtune.runtime.memory import GIB
 # The photos' aspect ratios, in turn. The largest comes twice, so that it fills a batch.
 ASPECT_RATIOS = [(1, 1), (3, 4), (1, 1), (3, 2), (9, 16), (4, 3), (2, 3)]
 FREE_RAM_GIB = 26  # of 32 GB
+OTHER_RAM_GIB = 1.5  # of that, for what is no tensor: the driver, and the rounding of pinned memory
 SAMPLING_STEPS = 2  # later ones repeat the allocations of the second
 
 
@@ -30,6 +32,7 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)
     photos: int = 5
     precision: str = "bf16"
+    edits: bool = False  # whether each photo has a reference
     free_gib: tuple[float, ...] = (2.9, 4.7, 6.7, 10.7, 14.5, 22.0)  # of cards of 4, 6, 8, 12, 16 and 24 GB
 
 
@@ -38,6 +41,7 @@ class Outcome:
     plan: MemoryPlan | None  # None if the run was refused before it began
     reserved: float = 0  # the most that the allocator held in training, in bytes
     problem: str = ""
+    host: float = 0  # the most that tensors took in system memory, in training or afterwards
 
 
 class _Listener(dreamtune.Reporter):
@@ -73,7 +77,8 @@ def live(case: Case, model: Path, judges: dict[str, str], free_gib: float, trace
             run = dreamtune.train(**_training(case, Path(folder)), model=model, **common)
             reserved = card.allocator.peak_reserved
             common |= {"prompt": "a photo of sks dog", "steps": SAMPLING_STEPS}
-            dreamtune.sample(run, count=4, **common)
+            reference = {"reference": Path(folder, "photos", "0.png")} if case.edits else {}
+            dreamtune.sample(run, count=4, **reference, **common)
             scores = dreamtune.evaluate(run, count=2, checkpoint=_steps(case), **judges, **common)
         except dreamtune.DreamtuneError as error:
             if not plans and "needs at least" in str(error):
@@ -83,7 +88,9 @@ def live(case: Case, model: Path, judges: dict[str, str], free_gib: float, trace
         problems += scores["missing"].values()
         if plans[0].previews and not list(run.glob("samples/step-*")):
             problems.append("No preview was generated.")
-        return Outcome(plans[0], reserved, problems[0] if problems else "")
+        if card.host.peak > (FREE_RAM_GIB - OTHER_RAM_GIB) * GIB:
+            problems.append(f"Tensors took {card.host.peak / GIB:.1f} GiB of system memory.")
+        return Outcome(plans[0], reserved, problems[0] if problems else "", card.host.peak)
 
 
 def _steps(case: Case) -> int:
@@ -99,7 +106,9 @@ def _training(case: Case, folder: Path) -> dict[str, Any]:
         width, height = ASPECT_RATIOS[number % len(ASPECT_RATIOS)]
         coarse = Image.fromarray(rng.integers(256, size=(2, 2, 3), dtype=np.uint8))
         coarse.resize((32 * width, 32 * height)).save(folder / "photos" / f"{number}.png")
+    references = {"references": shutil.copytree(folder / "photos", folder / "before")} if case.edits else {}
     return {
+        **references,
         "data": folder / "photos",
         "output": folder / "run",
         "prompt": "a photo of sks dog",

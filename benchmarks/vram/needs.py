@@ -27,13 +27,13 @@ KINDS = ("sdxl", *flow_standins.KINDS)
 FREE_GIB = {6: 4.7, 8: 6.7, 12: 10.7, 16: 14.5, 24: 22.0}  # by a card's GB
 
 
-def planner_of(kind: str, folder: Path, precision: Precision = "bf16", **options: Any) -> Planner:
-    """Returns the planner of a full-size model on a card. One that only edits has a reference."""
+def planner_of(kind: str, folder: Path, precision: Precision = "bf16", device: str = "cuda", **options: Any) -> Planner:
+    """Returns the planner of a full-size model. One that only edits has a reference."""
     source = locate(str(write_model(kind, folder)))
     settings = default_settings(source, SIDE, **options)
-    card = Runtime(torch.device("cuda"), precision)
+    runtime = Runtime(torch.device(device), precision)
     with weightless_sources():
-        return Planner(source, settings, card, [(SIDE, SIDE)], 1, int(source.family.only_edits))
+        return Planner(source, settings, runtime, [(SIDE, SIDE)], 1, int(source.family.only_edits))
 
 
 def in_words(plan: MemoryPlan) -> str:

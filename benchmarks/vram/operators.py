@@ -53,7 +53,10 @@ class Operators(TorchDispatchMode):
         device = kwargs.get("device") or (CARD if from_card else torch.device("cpu"))
         on_host = not from_card and device != CARD
         if on_host and all(tensor.numel() < LEAST_LEFT_UNCOMPUTED for tensor in tensors):
-            return operator(*args, **kwargs)
+            outputs = operator(*args, **kwargs)
+            if kind == "new":
+                self._card.host.hold(outputs)
+            return outputs
         if operator is aten._local_scalar_dense.default:
             return True if args[0].dtype == torch.bool else 1  # all is finite, and replays agree
         if operator in PRODUCTS:
@@ -68,6 +71,7 @@ class Operators(TorchDispatchMode):
             self.results[signature] = tree_map_only(Tensor, Result, _on_meta(operator, args, kwargs))
         outputs = _make_tensors(self.results[signature], device)
         if device != CARD:
+            self._card.host.hold(outputs)
             return _readable(outputs)
         self._allocate(outputs, _scratch_sizes(operator, args))
         return outputs
@@ -96,7 +100,7 @@ def attention(
 @cache
 def _kind(operator: Any) -> Literal["view", "in place", "many in place", "new"]:
     schema = operator._schema
-    if operator.is_view or operator is aten._unsafe_view.default or operator.namespace != "aten":
+    if operator.is_view or operator is aten._unsafe_view.default or operator.namespace not in ("aten", "bitsandbytes"):
         return "view"
     if schema.is_mutable:
         return "in place" if schema.returns else "many in place"

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import get_args
@@ -25,6 +26,8 @@ from dreamtune.runtime.memory import GIB
 from dreamtune.settings.method import PresetName
 
 LARGER_CARDS = (6.7, 10.7, 14.5, 22.0, 29.5, 45.0, 77.0)  # the free GiB of cards of 8, 12, 16, 24, 32, 48 and 80 GB
+SMALL_CARDS = LARGER_CARDS[:2]
+AT_1024 = {"resolution": 1024}
 FAMILIES = {"SDXL": "sdxl", "SD 2.1": "sd21-v", "SD 1.5": "sd15"}
 CLASS_IMAGES = {"class_prompt": "a photo of a dog", "class_images": 2}
 CASES = {
@@ -38,10 +41,19 @@ CASES = {
     "SD 1.5, 30 photos at batch 4": Case("sd15", {"batch_size": 4}, photos=30),
     "SD 1.5, full, class images": Case("sd15", {"method": "full", **CLASS_IMAGES}, photos=2),
     **{
-        f"{kind}, default": Case(kind, photos=2, free_gib=LARGER_CARDS)
+        f"{kind}, default": Case(kind, AT_1024, 2, edits=table.FAMILIES[family].only_edits, free_gib=LARGER_CARDS)
         for kind, (family, _) in flow_standins.KINDS.items()
-        if family in table.FAMILIES and not table.FAMILIES[family].only_edits
     },
+    **{
+        f"{kind}, editing": Case(kind, AT_1024, 2, edits=True, free_gib=SMALL_CARDS)
+        for kind, (family, _) in flow_standins.KINDS.items()
+        if table.FAMILIES[family].edits and not table.FAMILIES[family].only_edits
+    },
+    **{
+        f"{kind}, in {quantize}": Case(kind, {"quantize": quantize}, 2, free_gib=SMALL_CARDS)
+        for kind, quantize in product(("sdxl", "klein-4b", "klein-9b"), ("int8", "nf4"))
+    },
+    "klein-4b, without bf16": Case("klein-4b", AT_1024, 2, precision="fp16", free_gib=SMALL_CARDS),
     "klein-4b, DoRA, class images": Case("klein-4b", {"method": "dora", **CLASS_IMAGES}, 2, free_gib=LARGER_CARDS),
 }
 
@@ -71,9 +83,9 @@ def table_row(name: str, gib: float, outcome: Outcome) -> str:
         verdict = "Fits"
     else:
         verdict = "Refused"
-    figures = " | | "
+    figures = " | | | "
     if plan:
-        figures = f"{plan.peak / GIB:.2f} | {outcome.reserved / GIB:.2f} | {plan.describe()}"
+        figures = f"{plan.peak / GIB:.2f} | {outcome.reserved / GIB:.2f} | {outcome.host / GIB:.1f} | {plan.describe()}"
     return f"| {name} | {gib:g} | {verdict} | {figures} |"
 
 
@@ -85,9 +97,9 @@ def main() -> None:
     cases = {name: case for name, case in CASES.items() if all(word in name for word in options.words)}
     if not cases:
         parser.error(f"no row has all of those words: {'; '.join(CASES)}")
-    print("| Run | Free GiB | Verdict | Planned GiB | Reserved GiB | Plan |\n" + "|---" * 6 + "|")
+    print("| Run | Free GiB | Verdict | Planned GiB | Reserved GiB | RAM GiB | Plan |\n" + "|---" * 7 + "|")
     failures = 0
-    workers = min(os.cpu_count() or 1, 4)
+    workers = min(os.cpu_count() or 1, 4, len(cases))
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), start_worker) as pool:
         for name, found in zip(cases, pool.map(partial(outcomes, options.free), cases.values()), strict=True):
             for gib, outcome in zip(options.free or cases[name].free_gib, found, strict=True):

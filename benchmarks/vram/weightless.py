@@ -2,10 +2,12 @@
 
 import json
 import pickle
+import re
 import shutil
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache, partial, partialmethod
 from itertools import product
 from pathlib import Path
@@ -15,6 +17,8 @@ from unittest.mock import patch
 import torch
 import transformers
 from accelerate import init_empty_weights
+from dreamtune.runtime.frozen.check import Gradient, Verdict
+from dreamtune.runtime.frozen.harm import measuring
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -27,8 +31,10 @@ from dreamtune import files
 from dreamtune.hub import pretrained
 from dreamtune.memory.generation import Generation
 from dreamtune.memory.planner import Planner
+from dreamtune.models import frozen_weights
 from dreamtune.models.flow.model import FlowModel
 from dreamtune.models.flow.outline import Outline
+from dreamtune.models.memory_plan import MemoryPlan, Storage
 from dreamtune.models.model import Model
 from dreamtune.models.sd.published import TOKENIZER
 from dreamtune.models.sd.rows import SDXL
@@ -36,9 +42,13 @@ from dreamtune.models.sd.sd import StableDiffusion
 from dreamtune.models.source import Source
 from dreamtune.models.sources import loading
 from dreamtune.run.written import Stamp
+from dreamtune.runtime.frozen import formats
+from dreamtune.runtime.frozen.layer import FrozenLinear
+from dreamtune.runtime.frozen.ring import room_for
 from dreamtune.runtime.graphs import shapes
 from dreamtune.runtime.shadows import Shadow
 from dreamtune.tensors import named as tensor_files
+from dreamtune.tensors.lazy import LazyTensors
 from dreamtune.tensors.named import CHECKSUM, TYPE_NAMES, Tensors
 from dreamtune.training.breakdown import Health
 from dreamtune.training.step import Step
@@ -82,14 +92,15 @@ def weightless(card: Card, traces: dict[Hashable, Trace] | None) -> Iterator[Non
 
     def traced_accumulate(step: Step, batch: Tensors) -> None:
         model = step._loss.args[0]
-        key = model.plan.recomputed, model.plan.offload, model.plan.bf16_weights, shapes(batch)
+        key = _shaping(model.plan), shapes(batch)
         card.run_pass(key, partial(accumulate, step, batch), traces)
 
     def traced_predict(model: Model, predict: Any, noisy: Tensor, timesteps: Tensor, conditioning: Tensors) -> Tensor:
-        if card.in_pass or traces is None or isinstance(noisy, Shadow):
+        if card.in_pass or traces is None or isinstance(noisy, Shadow) or model.plan.storage.from_files:
             return predict(model, noisy, timesteps, conditioning)
         model.network(model.source.denoiser)  # loading is no part of a pass
-        key = model.source.denoiser in model.before_pass, model.plan.offload, noisy.shape, shapes(conditioning)
+        adapted = model.source.denoiser in model.before_pass
+        key = adapted, _formats(model.plan.storage), model.plan.offload, noisy.shape, shapes(conditioning)
         card.run_pass(key, partial(predict, model, noisy, timesteps, conditioning), traces)
         return torch.empty_like(noisy, dtype=torch.float32)
 
@@ -107,6 +118,8 @@ def weightless(card: Card, traces: dict[Hashable, Trace] | None) -> Iterator[Non
             patch.object(Stamp, "of", _unread_stamp),
             patch("dreamtune.api.train.check_disk_space"),
             patch.object(Health, "check_learnt"),
+            patch.object(frozen_weights, "Cache", _NoCache),
+            patch("dreamtune.training.quantising.check", _check),
             patch.object(Step, "accumulate", traced_accumulate),
             *(
                 patch.object(kind, "predict", partialmethod(traced_predict, kind.predict))
@@ -115,14 +128,64 @@ def weightless(card: Card, traces: dict[Hashable, Trace] | None) -> Iterator[Non
             *_everywhere(loading.open_network, _open_network),
             # Skeletons and shadows are made of meta tensors too, but take none of the card's memory.
             *_everywhere(loading.skeleton, _off_the_card(loading.skeleton)),
+            *_everywhere(formats.outline, _off_the_card(formats.outline)),
             *(
                 patch.object(kind, name, _off_the_card(getattr(kind, name)))
-                for kind, name in product((Planner, Generation), ("__init__", "choose"))
+                for kind, name in (*product((Planner, Generation), ("__init__", "choose")), (Planner, "leaner"))
             ),
             patch.object(Outline, "__init__", _off_the_card(Outline.__init__)),
         ):
             stack.enter_context(change)
         yield
+
+
+def _formats(storage: Storage) -> Hashable:
+    """Returns what a pass's allocations depend on. A streamed layer allocates what a resident one does."""
+    return storage.is_plain, replace(storage, resident=0, ring=0, spare=0)
+
+
+def _shaping(plan: MemoryPlan) -> Hashable:
+    """Returns the plan without what no training pass depends on."""
+    same = MemoryPlan()
+    unseen = ("storage", "text_storage", "graphs", "eager_beside_graphs", "previews", "images_at_once")
+    unseen += ("decode_in_strips", "peak", "training_peak", "host", "streamed")
+    return _formats(plan.storage), replace(plan, **{name: getattr(same, name) for name in unseen})
+
+
+class _NoCache(nullcontext[Any]):
+    """Has no quantised weight, and keeps none."""
+
+    def __init__(self, *_: object) -> None:
+        super().__init__(self)
+
+    def claim(self, keys: list[str]) -> list[str]:
+        return keys
+
+    def make_room(self, *_: object) -> None: ...
+
+    def put(self, *_: object) -> None: ...
+
+
+def _check(
+    layers: Mapping[str, FrozenLinear], name: str, gradients: Sequence[Gradient], extra_bytes: float, _: object
+) -> Verdict:
+    """Takes the self-check's memory in one pass, and gives the verdict that needs the most.
+
+    Only the last layer of each kind is measured, as the most is held there. The others run as in one of the tries.
+    """
+    ladder = list(formats.FORMATS.values())[list(formats.FORMATS).index(name) : -1]
+    last_of_each_kind = {re.sub(r"\.\d+\.", ".", path, count=1): layer for path, layer in layers.items()}
+    with measuring(last_of_each_kind, ladder):
+        gradients[0]()
+    exceptions = {}
+    for path, layer in reversed(list(layers.items())):
+        shape = torch.Size((layer.out_features, layer.in_features))
+        packed = _off_the_card(formats.outline)(ladder[0], shape, layer.weight.dtype)
+        growth = shape.numel() * layer.weight.itemsize - room_for(packed)
+        if growth <= extra_bytes:
+            extra_bytes -= growth
+            exceptions[path] = formats.EXACT.name
+    return Verdict(exceptions, 1.0, len(layers))
 
 
 def weightless_sources() -> Any:
@@ -159,11 +222,19 @@ def _load_network(source: Source, part: str, dtype: torch.dtype, trim: loading.T
         return _with_empty_weights(network, dtype)
 
 
-def _open_network(source: Source, part: str, dtype: torch.dtype, trim: loading.Trim) -> tuple[Any, Tensors]:
+def _open_network(
+    source: Source, part: str, dtype: torch.dtype, trim: loading.Trim | None = None
+) -> tuple[Any, Tensors]:
+    """Each weight that is read is a new tensor, and so counts against system memory for as long as it is kept."""
     network = _load_network(source, part, dtype, trim)
     with _disable_current_modes():
         tensors = network.state_dict()
-        return network, {name: each.to(dtype) if each.is_floating_point() else each for name, each in tensors.items()}
+
+    def read(name: str) -> Tensor:
+        like = tensors[name]
+        return torch.empty(like.shape, dtype=dtype) if like.is_floating_point() else like
+
+    return network, LazyTensors(tensors, read)
 
 
 def _off_the_card(function: Callable[..., Any]) -> Callable[..., Any]:

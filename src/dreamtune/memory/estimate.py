@@ -94,6 +94,8 @@ class Estimate:
     def of(self, plan: MemoryPlan) -> MemoryPlan:
         """Returns the plan with its estimates filled in."""
         training_bytes = WORKSPACE + self._resident_bytes(plan) + self._working_bytes(plan) + plan.outside_allocator
+        if plan.storage.spare:
+            training_bytes = max(training_bytes, WORKSPACE + self._checking_bytes(plan))
         return replace(
             plan,
             peak=max(training_bytes, self._preparation_bytes, WORKSPACE + self._text.on_device(plan.text_storage)),
@@ -111,6 +113,13 @@ class Estimate:
         host_room = host - HOST_ALLOWANCE - self._offloaded_bytes(whole)
         storages = self.denoiser.streaming(whole.storage, room, host_room)
         return [self.of(replace(whole, storage=storage)) for storage in storages]
+
+    def _checking_bytes(self, plan: MemoryPlan) -> float:
+        """Returns the most that the self-check takes. It keeps no linear layer, and quantises each within a pass."""
+        trial = MemoryPlan(Storage(from_files=True), recomputed=self.recomputable_blocks, offload=plan.offload)
+        state_bytes = 0 if plan.offload else 2 * FP32_BYTES * self._trained_parameters
+        resident_bytes = self._resident_bytes(replace(trial, offload=True)) + state_bytes
+        return resident_bytes + self._pass_bytes(trial) + SLACK * self.denoiser.checking_bytes(plan.storage)
 
     def _host_bytes(self, plan: MemoryPlan) -> float:
         """Returns what training keeps in system memory. On a CPU that is all counted as the device's."""

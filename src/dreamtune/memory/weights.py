@@ -12,11 +12,13 @@ from dreamtune.models.footprint import Footprint
 from dreamtune.models.frozen_weights import IN_A_BLOCK, LAYERS_IN_RING, arrange, is_quantised, kept_shapes
 from dreamtune.models.memory_plan import MODULATION_WINDOW_BYTES, Storage
 from dreamtune.runtime.device import Runtime
+from dreamtune.runtime.frozen.check import room_for_exceptions
+from dreamtune.runtime.frozen.formats import EXACT, outline
+from dreamtune.runtime.frozen.ring import room_for
 from dreamtune.runtime.memory import GIB
 
 NARROW_RING_LAYERS = 3  # one in use, one on its way, and the end of the ring that is too short for a third
 WIDE_RING_BLOCKS = 2
-SPARE_SHARE = 0.15  # of a quantised network's bytes, for the layers that the self-check keeps truer
 QUANTISING_BYTES = 9  # for each value of a weight, beside the weight itself: two copies in fp32, and the codes
 # Streaming may fill system memory, but for this much: the driver's kernels, a weight that is being read, the text
 # encoders' pinned ring, which PyTorch never gives back, and other programs.
@@ -88,13 +90,18 @@ class Weights:
         # Rotated and rounded copies of the inputs, and the outputs' sums in int32.
         return self._dtype.itemsize * (unpacked_values + 2 * images * self._footprint.widest_product)
 
+    def checking_bytes(self, storage: Storage) -> int:
+        """Returns what one layer takes for a moment in the self-check, which holds it unquantised too."""
+        unquantised_bytes = self._dtype.itemsize * self._largest_quantised
+        return max(self.in_passing(storage), unquantised_bytes + self.product_bytes(storage, 1))
+
     def uploads_twice(self, storage: Storage) -> bool:
         """Returns whether a recomputed block has left the ring by the time of its backward pass."""
         return storage.ring < self._layers(storage).wide_ring
 
     def with_spare(self, storage: Storage) -> Storage:
         """Returns the quantised storage with room for the exceptions that the self-check will find."""
-        return replace(storage, spare=int(SPARE_SHARE * self._layers(storage).total))
+        return replace(storage, spare=room_for_exceptions(self._quantised_shapes, self._dtype, storage.quantize))
 
     def streaming(self, storage: Storage, device: float, host: float) -> Iterator[Storage]:
         """Yields the storage with each ring, and with as much resident as fits in `device` bytes.
@@ -113,7 +120,11 @@ class Weights:
     @cached_property
     def _largest_quantised(self) -> int:
         """The number of values in the largest weight that --quantize applies to."""
-        return max((shape.numel() for path, shape in self._shapes.items() if is_quantised(path, shape)), default=0)
+        return max((shape.numel() for shape in self._quantised_shapes), default=0)
+
+    @cached_property
+    def _quantised_shapes(self) -> list[torch.Size]:
+        return [shape for path, shape in self._shapes.items() if is_quantised(path, shape)]
 
     @cached_property
     def _shapes(self) -> dict[str, torch.Size]:
@@ -141,10 +152,10 @@ class Weights:
         for path, room in rooms.items():
             if found := IN_A_BLOCK.search(path):
                 blocks[path[: found.end()]] += room
-                in_blocks.append(shapes[path])
-        # Unquantised, as the self-check streams them so, and may keep any of them so.
-        largest_values = max((shape.numel() for shape in in_blocks or shapes.values()), default=0)
-        narrow_ring = NARROW_RING_LAYERS * self._dtype.itemsize * largest_values
+                in_blocks.append(path)
+        widest = max(in_blocks or rooms, key=lambda path: shapes[path].numel())
+        unquantised_bytes = room_for(outline(EXACT, shapes[widest], self._dtype))  # the self-check may keep it so
+        narrow_ring = max(NARROW_RING_LAYERS * rooms[widest], LAYERS_IN_RING * unquantised_bytes)
         return _Layers(
             total=sum(rooms.values()),
             largest=max(rooms.values(), default=0),

@@ -11,16 +11,20 @@ from benchmarks.vram.card import Card
 from benchmarks.vram.passes import compare_passes
 from dreamtune import DreamtuneError
 from dreamtune.memory.planner import Planner
+from dreamtune.models.memory_plan import MemoryPlan, Storage
 from dreamtune.models.registry import open_model
 from dreamtune.models.source import Source
 from dreamtune.models.sources.locate import locate
 from dreamtune.models.table import FAMILIES
 from dreamtune.runtime.abilities import ABILITIES
 from dreamtune.runtime.device import Runtime
+from dreamtune.runtime.frozen.layer import FrozenLinear
 from dreamtune.settings import HardwareSettings
-from tests.helpers import identical, losses, relative_error, result
+from tests.helpers import identical, losses, photo, relative_error, result
 from tests.models.flow.stock import FAMILIES as FLOW_FAMILIES
+from tests.models.frozen import STREAMED
 
+CPU = Runtime(torch.device("cpu"), "fp32")
 KIND_OF = {family: kind for kind, (family, _) in reversed(flow_standins.KINDS.items())}
 
 
@@ -52,13 +56,19 @@ def undownloaded(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_model_that_cannot_fit_is_refused_before_it_downloads(train, undownloaded, listener, monkeypatch):
     """Its 3.88 billion weights take 7.2 GiB."""
-    with pytest.raises(DreamtuneError, match=r"needs at least 8\.\d GiB on cpu, and it has 6\.0"):
-        train(model=undownloaded, resolution=512, precision="bf16", memory_gb=6)
+    options = {"model": undownloaded, "resolution": 512, "precision": "bf16"}
+    with pytest.raises(DreamtuneError, match=r"at least 8\.\d GiB on cpu, and it has 6\.0.*with --quantize int8"):
+        train(quantize="none", memory_gb=6, **options)
+    with pytest.raises(DreamtuneError, match=r"at least [34]\.\d GiB on cpu, and it has 2\.0"):
+        train(memory_gb=2, **options)
     card = Runtime(torch.device("cuda"), "bf16")
     monkeypatch.setattr(Runtime, "choose", lambda *_, **__: card)
-    monkeypatch.setattr("dreamtune.runtime.memory.free_bytes", lambda _: 6 * 2**30)
-    with pytest.raises(DreamtuneError, match=r"alone needs 7\.2 GiB on cuda, and it has 6\.0"):
+    monkeypatch.setattr("dreamtune.runtime.memory.free_bytes", lambda _: 2 * 2**30)
+    monkeypatch.setattr("dreamtune.run.generating.free_host_bytes", lambda _: 3 * 2**30)
+    with pytest.raises(DreamtuneError, match=r"does not fit cuda and the 3\.0 GiB of free system memory"):
         dreamtune.sample(undownloaded, prompt="a dog", reporter=listener)
+    with pytest.raises(DreamtuneError, match=r"needs at least \d+\.\d GiB on cuda, and it has 2\.0"):
+        dreamtune.sample(undownloaded, prompt="a dog", resolution=4096, reporter=listener)
 
 
 @pytest.mark.slow
@@ -69,6 +79,28 @@ def test_text_encoders_that_the_card_cannot_hold_are_streamed():
 
     (outcome,) = outcomes([8], Case("sd35", {"resolution": 512}, photos=1))
     assert (outcome.problem, outcome.plan.text_storage.ring > 0) == ("", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("storage", [STREAMED, Storage(from_files=True)], ids=["streamed", "from files"])
+def test_text_encoders_give_the_same_wherever_they_lie(family, tiny_flow, storage):
+    source = locate(str(tiny_flow(family)))
+    references = [photo((64, 64), 0)] if source.family.text_sees_references else []
+    models = [open_model(source, CPU, MemoryPlan(text_storage=each)) for each in (Storage(), storage)]
+    with torch.no_grad():
+        usual, lean = (model.encode_prompt("a red dog", references) for model in models)
+    torch.testing.assert_close(lean, usual, rtol=1e-4, atol=1e-5)
+    for part in source.text_encoders:
+        layers = [each for each in models[1].loaded[part].modules() if isinstance(each, FrozenLinear)]
+        assert any(layer._ring or not layer.packed for layer in layers)
+
+
+def test_t5_keeps_its_own_type_when_it_is_streamed_in_fp16(tiny_flow):
+    model = open_model(
+        locate(str(tiny_flow("sd35"))), replace(CPU, precision="fp16"), MemoryPlan(text_storage=STREAMED)
+    )
+    layers = [each for each in model.network("text_encoder_3").modules() if isinstance(each, FrozenLinear)]
+    assert {layer.weight.dtype for layer in layers} == {torch.bfloat16}
 
 
 @pytest.mark.slow
