@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from dreamtune.formats.lora.layers import Lora
-from dreamtune.formats.names import FAMILY_ENTRY, SAMPLING_ENTRY
+from dreamtune.formats.names import FAMILY_ENTRY, QUANTIZE_ENTRY, SAMPLING_ENTRY
 from dreamtune.models.source import Source
 from dreamtune.models.table import FAMILIES
 from dreamtune.settings import Resolved
@@ -27,6 +27,7 @@ SHAREABLE = (
     "ss_clip_skip",
     FAMILY_ENTRY,
     SAMPLING_ENTRY,
+    QUANTIZE_ENTRY,
 )
 
 

@@ -17,6 +17,7 @@ MODEL_FOLDER = "model"
 
 # Entries in the header of a transformer's file
 FAMILY_ENTRY = "dreamtune.family"  # the name of its row
+QUANTIZE_ENTRY = "dreamtune.quantize"  # "int8" or "nf4", and absent if training had exact weights
 SAMPLING_ENTRY = "dreamtune.sampling"  # JSON: the steps and the guidance that suit its base model
 
 # The families for which nothing here shows which names ComfyUI wants in a whole transformer's file.

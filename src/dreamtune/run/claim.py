@@ -7,7 +7,7 @@ from typing import Any
 from dreamtune.errors import DreamtuneError
 from dreamtune.files.records import write_record
 from dreamtune.progress.reporter import Reporter
-from dreamtune.run.branching import Branch, branches, can_branch, new_branch
+from dreamtune.run.branching import Branch, branches, can_branch, changed_since, new_branch
 from dreamtune.run.folder import FORMAT, IDENTITY_FILE, RunFolder, shaping_values
 from dreamtune.run.image_list import describe_changes, record_images
 from dreamtune.run.ledger import Ledger, read_ledger
@@ -26,6 +26,24 @@ def check_claim(plan: Plan, reporter: Reporter) -> None:
         return
     if reason := _why_not_continued(plan, changed):
         _refuse_restart(plan, reason, changed)
+    elif plan.settings.quantize == "none" and plan.settings.method != "full":
+        _refuse_if_quantised(plan)
+
+
+def _refuse_if_quantised(plan: Plan) -> None:
+    """Raises if --quantize auto chose to quantise the run. Its identity does not tell, as auto counts as none there."""
+    from dreamtune.run.checkpoints import checkpoint_numerics, newest_good  # with torch
+
+    run = plan.run
+    step = newest_good(run, Reporter())
+    if not step or "quantize" in changed_since(run, step):
+        return
+    if (quantize := checkpoint_numerics(run, step).quantize) != "none":
+        way_on = f"add --from-checkpoint {step} to go on unquantised, " if step < plan.settings.steps else ""
+        raise DreamtuneError(
+            f"The run in {run.output} was trained in {quantize}, so it cannot go on with --quantize none.\n"
+            f"Leave that out to go on in {quantize}, {way_on}or give another --output to start afresh."
+        )
 
 
 def claim(plan: Plan, identity: Mapping[str, Any], reporter: Reporter) -> RunFolder | None:

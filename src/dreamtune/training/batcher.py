@@ -80,6 +80,11 @@ class Batcher:
         for samples in self._local_split(all_samples):
             yield stack([self._validation_inputs(sample, len(all_samples)) for sample in samples])
 
+    def one_by_one(self, samples: Sequence[Sample]) -> list[Tensors]:
+        """A batch for each of the samples, noised as validation samples are."""
+        numbered = [replace(sample, position=position, weight=1.0) for position, sample in enumerate(samples)]
+        return [stack([self._validation_inputs(sample, len(samples))]) for sample in numbered]
+
     def pairs_to_capture(self, steps: range) -> list[tuple[Tensors, Tensors]]:
         """Two batches of each shape that is worth a graph, largest first so that the others fit in its memory."""
         coming = self._coming_batches(steps, [self._world.rank])

@@ -1,7 +1,7 @@
 """The weights at one moment of a run, in any format that a layout can name."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -14,9 +14,10 @@ from dreamtune.formats.embedding import write_embedding
 from dreamtune.formats.lora.layers import Lora, cast_lora, tensors_of
 from dreamtune.formats.lora.transformer import dora_scales
 from dreamtune.formats.metadata import embedding_metadata, lora_metadata
-from dreamtune.formats.names import Format, ModelFormat
+from dreamtune.formats.names import QUANTIZE_ENTRY, Format, ModelFormat
 from dreamtune.formats.single_file import MovingAverage
 from dreamtune.formats.writing import WholeModel, write_lora, write_model
+from dreamtune.models.memory_plan import Storage
 from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import stored_weights, updated
 from dreamtune.runtime.device import DTYPES
@@ -36,6 +37,7 @@ class Snapshot:
     images: int
     state: Tensors
     earlier_updates: int = 0  # behind the moving average that the run went on from
+    storage: Storage = field(default_factory=Storage)  # of the frozen denoiser, while it was trained
 
     @property
     def _result(self) -> Tensors:
@@ -47,13 +49,19 @@ class Snapshot:
         if kind in get_args(ModelFormat):
             write_model(path, kind, self._whole_model())
         elif kind == "embedding":
-            metadata = embedding_metadata(self.source, self.settings.name)
+            metadata = embedding_metadata(self.source, self.settings.name) | self._quantisation
             write_embedding(path, self.settings.token or "", under(TOKEN, self._result), metadata)
         else:
-            metadata = lora_metadata(self.source, self.settings, self.step, self.images) | dict(extra or {})
+            metadata = lora_metadata(self.source, self.settings, self.step, self.images)
+            metadata |= self._quantisation | dict(extra or {})
             lora = self._lora(dtype or "fp32")
             scales = dora_scales(lora, self.source.family, self.trainable.base_weights())
             write_lora(path, kind, lora, self.source.family.name, metadata, scales)
+
+    @property
+    def _quantisation(self) -> dict[str, str]:
+        """The header entry that says how the file was trained. It is for the unquantised model all the same."""
+        return {} if self.storage.quantize == "none" else {QUANTIZE_ENTRY: self.storage.quantize}
 
     def _lora(self, dtype: str) -> Lora:
         lora = cast_lora(self.trainable.lora_with(self._result), DTYPES[dtype])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dreamtune.files import check_format
-from dreamtune.formats.names import STATE_FILE
+from dreamtune.formats.names import QUANTIZE_ENTRY, STATE_FILE
 from dreamtune.models.memory_plan import MemoryPlan, Numerics
 from dreamtune.tensors.lazy import LazyTensors
 from dreamtune.tensors.named import CHECKSUM, Tensors, checksum, save_tensors, under
@@ -18,7 +18,6 @@ UNQUANTISED_FORMAT = 1  # releases that know no later one would go on without qu
 FORMAT_KEY = "dreamtune_format"
 MOMENTS_KEY = "dreamtune.moments"  # "8-bit" or "fp32"
 WEIGHTS_KEY = "dreamtune.weights"  # "bf16" or "fp32"
-QUANTIZE_KEY = "dreamtune.quantize"  # "int8" or "nf4", and absent if the frozen weights are exact
 EXCEPTIONS_KEY = "dreamtune.quantize_exceptions"  # JSON: the format of each layer that is kept more precise
 
 
@@ -49,7 +48,7 @@ def write_state(state: Tensors, file: Path, plan: MemoryPlan) -> None:
     }
     if plan.storage.quantize != "none":
         header[FORMAT_KEY] = str(FORMAT)
-        header[QUANTIZE_KEY] = plan.storage.quantize
+        header[QUANTIZE_ENTRY] = plan.storage.quantize
         header[EXCEPTIONS_KEY] = json.dumps(dict(plan.storage.exceptions))
     save_tensors(state, file, header)
 
@@ -74,7 +73,7 @@ def read_numerics(folder: Path) -> Numerics | None:
     return Numerics(
         eight_bit=header[MOMENTS_KEY] == "8-bit",
         bf16_weights=header[WEIGHTS_KEY] == "bf16",
-        quantize=header.get(QUANTIZE_KEY, "none"),
+        quantize=header.get(QUANTIZE_ENTRY, "none"),
         exceptions=json.loads(header.get(EXCEPTIONS_KEY, "{}")),
     )
 

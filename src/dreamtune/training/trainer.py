@@ -30,6 +30,7 @@ from dreamtune.training.exports import Snapshot
 from dreamtune.training.lr_schedule import lr_factor
 from dreamtune.training.objective import Objective
 from dreamtune.training.previews import Previews
+from dreamtune.training.quantising import QuantisationCheck
 from dreamtune.training.runner import StepRunner
 from dreamtune.training.sharded_step import ShardedStep
 from dreamtune.training.state_file import Resumption
@@ -68,6 +69,8 @@ class Trainer:
         objective = Objective(model.noise_process, model.runtime.device, settings)
         encodings = Encodings(model, cache, settings)
         encodings.fill(self._samples_to_encode(order), watch)
+        if model.plan.storage.quantize != "none" and resumption.numerics.exceptions is None:
+            QuantisationCheck(model, order, self._remaining, cache, settings).apply(watch)
 
         self._previews.prepare()
         self._trainable = make_trainable(model, settings, model.plan)
@@ -236,4 +239,6 @@ class Trainer:
         images = self.batcher.order.image_count
         state = self.step.whole_state()
         earlier_updates = self.step.ema.earlier_updates if self.step.ema else 0
-        return Snapshot(self.model.source, self._trainable, self.settings, step, images, state, earlier_updates)
+        model = self.model
+        storage = model.plan.storage
+        return Snapshot(model.source, self._trainable, self.settings, step, images, state, earlier_updates, storage)
