@@ -15,6 +15,7 @@ from dreamtune.runtime.device import Runtime
 
 IMAGES_AT_ONCE = (8, 4, 1)  # the choices for a plan, fastest first
 LONG_PROMPT_TOKENS = 256
+DENOISING_SLACK = 1.6  # a pass without gradients holds a few large tensors, so any gap between them is large too
 # The truest first. No self-check runs before generating, so int8 leaves the activations as they are.
 FORMATS = ("none", "int8 weights", "nf4")
 
@@ -92,7 +93,7 @@ class Generation:
         footprint = self._footprint
         batch_size = footprint.guided_batch * plan.batch_to_generate(footprint.size)
         activation_bytes = batch_size * self._value_bytes * footprint.denoising
-        return SLACK * (activation_bytes + self._denoiser.product_bytes(plan.storage, batch_size))
+        return DENOISING_SLACK * activation_bytes + SLACK * self._denoiser.product_bytes(plan.storage, batch_size)
 
     def _decoding_bytes(self, plan: MemoryPlan) -> float:
         return SLACK * self._vae_value_bytes * self._footprint.decoding(in_strips=plan.decode_in_strips)
