@@ -22,6 +22,7 @@ DROPOUT_MASK = "dropout_mask."  # with a network's name, the entry of a batch th
 
 def apply_lora(model: Model, lora: Lora, strength: float = 1.0, *, trainable: bool = False) -> dict[str, Pack]:
     """Attaches the adapter to the model's networks, and returns their packs by name. Every layer must fit."""
+    model.check_adaptable(path for part, path in lora if part == model.source.denoiser)
     packs = {}
     for part in dict.fromkeys(part for part, _ in lora):
         if part in model.source.text_encoders and not model.source.family.trains_text:

@@ -125,6 +125,8 @@ def _token(model: Model, word: str, settings: Resolved) -> dict[str, nn.Paramete
 
 
 def _full(model: Model, settings: Resolved, plan: MemoryPlan) -> Trainable:
+    if model.modulates_ahead:
+        raise ValueError("The modulation cannot be computed beforehand in a full fine-tune, where its layers learn.")
     parts = model.source.trained_parts(settings)
     if plan.sharded:
         from dreamtune.adapters.sharded import local_slice, shard

@@ -56,6 +56,7 @@ class TrainingAdapter:
             self._active = True
 
     def _attach(self, model: Model, layers: Mapping[str, LoraLayer]) -> None:
+        model.check_adaptable(layers)
         runtime = model.runtime
         for path, layer in layers.items():
             down = layer.down.flatten(1).to(runtime.device, runtime.dtype, copy=True)

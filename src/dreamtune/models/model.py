@@ -1,7 +1,7 @@
 """What the rest of dreamtune knows of any model. A family's class fills in the abstract methods."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property, partial
 from pkgutil import resolve_name
 from typing import Any
@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from dreamtune.data.images import Size
 from dreamtune.files import digest
 from dreamtune.hub.silence import import_quietly
+from dreamtune.models import modulation
 from dreamtune.models.frozen_weights import freeze
 from dreamtune.models.memory_plan import MemoryPlan, Storage
 from dreamtune.models.noise.process import NoiseProcess, Predict
@@ -24,6 +25,7 @@ from dreamtune.runtime.abilities import abilities
 from dreamtune.runtime.cpu_layers import choose_kernels
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.modules import load_as_one_block, move_as_one_block
+from dreamtune.tensors.lazy import LazyTensors
 from dreamtune.tensors.named import Tensors
 
 ROOMY = MemoryPlan()
@@ -164,6 +166,12 @@ class Model(ABC):
         """Returns the conditioning of a text together with the images that it speaks of, as a batch of one."""
         raise NotImplementedError
 
+    # What a family provides if its row has `modulation`
+
+    def time_embeddings(self, denoiser: Any, times: Tensor, conditioning: Tensors) -> Tensor:
+        """Returns what the denoiser gives its blocks to modulate by at these times (batch,), as (embeddings, width)."""
+        raise NotImplementedError
+
     # What is the same for all
 
     @cached_property
@@ -200,7 +208,30 @@ class Model(ABC):
         network = self.network(part)
         if part in self.before_pass:
             self.before_pass[part](batch)
+        if part == self.source.denoiser and self.modulates_ahead:
+            modulation.hand_out(network, batch)
         return network
+
+    @property
+    def modulates_ahead(self) -> bool:
+        """Whether each batch must bring its modulation, from `modulate`."""
+        return self.storage(self.source.denoiser).modulation_ahead
+
+    @torch.no_grad()
+    def modulate(self, samples: Iterable[Tensors]) -> list[modulation.Outputs]:
+        """Returns each sample's modulation, from its "timesteps" and conditioning. It reads gigabytes, so give many."""
+        denoiser = self.network(self.source.denoiser)
+
+        def embed(sample: Tensors) -> Tensor:
+            batch = LazyTensors(sample, lambda name: sample[name][None].to(self.runtime.device))
+            return self.time_embeddings(denoiser, batch["timesteps"], batch)
+
+        return modulation.compute(denoiser, [embed(sample) for sample in samples])
+
+    def check_adaptable(self, paths: Iterable[str]) -> None:
+        """Raises if a change to these layers of the denoiser would pass by the modulation computed beforehand."""
+        if self.modulates_ahead and not self.source.family.allows_modulation_ahead(paths):
+            raise ValueError("The modulation cannot be computed beforehand, as an adapter changes its layers.")
 
     def load_exact(self, part: str) -> Any:
         """Returns the network in fp32 and still on the CPU, for one that no single device could hold."""
@@ -244,6 +275,8 @@ class Model(ABC):
             return network if in_one_block else self._moved(network, device)
 
         network, weights = open_network(self.source, part, dtype, partial(self.trim, part))
+        if part == self.source.denoiser and self.modulates_ahead:
+            modulation.leave_out(network, weights, self.source.family, torch.empty(0, dtype=dtype, device=device))
         if not self.storage(part).is_plain:
             identify = cache(partial(self.source.digest, part))
             freeze(network, weights, self.storage(part), self.runtime, identify, self.reporter)

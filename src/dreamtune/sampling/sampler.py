@@ -17,14 +17,17 @@ from dreamtune.data.samples import chunks
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import replacing
 from dreamtune.models.model import Model
+from dreamtune.models.modulation import MODULATION, Outputs
 from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.memory import out_of_memory
 from dreamtune.settings.shared import SamplingOptions
-from dreamtune.tensors.named import Tensors, as_pixels
+from dreamtune.tensors.named import Tensors, as_pixels, unstack
 
 MAX_BATCH = 16
 MOST_BEFORE_DECODING = 50  # where the denoiser must make room for the VAE; an interruption loses these
 QUIET = Reporter()
+
+ModulationByTime = dict[float, Sequence[Outputs]]  # the cond's and the uncond's
 
 
 @dataclass(frozen=True)
@@ -131,9 +134,27 @@ class Sampler:
             at_once = min(MAX_BATCH, self.model.plan.batch_to_generate(self.size(prompt)))
             if self.for_training and self.model.runtime.device.type == "cpu":
                 at_once = 1  # there an image must not depend on its neighbours, down to the last bit
+            modulation = self._modulation(prompt) if self.model.modulates_ahead else None
             for batch in chunks(list(seeds), at_once):
-                for seed, latents in zip(batch, self._denoise(prompt, batch), strict=True):
+                for seed, latents in zip(batch, self._denoise(prompt, batch, modulation), strict=True):
                     yield prompt, seed, latents
+
+    def _modulation(self, prompt: Prompt) -> ModulationByTime:
+        """Returns that of all the prompt's passes, from one reading of the files."""
+        shape = self.model.latent_shape(self.size(prompt))
+        times = self.model.noise_process.sampling_times(shape, self.steps)[:-1]
+        uncond = prompt.cond if self.guidance == 1 else prompt.uncond  # the same twice costs no more than once
+        samples = [unstack(self._conditioning(prompt, text))[0] for text in (prompt.cond, uncond)]
+        outputs = self.model.modulate(sample | {"timesteps": time} for time in times for sample in samples)
+        return dict(zip(times.tolist(), chunks(outputs, len(samples)), strict=True))
+
+    def _conditioning(self, prompt: Prompt, text: Tensors) -> Tensors:
+        """Returns the prompt's `cond` or `uncond` with all else that the model is told, as a batch of one."""
+        size = self.size(prompt)
+        shared = {name: value[None] for name, value in self.model.encode_geometry(size, size).items()}
+        if self.embedded_guidance:
+            shared["embedded_guidance"] = torch.tensor([self.embedded_guidance], dtype=torch.float32)
+        return {**text, **shared}
 
     def _image(self, prompt: Prompt, seed: int, latents: Tensor) -> GeneratedImage:
         width, height = self.size(prompt)
@@ -151,23 +172,27 @@ class Sampler:
         return self._decode(self.model.encode_images(as_pixels(image))["mean"][0])
 
     @torch.no_grad()
-    def _denoise(self, prompt: Prompt, seeds: Sequence[int]) -> Tensor:
+    def _denoise(self, prompt: Prompt, seeds: Sequence[int], modulation: ModulationByTime | None) -> Tensor:
         """Returns the finished latents (seeds, channels, height, width)."""
         model = self.model
         device = model.runtime.device
-        size = self.size(prompt)
-        shape = model.latent_shape(size)
+        shape = model.latent_shape(self.size(prompt))
         noise = torch.stack([torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
-        shared = {name: value[None] for name, value in model.encode_geometry(size, size).items()}
-        if self.embedded_guidance:
-            shared["embedded_guidance"] = torch.tensor([self.embedded_guidance], dtype=torch.float32)
 
-        def for_each_seed(text: Tensors) -> Tensors:
-            conditioning = {**text, **shared}
-            return {name: one.to(device).repeat_interleave(len(seeds), dim=0) for name, one in conditioning.items()}
+        def for_each_seed(tensors: Tensors) -> dict[str, Tensor]:
+            return {name: one.to(device).repeat_interleave(len(seeds), dim=0) for name, one in tensors.items()}
 
-        guided = model.guided(for_each_seed(prompt.cond), for_each_seed(prompt.uncond), self.guidance)
-        return model.noise_process.solve(guided, noise.to(device), self.steps)
+        cond = for_each_seed(self._conditioning(prompt, prompt.cond))
+        uncond = for_each_seed(self._conditioning(prompt, prompt.uncond))
+        if not modulation:
+            return model.noise_process.solve(model.guided(cond, uncond, self.guidance), noise.to(device), self.steps)
+
+        def modulated(latents: Tensor, time: Tensor) -> Tensor:
+            for conditioning, outputs in zip((cond, uncond), modulation[time.item()], strict=True):
+                conditioning.update(for_each_seed({MODULATION: torch.stack(outputs)[None]}))
+            return model.guided(cond, uncond, self.guidance)(latents, time)
+
+        return model.noise_process.solve(modulated, noise.to(device), self.steps)
 
     def _decode(self, latents: Tensor) -> Image.Image:
         pixels = self._pixels(latents[None])[0]

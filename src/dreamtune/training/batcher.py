@@ -3,16 +3,18 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice, product
+from functools import cached_property
+from itertools import chain, islice, product, starmap
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from dreamtune.data.order import SampleOrder
-from dreamtune.data.samples import Sample, split
+from dreamtune.data.samples import Sample, chunks, split
 from dreamtune.data.seeds import Stream, generator
 from dreamtune.models.model import Model
+from dreamtune.models.modulation import MODULATION, Outputs, samples_in_window
 from dreamtune.settings import Resolved
 from dreamtune.tensors.named import Tensors, stack
 from dreamtune.training.encodings import Encodings
@@ -64,10 +66,15 @@ class Batcher:
         self._model = model
         self._world = model.runtime.world
         self._masked = any(concept.mask != "none" for concept in settings.each_concept())
+        self._steps = settings.steps
+        # With modulation computed beforehand: that of this process's samples, by their step and their position in it.
+        self._window: dict[tuple[int, int], Outputs] = {}
+        self._window_steps = range(0)
 
     def batches(self, step: int) -> list[Tensors]:
         """This process's micro-batches for a step. The losses of all processes' batches add up to the step's."""
-        return [self._batch(step, samples) for samples in self._local_split(self.order.samples(step))]
+        self._move_window(step)
+        return self._batches([ComingBatch(step, samples) for samples in self._local_split(self.order.samples(step))])
 
     def probe(self, step: int) -> Tensors:
         """One of a step's batches, the same in every process."""
@@ -77,24 +84,32 @@ class Batcher:
     def validation_batches(self) -> Iterator[Tensors]:
         """This process's validation batches. They are the same every time."""
         all_samples = self.order.validation_samples()
-        for samples in self._local_split(all_samples):
-            yield stack([self._validation_inputs(sample, len(all_samples)) for sample in samples])
+        batches = self._local_split(all_samples)
+
+        def inputs(sample: Sample) -> Tensors:
+            return self._validation_inputs(sample, len(all_samples))
+
+        if not self._model.modulates_ahead:
+            yield from (stack([inputs(sample) for sample in samples]) for samples in batches)
+            return
+        windows = chunks(list(chain(*batches)), self._window_samples)
+        modulation = chain.from_iterable(self._model.modulate(map(inputs, window)) for window in windows)
+        for samples in batches:
+            yield stack([_modulated(inputs(sample), next(modulation)) for sample in samples])
 
     def pairs_to_capture(self, steps: range) -> list[tuple[Tensors, Tensors]]:
         """Two batches of each shape that is worth a graph, largest first so that the others fit in its memory."""
         coming = self._coming_batches(steps, [self._world.rank])
         shapes = self._worth_capturing({shape: len(batches) for shape, batches in coming.items()})
-        pairs = []
-        for shape in sorted(shapes, key=BatchShape.size, reverse=True):
-            first = self._batch(*coming[shape][0])
-            last = self._batch(*coming[shape][-1])
-            pairs.append((first, last))
-        return pairs
+        shapes.sort(key=BatchShape.size, reverse=True)
+        batches = self._batches([coming[shape][end] for shape in shapes for end in (0, -1)])
+        return list(zip(batches[::2], batches[1::2], strict=True))
 
     def largest(self, steps: range) -> Tensors:
         """The largest batch that any process has in the next steps."""
         coming = self._coming_batches(steps, range(self._world.size))
         shape = max(coming, key=BatchShape.size)
+        self._move_window(steps[0])  # the first step needs that anyway, and it mostly holds this batch
         return self._batch(*coming[shape][0])
 
     def _worth_capturing(self, uses: dict[BatchShape, int]) -> list[BatchShape]:
@@ -137,7 +152,45 @@ class Batcher:
         return width, height, self._encodings.text_length(sample), len(sample.view.example.references)
 
     def _batch(self, step: int, samples: list[Sample]) -> Tensors:
-        return stack([self._training_inputs(step, sample) for sample in samples])
+        return self._batches([ComingBatch(step, samples)])[0]
+
+    def _batches(self, coming: Sequence[ComingBatch]) -> list[Tensors]:
+        """Makes the batches. Those outside the window cost one reading of the modulation's weights between them."""
+        if not self._model.modulates_ahead:
+            return [stack([self._training_inputs(step, sample) for sample in samples]) for step, samples in coming]
+        each = [(step, sample) for step, samples in coming for sample in samples]
+        outside = self._modulate(
+            [(step, sample) for step, sample in each if (step, sample.position) not in self._window]
+        )
+        modulation = self._window | outside
+
+        def inputs(step: int, sample: Sample) -> Tensors:
+            return _modulated(self._training_inputs(step, sample), modulation[step, sample.position])
+
+        return [stack([inputs(step, sample) for sample in samples]) for step, samples in coming]
+
+    def _move_window(self, step: int) -> None:
+        """Computes the modulation of as many steps from this one on as fit, unless this one's is there."""
+        if not self._model.modulates_ahead or step in self._window_steps:
+            return
+        self._window = {}  # so that two never take memory at once
+        self._window_steps = range(0)
+        coming: list[tuple[int, Sample]] = []
+        end = step
+        while end == step or (end < self._steps and len(coming) < self._window_samples):
+            coming += [(end, sample) for sample in chain(*self._local_split(self.order.samples(end)))]
+            end += 1
+        self._window = self._modulate(coming)
+        self._window_steps = range(step, end)
+
+    def _modulate(self, coming: Sequence[tuple[int, Sample]]) -> dict[tuple[int, int], Outputs]:
+        """Returns the modulation of samples that each come with their step, by that and their position in it."""
+        outputs = self._model.modulate(starmap(self._training_inputs, coming))
+        return {(step, sample.position): each for (step, sample), each in zip(coming, outputs, strict=True)}
+
+    @cached_property
+    def _window_samples(self) -> int:
+        return samples_in_window(self._model.network(self._model.source.denoiser))
 
     def _training_inputs(self, step: int, sample: Sample) -> Tensors:
         """One sample's tensors. They follow from its position in the whole step, however the step is split."""
@@ -168,3 +221,7 @@ class Batcher:
             inputs["mask"] = sample.unmasked + (1 - sample.unmasked) * inside
         inputs.update(self._model.encode_geometry(view.example.size, view.size, view.left, view.top))
         return inputs
+
+
+def _modulated(inputs: Tensors, outputs: Outputs) -> Tensors:
+    return {**inputs, MODULATION: torch.stack(outputs)}

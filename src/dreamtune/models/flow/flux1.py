@@ -11,6 +11,7 @@ from dreamtune.data.images import Size
 from dreamtune.models.flow.t5_and_clip import T5AndClipModel
 from dreamtune.models.flow.tokens import positions, to_latents, to_tokens
 from dreamtune.models.flow.vaes import ShiftedCodec
+from dreamtune.models.noise.flow import TIMESTEPS
 from dreamtune.tensors.named import Tensors
 
 PATCH = 2
@@ -29,18 +30,28 @@ class Flux1(T5AndClipModel):
     def velocity(self, transformer: Any, noisy: Tensor, times: Tensor, conditioning: Tensors) -> Tensor:
         text = conditioning["text"]
         _, _, height, width = noisy.shape
-        guidance = None
-        if transformer.config.guidance_embeds:
-            # Only generating gives one. The target of training is the unguided velocity, which 1 asks for.
-            guidance = conditioning.get("embedded_guidance", torch.ones_like(times))
         (tokens,) = transformer(
             hidden_states=to_tokens(noisy, PATCH),
             encoder_hidden_states=text,
             pooled_projections=conditioning["pooled"],
             timestep=times,
-            guidance=guidance,
+            guidance=_guidance(transformer, times, conditioning),
             img_ids=positions(noisy.device, range(1), range(height // PATCH), range(width // PATCH)),
             txt_ids=times.new_zeros(text.shape[1], 3),
             return_dict=False,
         )
         return to_latents(tokens, noisy.shape, PATCH)
+
+    def time_embeddings(self, denoiser: Any, times: Tensor, conditioning: Tensors) -> Tensor:
+        guidance = _guidance(denoiser, times, conditioning)
+        # Its forward pass rounds them first, and scales them then.
+        scaled = [each.to(self.runtime.dtype) * TIMESTEPS for each in (times, guidance) if each is not None]
+        embeddings: Tensor = denoiser.time_text_embed(*scaled, conditioning["pooled"])
+        return embeddings
+
+
+def _guidance(transformer: Any, times: Tensor, conditioning: Tensors) -> Tensor | None:
+    """Only generating gives one. The target of training is the unguided velocity, which 1 asks for."""
+    if not transformer.config.guidance_embeds:
+        return None
+    return conditioning.get("embedded_guidance", torch.ones_like(times))

@@ -68,6 +68,9 @@ class QwenImage(FlowModel):
         tokens = transformer(images, times, conditioning["text"], conditioning["text_mask"])
         return to_latents(tokens, noisy.shape, PATCH)
 
+    def time_embeddings(self, denoiser: Any, times: Tensor, conditioning: Tensors) -> Tensor:
+        return _time_embeddings(denoiser, times, self.runtime.dtype)
+
     def combine_guidance(self, cond: Tensor, uncond: Tensor, guidance: float) -> Tensor:
         """Each token of the guided prediction keeps the norm that it has in `cond`."""
         guided = to_tokens(super().combine_guidance(cond, uncond, guidance), PATCH)
@@ -86,10 +89,9 @@ def _forward(transformer: Any, images: Sequence[Tensor], times: Tensor, text: Te
     text = transformer.txt_in(transformer.txt_norm(text))
     rotations = _rotations(transformer.pos_embed, grids, text.shape[1], hidden.device)
     is_reference = None
-    if transformer.zero_cond_t:  # references are modulated as at time 0
-        times = torch.cat([times, torch.zeros_like(times)])
+    if transformer.zero_cond_t:
         is_reference = (torch.arange(hidden.shape[1], device=hidden.device) >= noisy_tokens).int()[None]
-    time_embedding = transformer.time_text_embed(times, hidden)
+    time_embedding = _time_embeddings(transformer, times, hidden.dtype)
 
     for block in transformer.transformer_blocks:
         inputs = (hidden, text, text_mask, time_embedding, rotations, None, is_reference)
@@ -99,6 +101,14 @@ def _forward(transformer: Any, images: Sequence[Tensor], times: Tensor, text: Te
             text, hidden = block(*inputs)
     tokens: Tensor = transformer.proj_out(transformer.norm_out(hidden[:, :noisy_tokens], time_embedding[: len(hidden)]))
     return tokens
+
+
+def _time_embeddings(transformer: Any, times: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns (batch, width), or twice as many where references are modulated as at time 0."""
+    if transformer.zero_cond_t:
+        times = torch.cat([times, torch.zeros_like(times)])
+    embeddings: Tensor = transformer.time_text_embed(times, times.new_empty(0, dtype=dtype))  # it reads only the type
+    return embeddings
 
 
 def _rotations(rope: Any, grids: Sequence[tuple[int, int]], text_length: int, device: torch.device) -> list[Tensor]:

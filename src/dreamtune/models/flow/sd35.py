@@ -55,6 +55,10 @@ class StableDiffusion3(T5AndClipModel):
         ).sample
         return prediction
 
+    def time_embeddings(self, denoiser: Any, times: Tensor, conditioning: Tensors) -> Tensor:
+        embeddings: Tensor = denoiser.time_text_embed(times * TIMESTEPS, conditioning["pooled"])
+        return embeddings
+
 
 class StableDiffusion3Process(FlowProcess):
     def unshifted_times(self, steps: int) -> None:

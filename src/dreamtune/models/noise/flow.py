@@ -84,18 +84,22 @@ class FlowProcess(NoiseProcess):
         return torch.ones_like(times)
 
     def solve(self, predict: Predict, noise: Tensor, steps: int) -> Tensor:
+        times = self.sampling_times(noise.shape[1:], steps).to(noise.device)
+        latents = noise
+        for time, later in pairwise(times):
+            latents = latents + (later - time) * predict(latents, time)
+        return latents
+
+    def sampling_times(self, shape: Shape, steps: int) -> Tensor:
         from diffusers import FlowMatchEulerDiscreteScheduler
 
         schedule = dict(self.schedule)
         if steps == 1:  # the only time is 1, and stretching it to a last time would divide by zero
             schedule.pop("shift_terminal", None)
         solver = FlowMatchEulerDiscreteScheduler.from_config(schedule)
-        solver.set_timesteps(steps, sigmas=self.unshifted_times(steps), mu=self.sampling_mu(noise.shape[1:], steps))
-        times = solver.sigmas.to(noise.device)  # they end in 0
-        latents = noise
-        for time, later in pairwise(times):
-            latents = latents + (later - time) * predict(latents, time)
-        return latents
+        solver.set_timesteps(steps, sigmas=self.unshifted_times(steps), mu=self.sampling_mu(shape, steps))
+        times: Tensor = solver.sigmas
+        return times
 
     def unshifted_times(self, steps: int) -> list[float] | None:
         """Returns the times to generate at, before the scheduler shifts them. None leaves them to the scheduler."""

@@ -62,6 +62,13 @@ class NoiseProcess(ABC):
     def solve(self, predict: Predict, noise: Tensor, steps: int) -> Tensor:
         """Returns the latents that this many steps lead to from `noise` (batch, channels, height, width)."""
 
+    def sampling_times(self, shape: Shape, steps: int) -> Tensor:
+        """Returns the times at which `solve` predicts, and then the one that it ends at, as (steps + 1,) on the host.
+
+        Only a family whose row has `modulation` needs it.
+        """
+        raise NotImplementedError
+
     def for_step(self, function: Callable[[Coefficients], Tensor], device: torch.device) -> OfTimes:
         """Returns `function` as one of times on the device, which reads nothing on the host and so can be captured."""
         return lambda times: function(self.coefficients(times))
