@@ -68,9 +68,11 @@ def compute(network: nn.Module, embeddings: Sequence[Tensor]) -> list[Outputs]:
 
 def hand_out(network: nn.Module, batch: Tensors) -> None:
     """Gives each layer its outputs for a pass, in the order of its inputs: every sample's first embedding first."""
+    layers = _layers(network)
+    if not layers:
+        return
     if MODULATION not in batch:
         raise ValueError("This model's modulation is computed beforehand, and the batch lacks it.")
-    layers = _layers(network)
     outputs = batch[MODULATION].transpose(0, 1).flatten(0, 1).split([layer.out_features for layer in layers], dim=1)
     for layer, columns in zip(layers, outputs, strict=True):
         layer.outputs = columns

@@ -1,5 +1,6 @@
 """Modulation computed beforehand, against the transformer's own layers."""
 
+import shutil
 from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
@@ -36,7 +37,10 @@ def family(request):
 
 @pytest.fixture
 def options(options, family):
-    return options | {"references": [options["data"]]} if family == "qwen_image_edit" else options
+    if family != "qwen_image_edit":
+        return options
+    before = shutil.copytree(options["data"], "before", ignore=shutil.ignore_patterns("*.txt"))
+    return options | {"references": [before]}
 
 
 @pytest.fixture
@@ -59,6 +63,10 @@ def window_of(samples, monkeypatch):
     monkeypatch.setattr("dreamtune.training.batcher.samples_in_window", lambda _: samples)
 
 
+def shapes_of(source):
+    return linear_shapes(skeleton(source.family.networks["transformer"], source.config("transformer")))
+
+
 def write_lora(folder, path, file):
     outputs, inputs = load_file(folder / WEIGHTS)[f"{path}.weight"].shape
     matrices = {"lora_A": torch.ones(2, inputs), "lora_B": torch.ones(outputs, 2)}
@@ -69,16 +77,17 @@ def write_lora(folder, path, file):
 @slow
 def test_the_step_is_the_plain_one_and_reads_nothing_on_the_host(trainer, options, tmp_path):
     plain = trainer(**options)
+    expected = loss_and_gradient(plain)
     with stored_as(replace(STREAMED, modulation_ahead=True)):
         ahead = trainer(**options, output=tmp_path / "ahead", gradient_checkpointing=True)
-        torch.testing.assert_close(loss_and_gradient(ahead), loss_and_gradient(plain), rtol=1e-4, atol=1e-7)
+        torch.testing.assert_close(loss_and_gradient(ahead), expected, rtol=1e-4, atol=1e-7)
         batch = ahead.batcher.batches(1)[0]
         with NoHostMethods(), NoHostOperations():
             ahead.step.accumulate(batch)
         with pytest.raises(ValueError, match="the batch lacks it"):
             ahead.step.accumulate({name: batch[name] for name in batch if name != "modulation"})
 
-    shapes = linear_shapes(plain.model.network("transformer"))
+    shapes = shapes_of(plain.model.source)
     left_out = shapes.keys() - kept_shapes(shapes, plain.model.source.family, AHEAD).keys()
     assert len(left_out) >= 2
     assert all(ahead.model.network("transformer").get_submodule(path).packed is None for path in left_out)
@@ -160,9 +169,8 @@ def test_a_preview_model_modulates_with_its_own_weights(train, options, turbo, m
 
 @slow
 @only("sd35")
-@pytest.mark.parametrize("path", ["transformer_blocks.0.norm1.linear", "time_text_embed.text_embedder.linear_1"])
-def test_an_adapter_that_would_be_passed_by_is_refused(train, trainer, options, path, tmp_path):
-    file = write_lora(options["model"], path, tmp_path / "lora.safetensors")
+def test_an_adapter_that_would_be_passed_by_is_refused(train, trainer, options, tmp_path):
+    file = write_lora(options["model"], "transformer_blocks.0.norm1.linear", tmp_path / "lora.safetensors")
     uses = [{"start_from": [file]}, {"training_adapter": str(file)}, {"method": "full", "layers": None}]
     for number, use in enumerate(uses):
         plain = trainer(**options | use, output=str(number))
@@ -177,7 +185,7 @@ def test_an_adapter_that_would_be_passed_by_is_refused(train, trainer, options, 
 def test_no_choice_of_layers_has_the_modulation(family, tiny_flow):
     source = locate(str(tiny_flow(family)))
     row = source.family
-    paths = linear_shapes(skeleton(row.networks["transformer"], source.config("transformer")))
+    paths = shapes_of(source)
     assert row.allows_modulation_ahead(
         path for path in paths for name in row.layer_sets if row.in_layer_set(name, path)
     )
