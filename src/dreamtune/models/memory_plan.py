@@ -49,6 +49,7 @@ class MemoryPlan:
     # Training
     micro_batch: int = 1  # images in one pass
     recomputed: int = 0  # how many blocks are checkpointed, largest first
+    keep_attention_outputs: bool = False  # in those blocks, so that attention itself is not computed again
     graphs: int = 0  # how many shapes of batch may be captured
     eager_beside_graphs: bool = False  # whether there is room for a pass outside the graphs' memory
     keep_attention: bool = False  # on a CPU, the attention probabilities are kept for the backward pass

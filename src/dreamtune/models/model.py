@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from dreamtune.data.images import Size
 from dreamtune.files import digest
@@ -24,14 +23,10 @@ from dreamtune.runtime.abilities import abilities
 from dreamtune.runtime.cpu_layers import choose_kernels
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.modules import load_as_one_block, move_as_one_block
+from dreamtune.runtime.recomputing import recomputed
 from dreamtune.tensors.named import Tensors
 
 ROOMY = MemoryPlan()
-
-
-def recomputed(module: Any, *inputs: Any) -> Any:
-    """Calls the module with gradient checkpointing. No generator state is saved, so that a graph can capture it."""
-    return checkpoint(module, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 class Model(ABC):
@@ -221,9 +216,10 @@ class Model(ABC):
         self.recomputes_text = text
         network = self.network(self.source.denoiser)
         chosen = {block for name, block in network.named_modules() if name in blocks}
+        keep = self.plan.keep_attention_outputs
 
         def run(block: nn.Module, *inputs: Any) -> Any:
-            return recomputed(block, *inputs) if block in chosen else block(*inputs)
+            return recomputed(block, *inputs, keep_attention_outputs=keep) if block in chosen else block(*inputs)
 
         network.enable_gradient_checkpointing(run)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad, rms_norm
 
 from dreamtune.data.images import Size
@@ -43,6 +43,9 @@ class Krea2(FlowModel):
         for module in network.modules():
             if type(module).__name__ == "Krea2RMSNorm":
                 replace_forward(module, _norm_in_fp32)
+        if part == "transformer":
+            network.text_fusion.gradient_checkpointing = False  # diffusers then sets it along with the transformer's
+            replace_forward(network.text_fusion, _fuse_text)
 
     def _chat_ids(self, text: str) -> list[int]:
         """The pipeline pads before the closing. That padding is masked and has no positions, so it is left out."""
@@ -70,6 +73,26 @@ class Krea2(FlowModel):
             return_dict=False,
         )
         return to_latents(tokens, noisy.shape, PATCH)
+
+
+def _fuse_text(fusion: Any, text: Tensor, attention_mask: Tensor | None) -> Tensor:
+    """Returns (batch, positions, width) from (batch, positions, layers, width), through blocks that can be recomputed.
+
+    The first blocks take each layer of each position for a token, so they hold about as much as an image's.
+    """
+
+    def run(block: nn.Module, *inputs: Any) -> Any:
+        if fusion.gradient_checkpointing and torch.is_grad_enabled():
+            return fusion._gradient_checkpointing_func(block, *inputs)
+        return block(*inputs)
+
+    by_position = text.flatten(0, 1).contiguous()
+    for block in fusion.layerwise_blocks:
+        by_position = run(block, by_position)
+    fused: Tensor = fusion.projector(by_position.reshape(text.shape).mT).squeeze(-1)
+    for block in fusion.refiner_blocks:
+        fused = run(block, fused, attention_mask)
+    return fused
 
 
 def _norm_in_fp32(norm: Any, hidden: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dreamtune.models.model import recomputed
+from dreamtune.runtime.recomputing import recomputed
 
 
 def text_model(encoder: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function
 
 from dreamtune.runtime.frozen.formats import EXACT, Format, Packed
 from dreamtune.runtime.frozen.ring import Ring
@@ -47,7 +48,7 @@ class FrozenLinear(nn.Module):
         """(..., inputs) to (..., outputs)."""
         if inputs.ndim != 2:
             return self.forward(inputs.reshape(-1, self.in_features)).view(*inputs.shape[:-1], -1)
-        outputs: Tensor = _Product.apply(inputs, self)  # type: ignore[no-untyped-call]
+        outputs = frozen_product(inputs, self)
         return outputs if self.bias is None else outputs.add_(self.bias)
 
     def with_weight(self, work: Callable[[Packed, Any], Result], argument: Any) -> Result:
@@ -80,6 +81,13 @@ class FrozenLinear(nn.Module):
                 target.copy_(tensor)
         self.read_exact = read_exact
         self._key = object()
+
+
+def frozen_product(tokens: Tensor, layer: FrozenLinear) -> Tensor:
+    """(tokens, inputs) to (tokens, outputs). A TorchFunctionMode is shown it as one call, and may leave it out."""
+    if has_torch_function((tokens,)):
+        return handle_torch_function(frozen_product, (tokens,), tokens, layer)  # type: ignore[no-any-return]
+    return _Product.apply(tokens, layer)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _Product(torch.autograd.Function):
