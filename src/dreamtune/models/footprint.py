@@ -40,6 +40,7 @@ class Block:
     saved: int  # from the forward pass until the backward pass
     inputs: int = 0  # all that is saved of that when it is recomputed
     working: int = 0  # on top of that, while its backward pass runs
+    attended: int = 0  # its attention's outputs, which may stay beside `inputs`
     lora_width: int = 0  # a LoRA's weights in its linear layers, for each unit of rank
     conv_width: int = 0  # the same in the layers that only --layers all adapts
     scores: int = 0  # of its self-attention, if that is long enough to be computed in chunks
@@ -110,17 +111,22 @@ class Footprint(ABC):
         ordered = sorted(self.blocks, key=lambda block: block.inputs - block.saved)
         return [block.name for block in ordered if block.name]
 
-    def training_peaks(self) -> list[int]:
+    def training_peaks(self, *, keep_attention_outputs: bool = False) -> list[int]:
         """Returns the most values that a training pass holds, with 0, 1, 2... of `by_size` recomputed."""
         order = self.by_size()
-        return [self._training_peak(set(order[:count])) for count in range(len(order) + 1)]
+        return [self._training_peak(set(order[:count]), keep_attention_outputs) for count in range(len(order) + 1)]
 
-    def _training_peak(self, recomputed: set[str]) -> int:
+    def _training_peak(self, recomputed: set[str], keep_attention_outputs: bool) -> int:
         peak = 0
         earlier = 0  # what the blocks before this one have saved
         for block in self.blocks:
             peak = max(peak, earlier + block.saved + block.working)
-            earlier += block.inputs if block.name in recomputed else block.saved
+            if block.name not in recomputed:
+                earlier += block.saved
+            elif keep_attention_outputs:
+                earlier += block.inputs + block.attended
+            else:
+                earlier += block.inputs
         return peak
 
     def text_training(self, *, recomputed: bool) -> int:

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dreamtune.models.flow.model import FlowModel
 from dreamtune.models.flow.outline import EncodedText, Outline, outline_of
 from dreamtune.models.footprint import Block, Footprint, Learning
 from dreamtune.runtime.device import DTYPES
+from dreamtune.runtime.recomputing import is_attention
 from dreamtune.runtime.shadows import Tally, shadow, stored_bytes
 from dreamtune.settings import Resolved
 
@@ -65,7 +67,8 @@ class TransformerFootprint(Footprint):
         transformer.enable_gradient_checkpointing()  # which lets go of the meter
         yield Block("", saved=self._values(outside_bytes) + self.conditioning())
         for module, in_bytes in meter.blocks.items():
-            block = Block("", *map(self._values, (in_bytes.saved, in_bytes.inputs, in_bytes.working)))
+            sizes = in_bytes.saved, in_bytes.inputs, in_bytes.working, in_bytes.attended
+            block = Block("", *map(self._values, sizes))
             for name in self._outline.stands_for.get(paths[module], [paths[module]]):
                 yield replace(block, name=name)
 
@@ -121,7 +124,8 @@ class _BlockMeter:
         before = tally.live
         tally.peak = before
         detached = _detached(inputs)
-        outputs = block(*detached)
+        with _AttentionMeter() as attention:
+            outputs = block(*detached)
         saved = tally.live - before
         if ends := _needing_gradients(outputs):
             starts = [*_needing_gradients(detached), *self._leaves]
@@ -129,7 +133,20 @@ class _BlockMeter:
         outputs = _detached(outputs)
         self._held += [inputs, outputs]
         # A block's outputs are the next one's inputs, which stay when that is recomputed.
-        self.blocks[block] = Block("", saved, inputs=stored_bytes(outputs), working=tally.peak - before - saved)
+        working = tally.peak - before - saved
+        self.blocks[block] = Block("", saved, stored_bytes(outputs), working, attended=attention.output_bytes)
+        return outputs
+
+
+class _AttentionMeter(TorchFunctionMode):
+    output_bytes = 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        outputs = function(*args, **kwargs or {})
+        if is_attention(function):
+            attended = tree_leaves(outputs)[0]
+            sums = attended.shape[:-1].numel()  # a kernel also returns one in fp32 for each query
+            self.output_bytes += attended.nbytes + sums * torch.float32.itemsize
         return outputs
 
 

@@ -93,6 +93,7 @@ class UNetFootprint(Footprint):
                 saved=copies * values + 2 * self.text_length * width,
                 inputs=values,
                 working=14 * values,
+                attended=2 * (values + 2 * heads * tokens),  # of both attentions, with an fp32 sum for each query
                 lora_width=adapted_sides * width + 2 * self._config["cross_attention_dim"],
                 scores=heads * tokens**2 if tokens >= FEWEST_KEYS else 0,
             )
