@@ -58,7 +58,7 @@ def recomputed(block: nn.Module, *inputs: Any, keep_attention_outputs: bool = Fa
     return outputs
 
 
-def is_attention(function: Any) -> bool:
+def _is_attention(function: Any) -> bool:
     """Returns whether this is a function that attends, as a TorchFunctionMode is shown it."""
     if isinstance(function, torch._ops.OpOverload):
         function = function.overloadpacket
@@ -84,7 +84,7 @@ class _FirstPass(TorchFunctionMode):
         self._keep_attention_outputs = keep_attention_outputs
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._keep_attention_outputs and is_attention(function):
+        if self._keep_attention_outputs and _is_attention(function):
             keeping, replaying = create_selective_checkpoint_contexts(_keep_attention_operators)  # type: ignore[no-untyped-call]
             self._notes.kept_attentions.append(replaying)
             with keeping:
@@ -96,7 +96,7 @@ class _FirstPass(TorchFunctionMode):
 
 
 def _keep_attention_operators(context: Any, operator: Any, /, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    return CheckpointPolicy.MUST_SAVE if is_attention(operator) else CheckpointPolicy.PREFER_RECOMPUTE
+    return CheckpointPolicy.MUST_SAVE if _is_attention(operator) else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 class _Repetition(TorchFunctionMode):
@@ -111,7 +111,7 @@ class _Repetition(TorchFunctionMode):
         return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._notes.kept_attentions and is_attention(function):
+        if self._notes.kept_attentions and _is_attention(function):
             with next(self._kept_attentions):
                 return function(*args, **kwargs or {})
         if function in PRODUCTS:

@@ -1,5 +1,6 @@
 """Each family's recomputed step has the plain one's gradient to the bit, and repeats only what it must."""
 
+import re
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -16,7 +17,8 @@ def savings(trainer):
     """Returns the products that are left out of plain checkpointing, and the names of the blocks that ran."""
     model = trainer.model
     step = trainer.step
-    _, expected = loss_and_gradient(trainer)
+    with Work() as unrepeated:
+        _, expected = loss_and_gradient(trainer)
     names = {module: name for name, module in model.network(model.source.denoiser).named_modules()}
     ran = []
 
@@ -39,7 +41,7 @@ def savings(trainer):
         plain = counted(keep=False)
     lean = counted(keep=False)
     kept = counted(keep=True)
-    assert lean.attentions == plain.attentions == 2 * kept.attentions > 0
+    assert lean.attentions == plain.attentions > kept.attentions == unrepeated.attentions
     assert kept.products == lean.products
     return plain.products - lean.products, ran
 
@@ -48,6 +50,10 @@ def last_projections(family, block):
     """Returns how many of a block's linear layers only add to its outputs."""
     if family == "z_image":  # it normalises them first
         return 0
+    if family == "flux3":  # attention and the feed-forward layer run side by side
+        return 2
+    if (family, block) == ("sd35", "transformer_blocks.1"):  # the last block returns no text
+        return 1
     has_two_streams = family in ("klein", "flux1", "sd35", "qwen_image", "qwen_image_edit")
     return 2 if has_two_streams and block.startswith("transformer_blocks") else 1
 
@@ -59,21 +65,22 @@ def test_each_family_leaves_out_its_last_projections(trainer, options, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["flux1"])
+@pytest.mark.parametrize("family", ["krea2"])
 @pytest.mark.parametrize(
-    ("changes", "storage", "leaves_out"),
+    ("changes", "storage", "lean_blocks"),
     [
-        ({"method": "lokr"}, Storage(), True),
-        ({}, STREAMED, True),
-        ({"method": "dora"}, Storage(), False),  # the magnitudes' gradient reads the outputs
-        ({"layers": "all"}, Storage(), False),  # so does that of a gate that learns
+        ({"method": "lokr"}, Storage(), "text_fusion|transformer_blocks"),
+        ({}, STREAMED, "text_fusion|transformer_blocks"),
+        ({"method": "dora"}, Storage(), "none"),  # the magnitudes' gradient reads the outputs
+        ({"layers": "all"}, Storage(), "text_fusion"),  # so does that of a gate that learns, which these lack
     ],
     ids=["lokr", "streamed", "dora", "modulation"],
 )
-def test_what_is_left_out_follows_the_adapter(trainer, options, family, changes, storage, leaves_out):
+def test_what_is_left_out_follows_the_adapter(trainer, options, family, changes, storage, lean_blocks):
     with stored_as(storage):
         left_out, ran = savings(trainer(**options | changes))
-    assert left_out == (sum(last_projections(family, block) for block in ran) if leaves_out else 0)
+    assert left_out == sum(bool(re.match(lean_blocks, block)) for block in ran)
+    assert any(block.startswith("text_fusion") for block in ran)
 
 
 @pytest.mark.slow
