@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from dreamtune.models.memory_plan import Storage
+from dreamtune.memory.planner import Planner
+from dreamtune.models.memory_plan import MemoryPlan, Storage
 from tests.models.frozen import STREAMED, loss_and_gradient, stored_as
 from tests.work import Work
 
@@ -87,3 +88,12 @@ def test_what_is_left_out_follows_the_adapter(trainer, options, family, changes,
 def test_sdxl_leaves_out_the_end_of_each_feed_forward_layer(trainer, tiny):
     left_out, ran = savings(trainer(model=tiny("sdxl"), layers="transformer"))
     assert left_out == sum("transformer_blocks" in block for block in ran)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["klein"])
+def test_attention_in_chunks_is_kept_too(trainer, options, family):
+    """Its text alone has the 512 positions from which a CPU in bf16 attends so."""
+    with patch.object(Planner, "choose", return_value=MemoryPlan(micro_batch=3)):  # which keeps no probabilities
+        left_out, ran = savings(trainer(**options, precision="bf16"))
+    assert left_out == sum(last_projections(family, block) for block in ran)
