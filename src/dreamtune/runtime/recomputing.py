@@ -85,7 +85,7 @@ class _FirstPass(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._keep_attention_outputs and _is_attention(function):
-            keeping, replaying = create_selective_checkpoint_contexts(_keep_attention_operators)  # type: ignore[no-untyped-call]
+            keeping, replaying = create_selective_checkpoint_contexts(_keep_attention_operators)
             self._notes.kept_attentions.append(replaying)
             with keeping:
                 return function(*args, **kwargs or {})

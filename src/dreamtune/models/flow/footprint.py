@@ -66,7 +66,8 @@ class TransformerFootprint(Footprint):
         yield Block("", saved=self._values(outside_bytes) + self.conditioning())
         for module, in_bytes in meter.blocks.items():
             sizes = in_bytes.saved, in_bytes.inputs, in_bytes.working, in_bytes.attended
-            block = Block("", *map(self._values, sizes), scores=in_bytes.scores)
+            saved, inputs, working, attended = map(self._values, sizes)
+            block = Block("", saved, inputs, working, attended, scores=in_bytes.scores)
             for name in self._outline.stands_for.get(paths[module], [paths[module]]):
                 yield replace(block, name=name)
 
@@ -126,8 +127,9 @@ class _BlockMeter:
         tally.attended = 0
         outputs = block(*detached)
         saved = tally.live - before
-        if ends := _needing_gradients(outputs):
-            starts = [*_needing_gradients(detached), *self._leaves]
+        starts = [*_needing_gradients(detached), *self._leaves]
+        ends = _needing_gradients(outputs)
+        if starts and ends:
             torch.autograd.grad(ends, starts, [torch.empty_like(end) for end in ends], allow_unused=True)
         outputs = _detached(outputs)
         self._held += [inputs, outputs]
