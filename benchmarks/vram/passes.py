@@ -1,6 +1,7 @@
 """Holds a flow family's footprint to what its passes allocate on the simulated card, with every block in place."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -48,6 +49,7 @@ def compare_passes(kind: str, options: dict[str, Any], references: int = 0) -> d
             "adapter": footprint.adapter_parameters(settings),
             "denoising": 2 * (footprint.denoising - footprint.conditioning()),
             **{f"{blocks} recomputed": 2 * peaks[blocks] for blocks in (0, len(peaks) - 1)},
+            "attention kept": 2 * footprint.training_peaks(keep_attention_outputs=True)[-1],
         }
         text = outline_of(source, RUNTIME.precision).text(footprint.text_length, (SIZE,) * references).conditioning
         with card.installed(), weightless(card, None):
@@ -89,4 +91,7 @@ def _allocated(
     allocated["0 recomputed"] = most_added(train)
     model.recompute(blocks, text=False)
     allocated[f"{len(blocks)} recomputed"] = most_added(train)
+    model.plan = replace(model.plan, keep_attention_outputs=True)
+    model.recompute(blocks, text=False)
+    allocated["attention kept"] = most_added(train)
     return allocated

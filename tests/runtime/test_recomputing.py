@@ -103,3 +103,15 @@ def test_a_pass_that_is_dropped_leaves_nothing_in_memory():
         assert memory() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attend", [scaled_dot_product_attention, chunked])
+@pytest.mark.parametrize("keep", [False, True])
+def test_the_compiler_repeats_no_more(attend, keep):
+    block = Block(plain_linear, lambda last, inputs: inputs + GATE * last, attend)
+    expected, plain = backward(block, tokens=512)
+    run = torch.compile(recomputed, fullgraph=True, backend="aot_eager_decomp_partition")
+    gradient, work = backward(lambda inputs: run(block, inputs, keep_attention_outputs=keep), tokens=512)
+    torch.testing.assert_close(gradient, expected)
+    assert (work.products - plain.products, work.attentions) == (1, 0 if keep else 1)

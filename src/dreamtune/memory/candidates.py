@@ -51,6 +51,8 @@ class Candidates:
                 decode_in_strips=True,
             )
             yield from self._variants(plain)
+            if recomputed:
+                yield from self._variants(replace(plain, keep_attention_outputs=True))
 
     def formats(self) -> list[str]:
         """Returns the choices of --quantize that this run could take, the truest first."""
@@ -92,7 +94,7 @@ class Candidates:
             some_are_eager = self._syncs_whole_model or batch_shapes > MOST_GRAPHS
             yield replace(plain, graphs=min(batch_shapes, MOST_GRAPHS), eager_beside_graphs=some_are_eager)
         if not plain.recomputed and self._source.attends_in_chunks(runtime.device.type, runtime.precision):
-            yield replace(plain, keep_attention=True)
+            yield replace(plain, keep_attention_probabilities=True)
         # A new token's vectors stay on the device, and the optimizer keeps all of its weights in one place.
         if runtime.can.own_memory and not plain.bf16_weights and not settings.token:
             yield replace(plain, offload=True)

@@ -75,6 +75,7 @@ class Estimate:
             attach_adapter=None if self._full else partial(_attach_adapter, settings),
         )
         self._pass_values = self.footprint.training_peaks()  # for 0, 1, 2... recomputed blocks
+        self._pass_values_with_attention = self.footprint.training_peaks(keep_attention_outputs=True)
 
         self._parameters = {part: self.footprint.parameters(part) for part in source.networks}
         self._text_parameters = sum(self._parameters[part] for part in source.text_encoders)
@@ -206,10 +207,11 @@ class Estimate:
 
     def _activation_bytes(self, plan: MemoryPlan) -> float:
         settings = self._settings
-        values = self.footprint.adapter_growth(settings) * self._pass_values[plan.recomputed]
+        pass_values = self._pass_values_with_attention if plan.keep_attention_outputs else self._pass_values
+        values = self.footprint.adapter_growth(settings) * pass_values[plan.recomputed]
         if settings.learns_text:
             values += self.footprint.text_training(recomputed=plan.recomputed == self.recomputable_blocks)
-        if plan.keep_attention:
+        if plan.keep_attention_probabilities:
             values += self.footprint.scores
         return plan.micro_batch * self._value_bytes * values + self.denoiser.product_bytes(
             plan.storage, plan.micro_batch

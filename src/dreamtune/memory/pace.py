@@ -12,8 +12,9 @@ UNHIDDEN_SHARE = 0.25  # of the shorter of computing and uploading, which overla
 STREAMING_TIME = 0.05  # for the host's work on each layer, however few are streamed
 
 RECOMPUTING_TIME = 0.4  # with every block recomputed
+ATTENTION_SHARE = 0.2  # of that
 PASS_OVERHEAD_TIME = 0.1  # which the images of a pass share
-KEPT_ATTENTION_FACTOR = 0.85
+KEPT_PROBABILITIES_FACTOR = 0.85
 FORMAT_FACTORS = {"none": 1, "int8": 0.8, "nf4": 1.1}
 MODULATION_AHEAD_FACTOR = 1.01  # for reading its layers again and again
 SHARDING_TIME = 0.5
@@ -46,12 +47,14 @@ class Pace:
 
     def _computing_time(self, plan: MemoryPlan) -> float:
         recomputing = RECOMPUTING_TIME * self._recomputed_share(plan)
+        if plan.keep_attention_outputs:
+            recomputing *= 1 - ATTENTION_SHARE
         overhead = PASS_OVERHEAD_TIME / plan.micro_batch
         time = (1 + recomputing) * (1 + overhead) * FORMAT_FACTORS[plan.storage.quantize]
         if plan.graphs:
             time *= self._footprint.graph_time
-        if plan.keep_attention:
-            time *= KEPT_ATTENTION_FACTOR
+        if plan.keep_attention_probabilities:
+            time *= KEPT_PROBABILITIES_FACTOR
         if plan.storage.modulation_ahead:
             time *= MODULATION_AHEAD_FACTOR
         return time

@@ -53,7 +53,7 @@ class MemoryPlan:
     keep_attention_outputs: bool = False  # in those blocks, so that attention itself is not computed again
     graphs: int = 0  # how many shapes of batch may be captured
     eager_beside_graphs: bool = False  # whether there is room for a pass outside the graphs' memory
-    keep_attention: bool = False  # on a CPU, the attention probabilities are kept for the backward pass
+    keep_attention_probabilities: bool = False  # on a CPU, for the backward pass, if no block is recomputed
     offload: bool = False  # fp32 weights, gradients and moments lie in system memory
     sharded: bool = False  # each process holds a part of them
     eight_bit: bool = False  # the optimizer's moments take 8 bits each

@@ -46,20 +46,37 @@ READ_NOTHING = {
 
 
 def recomputed(block: nn.Module, *inputs: Any, keep_attention_outputs: bool = False) -> Any:
-    """Calls the block with gradient checkpointing. No generator state is saved, so that a graph can capture it."""
-    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
-    if torch.compiler.is_compiling() or block._compiled_call_impl or not torch.is_grad_enabled():
-        return checkpoint(block, *inputs, **options)  # a compiled block cannot be looked into
+    """Calls the block with gradient checkpointing."""
+    if not torch.is_grad_enabled():
+        return block(*inputs)
+    if torch.compiler.is_compiling():  # the compiler drops unread products by itself
+        if keep_attention_outputs:
+            return _checkpoint(block, inputs, context_fn=_attention_contexts)
+        return _checkpoint(block, inputs)
     notes = _Notes()
     first_pass = _FirstPass(notes, keep_attention_outputs)
-    outputs = checkpoint(block, *inputs, context_fn=lambda: (first_pass, _Repetition(notes)), **options)
+    outputs = _checkpoint(block, inputs, context_fn=lambda: (first_pass, _Repetition(notes)))
     notes.unread_products = _unread(first_pass.products, outputs)
     first_pass.products.clear()  # the graph refers to it, so this would be a cycle
     return outputs
 
 
+def _checkpoint(block: nn.Module, inputs: tuple[Any, ...], **options: Any) -> Any:
+    """No generator state is saved, so that a graph can capture it."""
+    return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False, **options)
+
+
+def _attention_contexts() -> Any:
+    """Returns a context that keeps what attention's kernels return, and one in which they return it again."""
+
+    def policy(context: Any, operator: Any, /, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        return CheckpointPolicy.MUST_SAVE if _is_attention(operator) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
+
+
 def _is_attention(function: Any) -> bool:
-    """Returns whether this is a function that attends, as a TorchFunctionMode is shown it."""
+    """Returns whether this is a function that attends."""
     if isinstance(function, torch._ops.OpOverload):
         function = function.overloadpacket
     if isinstance(function, torch._ops.OpOverloadPacket):
@@ -72,7 +89,7 @@ class _Notes:
     """What one call of a block leaves for its repetition. Products and attentions are numbered as they ran."""
 
     unread_products: set[int] = field(default_factory=set)
-    kept_attentions: list[Any] = field(default_factory=list)  # within each, the kernel returns what it did before
+    kept_attentions: list[Any] = field(default_factory=list)  # the second of each one's `_attention_contexts`
 
 
 class _FirstPass(TorchFunctionMode):
@@ -85,7 +102,7 @@ class _FirstPass(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._keep_attention_outputs and _is_attention(function):
-            keeping, replaying = create_selective_checkpoint_contexts(_keep_attention_operators)
+            keeping, replaying = _attention_contexts()
             self._notes.kept_attentions.append(replaying)
             with keeping:
                 return function(*args, **kwargs or {})
@@ -93,10 +110,6 @@ class _FirstPass(TorchFunctionMode):
         if function in PRODUCTS:
             self.products.append(outputs.grad_fn)
         return outputs
-
-
-def _keep_attention_operators(context: Any, operator: Any, /, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    return CheckpointPolicy.MUST_SAVE if _is_attention(operator) else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 class _Repetition(TorchFunctionMode):

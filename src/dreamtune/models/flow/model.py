@@ -100,7 +100,7 @@ class FlowModel(Model):
     def choose_cpu_kernels(self, denoiser: Any) -> None:
         super().choose_cpu_kernels(denoiser)
         if self.source.attends_in_chunks("cpu", self.runtime.precision):
-            use_cpu_kernels(repeated_blocks(denoiser), keep_probabilities=self.plan.keep_attention)
+            use_cpu_kernels(repeated_blocks(denoiser), keep_probabilities=self.plan.keep_attention_probabilities)
 
     @torch.no_grad()
     def encode_images(self, pixels: Tensor) -> dict[str, Tensor]:

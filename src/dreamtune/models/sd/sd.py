@@ -93,7 +93,7 @@ class StableDiffusion(Model):
         if part != "unet":
             return
         if self.source.attends_in_chunks(self.runtime.device.type, self.runtime.precision):
-            unet.streamline(network, partial(attend_in_chunks, keep=self.plan.keep_attention))
+            unet.streamline(network, partial(attend_in_chunks, keep=self.plan.keep_attention_probabilities))
         else:
             unet.streamline(network, scaled_dot_product_attention)
 

@@ -85,7 +85,7 @@ class FrozenLinear(nn.Module):
 
 def frozen_product(tokens: Tensor, layer: FrozenLinear) -> Tensor:
     """(tokens, inputs) to (tokens, outputs). A TorchFunctionMode is shown it as one call, and may leave it out."""
-    if has_torch_function((tokens,)):
+    if not torch.compiler.is_compiling() and has_torch_function((tokens,)):
         return handle_torch_function(frozen_product, (tokens,), tokens, layer)
     return _Product.apply(tokens, layer)  # type: ignore[no-any-return, no-untyped-call]
 
