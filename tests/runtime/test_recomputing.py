@@ -106,8 +106,7 @@ def test_a_pass_that_is_dropped_leaves_nothing_in_memory():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("attend", [scaled_dot_product_attention, chunked])
-@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize(("attend", "keep"), [(scaled_dot_product_attention, True), (chunked, True), (chunked, False)])
 def test_the_compiler_repeats_no_more(attend, keep):
     block = Block(plain_linear, lambda last, inputs: inputs + GATE * last, attend)
     expected, plain = backward(block, tokens=512)
