@@ -11,11 +11,13 @@ import dreamtune
 from benchmarks import standins
 from dreamtune.models.sd import standin
 from dreamtune.runtime import device
-from dreamtune.selftest import checks, trial_process, trials
+from dreamtune.runtime.frozen import formats, ring
+from dreamtune.selftest import checks, frozen_trial, trial_process, trials
 from dreamtune.selftest.bug_report import bug_report
 from dreamtune.selftest.checks import Checks, Verdict, run_checks
 from dreamtune.selftest.trials import Outcome, Trial
 from dreamtune.training.objective import Objective
+from tests.capture import TapeRecorder
 from tests.training.test_capture import fail_midway
 
 GIB = 2**30
@@ -56,6 +58,7 @@ def machine(monkeypatch):
         checks, "run_in_subprocess", lambda trial, folder: trial_process.run_trial(machine.train, trial, folder)
     )
     monkeypatch.setattr(trial_process, "Runtime", SimpleNamespace(choose=lambda _: machine))
+    monkeypatch.setattr(frozen_trial, "CudaRecorder", lambda _: TapeRecorder())
     monkeypatch.setattr(standin, "CONFIGS", {"sd1": standins.configs("sd15", tiny=True)})
     monkeypatch.setitem(trial_process.FULL_SIZE, "resolution", 64)
     return machine
@@ -93,7 +96,7 @@ def test_on_a_cpu_it_runs_what_applies_and_leaves_nothing(listener, tmp_path, mo
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert dreamtune.doctor(test=True, reporter=listener) == []
     results = [line.split("|")[2].strip() for line in listener.said.splitlines() if line.startswith("|")]
-    assert results[2:] == ["pass", *["not applicable"] * 4, "pass"]
+    assert results[2:] == ["pass", *["not applicable"] * 3, "pass", "pass", *["not applicable"] * 2, "pass"]
     assert "Not tested on this device: Half precision against fp32; CUDA graphs" in listener.said
     assert torch.__version__.partition("+")[0] in listener.said
     assert tmp_path.name not in listener.said
@@ -105,7 +108,7 @@ def test_on_a_cpu_it_runs_what_applies_and_leaves_nothing(listener, tmp_path, mo
 def test_a_sound_card_passes_every_check(machine, listener, tmp_path):
     machine.train = lambda *data, **options: dreamtune.train(*data, memory_gb=6, **options)
     verdicts = run_checks(machine, tmp_path / "work", listener)
-    assert [verdict.result for verdict in verdicts.values()] == ["pass"] * 6, verdicts
+    assert [verdict.result for verdict in verdicts.values()] == ["pass"] * 9, verdicts
     assert "loss differs by 0.00%" in verdicts["CUDA graphs against eager"].figures
     assert verdicts["Speed"].figures.endswith("CUDA graphs")
     assert not list((tmp_path / "work").iterdir())
@@ -134,6 +137,27 @@ def test_graphs_that_go_wrong_after_their_own_check_fail(machine, recorder, tmp_
     assert "loss differs" in verdict.figures
 
 
+def test_one_upload_that_arrives_late_fails(machine, tmp_path, monkeypatch):
+    upload = ring.Ring._upload
+    weights = []
+
+    def late(self, packed):
+        weights.append(packed)
+        return upload(self, weights[-4] if len(weights) == 17 else packed)
+
+    monkeypatch.setattr(ring.Ring, "_upload", late)
+    assert Checks(machine, tmp_path).streaming().result == "FAIL"
+
+
+@pytest.mark.parametrize("kind", ["int8", "nf4"])
+def test_a_wrong_backward_product_or_a_stuck_graph_fails(machine, recorder, tmp_path, monkeypatch, kind):
+    with monkeypatch.context() as patch:
+        patch.setattr(formats.FORMATS[kind], "project_back", formats.FORMATS[kind].project)
+        assert Checks(machine, tmp_path).frozen_layers(kind).result == "FAIL"
+    monkeypatch.setattr("tests.capture.Tape.replay", lambda _: None)
+    assert Checks(machine, tmp_path).frozen_layers(kind).result == "FAIL"
+
+
 def test_a_capture_that_is_given_up_fails(machine, recorder, tmp_path, monkeypatch):
     fail_midway(monkeypatch, recorder)
     verdict = Checks(machine, tmp_path).capture()
@@ -159,7 +183,8 @@ def test_a_capture_that_is_given_up_fails(machine, recorder, tmp_path, monkeypat
     ],
     ids=str,
 )
-def test_a_fault_fails_only_its_own_checks(machine, listener, tmp_path, fault, failed):
+def test_a_fault_fails_only_its_own_checks(machine, listener, tmp_path, monkeypatch, fault, failed):
+    monkeypatch.setattr(trial_process, "largest_error", lambda *_: 0)
     machine.train = scripted(machine.module, **fault)
     assert failures(run_checks(machine, tmp_path, listener)) == failed
 

@@ -11,8 +11,12 @@ import torch
 import dreamtune
 from dreamtune.memory.planner import Planner
 from dreamtune.models.flow.rows import FLOW_FAMILIES
+from dreamtune.models.memory_plan import Storage
 from dreamtune.models.table import FAMILIES
+from dreamtune.selftest.checks import FROZEN_TOLERANCES
+from dreamtune.selftest.frozen_trial import largest_error
 from tests.helpers import RECIPES, distance, losses, metrics, relative_error, result
+from tests.models.frozen import STREAMED, stored_as
 
 pytestmark = pytest.mark.gpu
 
@@ -139,3 +143,49 @@ def test_a_flow_family_is_captured_in_bf16_and_follows_the_cpu(train, tiny_flow,
     assert "No preview" not in listener.said
     assert losses(captured) == pytest.approx(losses(eager), rel=2e-2)
     assert losses(captured) == pytest.approx(losses(cpu), rel=5e-2)
+
+
+@pytest.mark.parametrize("kind", FROZEN_TOLERANCES)
+@pytest.mark.parametrize("precision", ["auto", "fp16", "fp32"])
+def test_frozen_layers_of_full_width_follow_plain_ones(kind, precision):
+    assert largest_error(kind, "cuda", precision) < FROZEN_TOLERANCES[kind]
+
+
+@pytest.fixture
+def flux(tiny_flow):
+    options = {"model": tiny_flow("flux1"), "resolution": 64, "crop": "center", "layers": "transformer", "steps": 12}
+    return options | {"gradient_checkpointing": True, "previews": [{"prompt": "a dog", "steps": 2}]}
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8", "nf4"])
+@pytest.mark.parametrize("method", ["lora", "dora"])
+def test_streaming_changes_no_result(train, flux, listener, quantize, method):
+    options = flux | {"device": "cuda", "method": method, "eager": True}
+    with stored_as(Storage(quantize)):
+        resident = train(output="resident", **options)
+    with stored_as(replace(STREAMED, quantize=quantize)):
+        streamed = train(**options)
+    assert "No preview" not in listener.said
+    assert losses(streamed) == pytest.approx(losses(resident), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "storage", [Storage("int8"), Storage("nf4"), Storage("int8", modulation_ahead=True)], ids=["int8", "nf4", "ahead"]
+)
+def test_quantised_weights_are_captured_and_follow_the_cpu(train, flux, listener, storage):
+    with stored_as(storage):
+        cpu = train(output="cpu", **flux)
+        eager = train(output="eager", eager=True, device="cuda", precision="bf16", **flux)
+        captured = train(device="cuda", precision="bf16", **flux)
+    assert "CUDA graphs" in listener.said
+    assert "without a CUDA graph" not in listener.said
+    assert "No preview" not in listener.said
+    assert losses(captured) == pytest.approx(losses(eager), rel=2e-2)
+    assert losses(captured) == pytest.approx(losses(cpu), rel=5e-2)
+
+
+def test_a_capture_of_streamed_weights_is_given_up_and_harms_nothing(train, flux, listener):
+    with stored_as(STREAMED):
+        eager = train(output="eager", eager=True, device="cuda", **flux)
+        assert losses(train(device="cuda", **flux)) == pytest.approx(losses(eager), rel=1e-3)
+    assert "cannot hold streamed weights" in listener.said

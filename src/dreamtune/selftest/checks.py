@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -11,12 +12,15 @@ from dreamtune.errors import first_line
 from dreamtune.files import scratch
 from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.device import Runtime
+from dreamtune.selftest.frozen_trial import STREAMED
 from dreamtune.selftest.trials import ROUNDING_GIB, Outcome, StepMetrics, Trial, TrialError, run_in_subprocess
 
 # How far two runs may differ, as a share of their size. On a CPU, bf16 moves these by about 0.2% and 0.5%,
 # a learning steps_a_second that is stuck by 2% and 5%, and losing every update by 5% and 20%.
 LOSS_TOLERANCE = 0.01
 NORM_TOLERANCE = 0.1
+# How far frozen layers' results may differ from plain ones'. On a CPU in bf16, they do by 1%, 4% and 30%.
+FROZEN_TOLERANCES = {STREAMED: 0.03, "int8": 0.08, "nf4": 0.45}
 WARM_UP_STEPS = 5
 MIN_STEPS_A_SECOND = 0.1  # no target: a card this slow is busy, or is spilling into system memory
 
@@ -34,6 +38,9 @@ def run_checks(runtime: Runtime, workspace: Path, reporter: Reporter) -> dict[st
         "Training in fp32": checks.training,
         "Half precision against fp32": checks.half_precision,
         "CUDA graphs against eager": checks.capture,
+        "Streamed weights": checks.streaming,
+        "Weights in int8": partial(checks.frozen_layers, "int8"),
+        "Weights in NF4": partial(checks.frozen_layers, "nf4"),
         "Planned VRAM against real": checks.planned_vram,
         "VRAM outside PyTorch": checks.outside_vram,
         "Speed": checks.speed,
@@ -76,6 +83,18 @@ class Checks:
         if lost := captured.lost_graphs():
             return Verdict("FAIL", lost)
         return _compared(captured, self._eager(precision), precision)
+
+    def streaming(self) -> Verdict:
+        if not self._runtime.can.own_memory:
+            return Verdict("not applicable", "needs a graphics card")
+        return self.frozen_layers(STREAMED)
+
+    def frozen_layers(self, kind: str) -> Verdict:
+        precision = self._runtime.precision
+        difference = self._outcome(Trial(str(self._runtime.device), precision, frozen=kind)).difference
+        limit = FROZEN_TOLERANCES[kind]
+        figures = f"{precision}: results differ from fp32 by {difference:.1%} (limit {limit:.0%})"
+        return _judged(difference <= limit, figures)
 
     def planned_vram(self) -> Verdict:
         if not self._runtime.can.own_memory:

@@ -13,6 +13,7 @@ from dreamtune.models.sd.standin import SELFTEST_OPTIONS, write_selftest_standin
 from dreamtune.run.folder import METRICS_FILE
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.memory import GIB
+from dreamtune.selftest.frozen_trial import largest_error
 from dreamtune.selftest.probes import Listener, VramProbe
 from dreamtune.selftest.trials import OUTCOME_FILE, TRIAL_FILE, Outcome, Trial
 from dreamtune.settings import HardwareSettings
@@ -66,6 +67,10 @@ def run_trial(train: Train, trial: Trial, folder: Path) -> Outcome:
     outcome = Outcome()
     options = COMMON | {"device": trial.device, "precision": trial.precision, "eager": trial.eager}
     try:
+        if trial.frozen:
+            outcome.model = f"{trial.frozen} layers"
+            outcome.difference = largest_error(trial.frozen, trial.device, trial.precision)
+            return outcome
         if trial.full_size:
             runtime = Runtime.choose(HardwareSettings(device=trial.device))
             outcome.model = _write_model(folder / "model", runtime)

@@ -37,6 +37,7 @@ class Trial:
     precision: str
     eager: bool = False
     full_size: bool = False  # a stand-in for a published model, with VRAM measured, in place of the miniature
+    frozen: str = ""  # in place of a run, a few frozen layers that are "streamed", or in this format
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Outcome:
     free_gib: float = 0  # on the card, before the run
     reserved_gib: float = 0  # the peak of PyTorch's allocator
     outside_gib: float = 0  # the most that left the card's free memory without passing through that allocator
+    difference: float = 0  # of frozen layers' results from plain ones', as a share of those
     error: str = ""
 
     def plans(self) -> list[AnnouncedPlan]:

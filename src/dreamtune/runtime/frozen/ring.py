@@ -49,8 +49,9 @@ class Ring:
 
     def __init__(self, size: int, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._memory = torch.empty(size, dtype=torch.uint8, device=runtime.device)
-        self._pinned = torch.empty(size, dtype=torch.uint8, pin_memory=runtime.can.queued_copies)
+        with torch.inference_mode(False):  # or nothing could be written to them outside that mode
+            self._memory = torch.empty(size, dtype=torch.uint8, device=runtime.device)
+            self._pinned = torch.empty(size, dtype=torch.uint8, pin_memory=runtime.can.queued_copies)
         self._side_stream = runtime.module.Stream(runtime.device)
         # Queued kernels may still use these bytes, for the tensor that last had them.
         self._side_stream.wait_stream(runtime.module.current_stream(runtime.device))
@@ -63,11 +64,13 @@ class Ring:
 
         `read` returns them on the host. It is not called if those of this key are still in the ring.
         """
+        if self._runtime.can.graphs and self._runtime.module.is_current_stream_capturing():
+            raise RuntimeError("a graph cannot hold streamed weights")  # it would replay whatever lay in the ring
         if key not in self._uploads:
             self._uploads[key] = self._upload(read())
         upload = self._uploads[key]
         stream = self._runtime.module.current_stream(self._runtime.device)
-        upload.arrived.wait(stream)
+        upload.arrived.wait(stream)  # this also lets the allocator reuse the ring as soon as it is dropped
         try:
             yield upload.packed
         finally:
