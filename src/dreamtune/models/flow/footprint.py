@@ -76,8 +76,9 @@ class TransformerFootprint(Footprint):
         transformer.enable_gradient_checkpointing()  # which lets go of the meter
         yield Block("", saved=self._values(outside_bytes) + self.conditioning())
         for module, in_bytes in meter.blocks.items():
-            saved, inputs, working = map(self._values, (in_bytes.saved, in_bytes.inputs, in_bytes.working))
-            block = Block("", saved, inputs, working, scores=in_bytes.scores)
+            sizes = in_bytes.saved, in_bytes.inputs, in_bytes.working, in_bytes.attended
+            saved, inputs, working, attended = map(self._values, sizes)
+            block = Block("", saved, inputs, working, attended, scores=in_bytes.scores)
             for name in self._outline.stands_for.get(paths[module], [paths[module]]):
                 yield replace(block, name=name)
 
@@ -154,16 +155,18 @@ class _BlockMeter:
         tally.peak = before
         detached = _detached(inputs)
         tally.scores = 0
+        tally.attended = 0
         outputs = block(*detached)
         saved = tally.live - before
-        if ends := _needing_gradients(outputs):
-            starts = [*_needing_gradients(detached), *self._leaves]
+        starts = [*_needing_gradients(detached), *self._leaves]
+        ends = _needing_gradients(outputs)
+        if starts and ends:
             torch.autograd.grad(ends, starts, [torch.empty_like(end) for end in ends], allow_unused=True)
         outputs = _detached(outputs)
         self._held += [inputs, outputs]
         # A block's outputs are the next one's inputs, which stay when that is recomputed.
         working = tally.peak - before - saved
-        self.blocks[block] = Block("", saved, stored_bytes(outputs), working, scores=tally.scores)
+        self.blocks[block] = Block("", saved, stored_bytes(outputs), working, tally.attended, scores=tally.scores)
         return outputs
 
 
