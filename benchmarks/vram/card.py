@@ -187,6 +187,9 @@ class Card:
     def current_stream(self, device: object = None) -> Hashable:
         return self._stream
 
+    def is_current_stream_capturing(self) -> bool:
+        return self.allocator.capturing
+
     def Event(self) -> Any:
         return _Event()
 

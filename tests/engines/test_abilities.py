@@ -7,6 +7,7 @@ import pytest
 from benchmarks import counts
 from dreamtune import DreamtuneError, Settings
 from dreamtune.engines.limits import refuse_lacking
+from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.settings.engines import ENGINES, EngineName
 
 
@@ -26,7 +27,7 @@ def test_only_an_engine_that_lacks_an_option_refuses_it():
 @pytest.mark.parametrize(("engine", "expected"), [("torch", True), ("mindspore", False)])
 def test_the_planner_offers_only_what_the_engine_can_do(engine, expected):
     planner = counts.planned("sd15", {"method": "full", "accumulate": 4, "engine": engine}, 80)[2]
-    plans = list(planner._candidates.plans(planner._estimate.recomputable_blocks, None))
+    plans = list(planner._candidates.plans(MemoryPlan(), planner._estimate.recomputable_blocks, None))
     assert any(plan.recomputed for plan in plans) == expected
     assert any(plan.eight_bit for plan in plans) == expected
     assert any(plan.micro_batch > 1 for plan in plans) == expected

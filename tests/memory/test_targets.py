@@ -13,11 +13,11 @@ from dreamtune.memory.weights import pinned_bytes
 from dreamtune.models.frozen_weights import arrange, kept_shapes
 from dreamtune.models.memory_plan import Numerics
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.memory import GIB
+from dreamtune.runtime.memory import GIB, RESERVE
 
 pytestmark = pytest.mark.slow
 
-SMALL_CARD = 6.7 * GIB
+SMALL_CARD = 6.7 * GIB - RESERVE
 RAM = 26 * GIB  # that is free of 32 GB
 
 
@@ -37,7 +37,7 @@ def placed_bytes(planner, storage):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_model_trains_on_a_small_card_with_previews(planner, kind):
-    budget = 4.7 * GIB if kind == "sdxl" else SMALL_CARD
+    budget = 4.7 * GIB - RESERVE if kind == "sdxl" else SMALL_CARD
     plan = planner(kind).choose(budget, RAM)
     assert (plan.peak <= budget, plan.host <= RAM, plan.previews) == (True, True, True)
     assert plan.storage.quantize in (("none", "int8") if kind.startswith(("qwen", "krea")) else ("none",))

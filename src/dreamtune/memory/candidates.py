@@ -9,6 +9,7 @@ from itertools import product
 from dreamtune.adapters.methods import allows_modulation_ahead
 from dreamtune.data.images import Size
 from dreamtune.models.memory_plan import STANDARD_PIXELS, MemoryPlan, Numerics, Storage
+from dreamtune.models.registry import footprint_class
 from dreamtune.models.source import Source
 from dreamtune.runtime.device import Runtime
 from dreamtune.settings import Resolved
@@ -29,19 +30,22 @@ class Candidates:
         self._settings = settings
         self._runtime = runtime
         self._engine = ENGINES[settings.engine]
+        inputs_can_leave = footprint_class(source).inputs_can_leave and runtime.can.own_memory
+        self._may_park_inputs = inputs_can_leave and settings.method != "full"
         self._sample_shapes = len(sizes) * chunks
         self._syncs_whole_model = settings.method == "full" and settings.processes > 1
         self._largest_micro_batch = self._find_largest_micro_batch(max(map(math.prod, sizes)))
 
-    def plans(self, recomputable_blocks: int, fixed: Numerics | None) -> Iterator[MemoryPlan]:
-        """Yields every plan, each with the leanest way to generate previews, and without its storage and estimates."""
+    def plans(self, whole: MemoryPlan, recomputable_blocks: int, fixed: Numerics | None) -> Iterator[MemoryPlan]:
+        """Yields every plan with the storage of `whole`, the leanest way to generate previews, and no estimates."""
         numerics = self._numerics()
         if fixed and fixed.eight_bit is not None:
             numerics = [(fixed.eight_bit, bool(fixed.bf16_weights))]
         preview_choices = (True, False) if self._settings.each_preview() else (True,)
         choices = product(numerics, self._micro_batches(), self._recomputed(recomputable_blocks), preview_choices)
         for (eight_bit, bf16_weights), micro_batch, recomputed, previews in choices:
-            plain = MemoryPlan(
+            plain = replace(
+                whole,
                 micro_batch=micro_batch,
                 recomputed=recomputed,
                 eight_bit=eight_bit,
@@ -53,6 +57,8 @@ class Candidates:
             yield from self._variants(plain)
             if recomputed:
                 yield from self._variants(replace(plain, keep_attention_outputs=True))
+            if recomputed == recomputable_blocks and self._may_park_inputs:
+                yield from self._variants(replace(plain, park_inputs=True))
 
     def formats(self) -> list[str]:
         """Returns the choices of --quantize that this run could take, the truest first."""
@@ -100,7 +106,7 @@ class Candidates:
             yield replace(plain, offload=True)
 
     def _can_use_graphs(self, plan: MemoryPlan) -> bool:
-        if not self._runtime.has_graphs or self._settings.eager:
+        if not self._runtime.has_graphs or self._settings.eager or plan.park_inputs:
             return False
         # A step's last pass runs eagerly if it overlaps the gradient sync. With no other pass, graphs would go unused.
         one_pass_a_step = self._settings.accumulate == 1 and plan.micro_batch == self._largest_micro_batch

@@ -108,6 +108,10 @@ class Estimate:
     def text_storage(self, budget: float, host: float) -> Storage:
         return self._text.choose(budget - WORKSPACE, host)
 
+    def lower_bound(self, plan: MemoryPlan) -> float:
+        """Returns bytes that the plan's training takes even with all of the denoiser streamed. It is quick."""
+        return WORKSPACE + self._pass_bytes(plan)
+
     def streaming(self, whole: MemoryPlan, budget: float, host: float) -> list[MemoryPlan]:
         """Returns the estimated plan with each ring, and with so much streamed that it fits, if that can be."""
         room = budget - whole.training_peak + self.denoiser.on_device(whole.storage)
@@ -117,7 +121,8 @@ class Estimate:
 
     def _checking_bytes(self, plan: MemoryPlan) -> float:
         """Returns the most that the self-check takes. It keeps no linear layer, and quantises each within a pass."""
-        trial = MemoryPlan(Storage(from_files=True), recomputed=self.recomputable_blocks, offload=plan.offload)
+        trial = replace(plan, storage=Storage(from_files=True), micro_batch=1, recomputed=self.recomputable_blocks)
+        trial = replace(trial, graphs=0)
         state_bytes = 0 if plan.offload else 2 * FP32_BYTES * self._trained_parameters
         resident_bytes = self._resident_bytes(replace(trial, offload=True)) + state_bytes
         return resident_bytes + self._pass_bytes(trial) + SLACK * self.denoiser.checking_bytes(plan.storage)
@@ -129,8 +134,10 @@ class Estimate:
         allowance = HOST_ALLOWANCE if plan.storage.ring else 0
         return self._offloaded_bytes(plan) + self.denoiser.on_host(plan.storage) + allowance
 
-    def _offloaded_bytes(self, plan: MemoryPlan) -> int:
-        return self._state_bytes(plan) if plan.offload else 0
+    def _offloaded_bytes(self, plan: MemoryPlan) -> float:
+        state_bytes = self._state_bytes(plan) if plan.offload else 0
+        parked_values = plan.micro_batch * self.footprint.parked if plan.park_inputs else 0
+        return state_bytes + SLACK * self._value_bytes * parked_values
 
     def _count_trained_parameters(self) -> int:
         settings = self._settings
@@ -217,14 +224,16 @@ class Estimate:
     def _activation_bytes(self, plan: MemoryPlan) -> float:
         settings = self._settings
         pass_values = self._pass_values_with_attention if plan.keep_attention_outputs else self._pass_values
-        values = self.footprint.adapter_growth(settings) * pass_values[plan.recomputed]
+        values: float = self.footprint.parked_peak if plan.park_inputs else pass_values[plan.recomputed]
+        values *= self.footprint.adapter_growth(settings)
+        if self._own_memory:
+            values += self.footprint.gaps
         if settings.learns_text:
             values += self.footprint.text_training(recomputed=plan.recomputed == self.recomputable_blocks)
         if plan.keep_attention_probabilities:
             values += self.footprint.scores
-        return plan.micro_batch * self._value_bytes * values + self.denoiser.product_bytes(
-            plan.storage, plan.micro_batch
-        )
+        product_bytes = self.denoiser.product_bytes(plan.storage, plan.micro_batch)
+        return plan.micro_batch * self._value_bytes * values + product_bytes
 
     def _between_passes_bytes(self, plan: MemoryPlan) -> float:
         """Returns the most that validating, generating a preview, or loading, saving or checking the weights takes."""

@@ -29,6 +29,7 @@ class Pace:
         self._footprint = footprint
         self._denoiser = denoiser
         self._precision = runtime.precision
+        self._value_bytes = runtime.dtype.itemsize
         self._blocks = blocks
         self._offload_time = FULL_OFFLOAD_TIME if full else ADAPTER_OFFLOAD_TIME
 
@@ -37,6 +38,8 @@ class Pace:
         if plan.storage.ring:
             shorter, longer = sorted((time, self._uploading_time(plan)))
             time = longer + UNHIDDEN_SHARE * shorter + STREAMING_TIME
+        if plan.park_inputs:  # there and back, while nothing is computed
+            time += 2 * self._value_bytes * self._footprint.parked / UPLOADED_BYTES_A_SECOND / self._plain_seconds
         if plan.sharded:
             time += SHARDING_TIME
         if plan.offload:
@@ -65,8 +68,12 @@ class Pace:
         if self._denoiser.uploads_twice(plan.storage):
             uploads += self._recomputed_share(plan)
         seconds = uploads * self._denoiser.streamed(plan.storage) / UPLOADED_BYTES_A_SECOND
-        plain_seconds = 2 * self._footprint.multiplications / MULTIPLICATIONS_A_SECOND[self._precision]
-        return seconds / (plan.micro_batch * plain_seconds)
+        return seconds / (plan.micro_batch * self._plain_seconds)
+
+    @property
+    def _plain_seconds(self) -> float:
+        """Of one image's forward and backward pass."""
+        return 2 * self._footprint.multiplications / MULTIPLICATIONS_A_SECOND[self._precision]
 
     def _recomputed_share(self, plan: MemoryPlan) -> float:
         return plan.recomputed / (self._blocks + 1)

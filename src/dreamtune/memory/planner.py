@@ -1,8 +1,9 @@
 """Chooses the fastest way to train that fits. Every amount of memory is in bytes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from dreamtune.data.images import Size
 from dreamtune.errors import DreamtuneError
@@ -19,6 +20,19 @@ from dreamtune.settings import Resolved
 
 STEP_DOWN = 0.85  # after a plan has run out of memory, the next should take at most this share of it
 WORTH_QUANTISING = 2  # a truer format is given up only if its step takes more than this many times as long
+
+
+class _Search(NamedTuple):
+    """What a plan must keep to."""
+
+    budget: float  # on the device
+    training_budget: float  # there, once the images and captions are encoded
+    host: float  # in system memory
+    text_storage: Storage
+    fixed: Numerics | None
+
+    def allows(self, plan: MemoryPlan) -> bool:
+        return plan.peak <= self.budget and plan.training_peak <= self.training_budget and plan.host <= self.host
 
 
 class Planner:
@@ -49,24 +63,27 @@ class Planner:
 
         If none does, the leanest may take `leeway` times the budget. `fixed` holds a resumed run to its numerics.
         """
-        text_storage = self._estimate.text_storage(budget, host)
-        if best := self._best(budget, budget, host, text_storage, fixed):
+        search = _Search(budget, budget, host, self._estimate.text_storage(budget, host), fixed)
+        if best := self._best(search):
             return self._with_fastest_previews(best, budget)
-        by_format = [self._leanest(host, text_storage, [each], fixed) for each in self._candidates.storages(fixed)]
-        if within_leeway := [plan for plan in by_format if plan.peak <= budget * leeway]:
-            return within_leeway[0]
-        raise DreamtuneError(self._refusal(min(by_format, key=lambda plan: plan.peak), budget, host, fixed))
+        leanest_by_format = [self._leanest(storage, search) for storage in self._storages(fixed)]
+        for leanest in leanest_by_format:
+            if leanest.peak <= budget * leeway:
+                return self._best(search._replace(budget=leanest.peak, training_budget=leanest.peak)) or leanest
+        raise DreamtuneError(self._refusal(min(leanest_by_format, key=lambda plan: plan.peak), search))
 
     def leaner(self, failed: MemoryPlan, host: float, fixed: Numerics | None) -> MemoryPlan:
         """Returns the plan to try after one that ran out. The last try is the leanest, however little it saves."""
         text_storage = self._estimate.text_storage(STEP_DOWN * failed.peak, host)
         encoders_took_most = self._estimate.of(replace(failed, text_storage=text_storage)).peak < failed.peak
         training_budget = failed.training_peak if encoders_took_most else STEP_DOWN * failed.training_peak
-        if best := self._best(math.inf, training_budget, host, text_storage, fixed):
+        search = _Search(math.inf, training_budget, host, text_storage, fixed)
+        if best := self._best(search):
             return best
-        leanest = self._leanest(host, text_storage, self._candidates.storages(fixed), fixed)
-        if leanest.training_peak < failed.training_peak:
-            return leanest
+        for storage in self._storages(fixed):
+            leanest = self._leanest(storage, search)
+            if leanest.training_peak < failed.training_peak:
+                return leanest
         needs = f"{_needed_gib(failed)} GiB on {self._device}"
         raise DreamtuneError(f"This run needs at least {needs}, and memory ran out. {self._advice}")
 
@@ -76,64 +93,77 @@ class Planner:
         if count := model.plan.recomputed:
             model.recompute(blocks[:count], text=count == len(blocks))
 
-    def _best(
-        self, budget: float, training_budget: float, host: float, text_storage: Storage, fixed: Numerics | None
-    ) -> MemoryPlan | None:
+    def _storages(self, fixed: Numerics | None) -> Iterator[Storage]:
+        """Yields the denoiser's storage in each format that may be chosen, the truest first."""
+        for storage in self._candidates.storages(fixed):
+            is_checked = fixed is not None and fixed.exceptions is not None
+            yield storage if storage.quantize == "none" or is_checked else self._estimate.denoiser.with_spare(storage)
+
+    def _best(self, search: _Search) -> MemoryPlan | None:
         """Returns the best plan in the truest format that fits at a sensible speed, if any fits."""
         by_format = []
-        for storage in self._candidates.storages(fixed):
-            plans = self._estimated_plans(storage, text_storage, training_budget, host, fixed)
-            fitting = [plan for plan in plans if plan.peak <= budget and plan.training_peak <= training_budget]
-            if fitting:
-                by_format.append(min(fitting, key=self._cost))
-                if not by_format[-1].storage.ring:  # only uploads are slow enough to be worth a coarser format
+        for storage in self._storages(search.fixed):
+            if best := self._best_in_format(storage, search):
+                by_format.append(best)
+                if not best.streamed:  # only uploads are slow enough to be worth a coarser format
                     break
         fastest_time = min(map(self._pace.step_time, by_format), default=0)
         return next((plan for plan in by_format if self._pace.step_time(plan) <= WORTH_QUANTISING * fastest_time), None)
 
-    def _leanest(
-        self, host: float, text_storage: Storage, storages: Sequence[Storage], fixed: Numerics | None
-    ) -> MemoryPlan:
-        plans = [plan for each in storages for plan in self._estimated_plans(each, text_storage, 0, host, fixed)]
-        return min(plans, key=lambda plan: (plan.peak, plan.training_peak, self._cost(plan)))
+    def _best_in_format(self, storage: Storage, search: _Search) -> MemoryPlan | None:
+        fitting: list[MemoryPlan] = []
+        for candidate in sorted(self._plans(storage, search), key=self._cost):
+            if fitting and self._cost(fitting[0]) <= self._cost(candidate):  # leaner storage only adds to a cost
+                break
+            if self._estimate.lower_bound(candidate) <= search.training_budget:
+                fitting += filter(search.allows, self._with_leaner_storage(candidate, search))
+                fitting.sort(key=self._cost)
+        return fitting[0] if fitting else None
 
-    def _estimated_plans(
-        self, storage: Storage, text_storage: Storage, budget: float, host: float, fixed: Numerics | None
-    ) -> list[MemoryPlan]:
-        """Returns the plans in this format that fit in `host`. Those over `budget` also come with leaner storage."""
-        estimate = self._estimate
-        if storage.quantize != "none" and not (fixed and fixed.exceptions is not None):
-            storage = estimate.denoiser.with_spare(storage)
-        plans = []
-        for candidate in self._candidates.plans(estimate.recomputable_blocks, fixed):
-            plan = estimate.of(replace(candidate, storage=storage, text_storage=text_storage))
-            plans.append(plan)
-            if plan.training_peak > budget and self._candidates.may_modulate_ahead:
-                plan = estimate.of(replace(plan, storage=replace(storage, modulation_ahead=True)))
-                plans.append(plan)
-            if plan.training_peak > budget and self._candidates.may_stream(plan):
-                plans += estimate.streaming(plan, budget, host)
-        return [plan for plan in plans if plan.host <= host]
+    def _leanest(self, storage: Storage, search: _Search) -> MemoryPlan:
+        plans = self._lean_plans(storage, search._replace(training_budget=0))
+        return min(plans, key=lambda plan: (plan.host > search.host, plan.peak, plan.training_peak, self._cost(plan)))
 
-    def _refusal(self, leanest: MemoryPlan, budget: float, host: float, fixed: Numerics | None) -> str:
+    def _lean_plans(self, storage: Storage, search: _Search) -> list[MemoryPlan]:
+        """Returns the estimated plans that recompute the most."""
+        candidates = self._plans(storage, search)
+        most = max(candidate.recomputed for candidate in candidates)
+        return [
+            plan for each in candidates if each.recomputed == most for plan in self._with_leaner_storage(each, search)
+        ]
+
+    def _plans(self, storage: Storage, search: _Search) -> list[MemoryPlan]:
+        whole = MemoryPlan(storage, search.text_storage)
+        return list(self._candidates.plans(whole, self._estimate.recomputable_blocks, search.fixed))
+
+    def _with_leaner_storage(self, candidate: MemoryPlan, search: _Search) -> Iterator[MemoryPlan]:
+        """Yields the estimated plan, and for as long as it is too large, the same with less on the device."""
+        plan = self._estimate.of(candidate)
+        yield plan
+        if plan.training_peak > search.training_budget and self._candidates.may_modulate_ahead:
+            plan = self._estimate.of(replace(plan, storage=replace(plan.storage, modulation_ahead=True)))
+            yield plan
+        if plan.training_peak > search.training_budget and self._candidates.may_stream(plan):
+            yield from self._estimate.streaming(plan, search.training_budget, search.host)
+
+    def _refusal(self, leanest: MemoryPlan, search: _Search) -> str:
         """Returns what the run needs, and what would help."""
         needs = f"{_needed_gib(leanest)} GiB on {self._device}"
-        storages = self._candidates.storages(fixed)
-        text_storage = leanest.text_storage
-        plans = [
-            plan for each in storages for plan in self._estimated_plans(each, text_storage, budget, math.inf, fixed)
-        ]
-        with_more_host = min(plans, key=lambda plan: (max(plan.peak, budget), plan.host))
-        if with_more_host.peak < leanest.peak and with_more_host.host > host:
+        storages = list(self._storages(search.fixed))
+        plans = [plan for each in storages for plan in self._lean_plans(each, search._replace(host=math.inf))]
+        with_more_host = min(plans, key=lambda plan: (max(plan.peak, search.budget), plan.host))
+        if with_more_host.peak < leanest.peak and with_more_host.host > search.host:
             host_gib = math.ceil(with_more_host.host / GIB)
             needs += f", or {_needed_gib(with_more_host)} with {host_gib} GiB of free system memory"
-        advice = self._advice
-        coarser = [each for each in self._candidates.formats() if each != leanest.storage.quantize]
-        for quantize in coarser if len(storages) == 1 else ():
-            if self._best(budget, budget, host, text_storage, Numerics(quantize=quantize)):
-                advice = f"It would fit with --quantize {quantize}."
-                break
-        return f"This run needs at least {needs}, and it has {max(budget, 0) / GIB:.1f}. {advice}"
+        others = set(self._candidates.formats()) - {each.quantize for each in storages}
+        fitting = (
+            quantize
+            for quantize in self._candidates.formats()
+            if quantize in others and self._best(search._replace(fixed=Numerics(quantize=quantize)))
+        )
+        quantize = next(fitting, None)
+        advice = f"It would fit with --quantize {quantize}." if quantize else self._advice
+        return f"This run needs at least {needs}, and it has {max(search.budget, 0) / GIB:.1f}. {advice}"
 
     @property
     def _advice(self) -> str:

@@ -65,6 +65,10 @@ class Footprint(ABC):
 
     guided_batch: ClassVar[int] = 2  # 2 if an image's cond and uncond share a pass, or else 1
     from_configs: ClassVar[bool] = False  # whether it needs none of the model's weight files
+    inputs_can_leave: ClassVar[bool] = False  # whether only gradient checkpointing holds a block's inputs
+    # What the allocator loses beyond SLACK, as a share of the largest block's values. Long-lived tensors settle in the
+    # room that a wide layer has just freed, and the next such layer needs new room.
+    gap_share: ClassVar[float] = 0
     graph_time: ClassVar[float] = 0.85  # of a captured step, where an eager one takes 1; a guess, to rank plans
 
     @abstractmethod
@@ -134,6 +138,21 @@ class Footprint(ABC):
         """Returns the most values that a training pass holds, with 0, 1, 2... of `by_size` recomputed."""
         order = self.by_size()
         return [self._training_peak(set(order[:count]), keep_attention_outputs) for count in range(len(order) + 1)]
+
+    @cached_property
+    def parked(self) -> int:
+        """What `MemoryPlan.park_inputs` moves to system memory."""
+        return sum(block.inputs for block in self.blocks if block.name)
+
+    @cached_property
+    def parked_peak(self) -> int:
+        """The most that a training pass then holds: one block, with its inputs and their gradient."""
+        outside = sum(block.saved for block in self.blocks if not block.name)
+        return outside + max(2 * block.inputs + block.saved + block.working for block in self.blocks if block.name)
+
+    @cached_property
+    def gaps(self) -> float:
+        return self.gap_share * max(block.saved + block.working for block in self.blocks if block.name)
 
     def _training_peak(self, recomputed: set[str], keep_attention_outputs: bool) -> int:
         peak = 0

@@ -51,6 +51,7 @@ class MemoryPlan:
     micro_batch: int = 1  # images in one pass
     recomputed: int = 0  # how many blocks are checkpointed, largest first
     keep_attention_outputs: bool = False  # in those blocks, so that attention itself is not computed again
+    park_inputs: bool = False  # all blocks are recomputed, and their inputs wait in system memory
     graphs: int = 0  # how many shapes of batch may be captured
     eager_beside_graphs: bool = False  # whether there is room for a pass outside the graphs' memory
     keep_attention_probabilities: bool = False  # on a CPU, for the backward pass, if no block is recomputed
@@ -88,6 +89,8 @@ class MemoryPlan:
             measures.append("CUDA graphs")
         if self.recomputed:
             measures.append(f"{counted(self.recomputed, 'block')} recomputed")
+        if self.park_inputs:
+            measures.append("their inputs off the card")
         measures += self._describe_storage()
         if self.sharded:
             measures.append("weights and optimizer sharded")

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import cache, cached_property, partial
 from pkgutil import resolve_name
 from typing import Any
@@ -24,6 +25,7 @@ from dreamtune.runtime.abilities import abilities
 from dreamtune.runtime.cpu_layers import choose_kernels
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.modules import load_as_one_block, move_as_one_block
+from dreamtune.runtime.parking import parking
 from dreamtune.runtime.recomputing import recomputed
 from dreamtune.tensors.lazy import LazyTensors
 from dreamtune.tensors.named import Tensors
@@ -254,9 +256,13 @@ class Model(ABC):
         network = self.network(self.source.denoiser)
         chosen = {block for name, block in network.named_modules() if name in blocks}
         keep = self.plan.keep_attention_outputs
+        park = self.plan.park_inputs
 
         def run(block: nn.Module, *inputs: Any) -> Any:
-            return recomputed(block, *inputs, keep_attention_outputs=keep) if block in chosen else block(*inputs)
+            if block not in chosen:
+                return block(*inputs)
+            with parking(inputs) if park else nullcontext():
+                return recomputed(block, *inputs, keep_attention_outputs=keep)
 
         network.enable_gradient_checkpointing(run)
 

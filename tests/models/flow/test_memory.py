@@ -1,5 +1,6 @@
 """Every flow family fits where its plan says that it will, and computes the same under a leaner one."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -16,13 +17,14 @@ from dreamtune.models.registry import open_model
 from dreamtune.models.source import Source
 from dreamtune.models.sources.locate import locate
 from dreamtune.models.table import FAMILIES
+from dreamtune.runtime import parking
 from dreamtune.runtime.abilities import ABILITIES
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.frozen.layer import FrozenLinear
 from dreamtune.settings import HardwareSettings
 from tests.helpers import identical, losses, photo, relative_error, result
 from tests.models.flow.stock import FAMILIES as FLOW_FAMILIES
-from tests.models.frozen import STREAMED
+from tests.models.frozen import STREAMED, loss_and_gradient
 
 CPU = Runtime(torch.device("cpu"), "fp32")
 KIND_OF = {family: kind for kind, (family, _) in reversed(flow_standins.KINDS.items())}
@@ -93,6 +95,19 @@ def test_text_encoders_give_the_same_wherever_they_lie(family, tiny_flow, storag
     for part in source.text_encoders:
         layers = [each for each in models[1].loaded[part].modules() if isinstance(each, FrozenLinear)]
         assert any(layer._ring or not layer.packed for layer in layers)
+
+
+@pytest.mark.slow
+def test_parked_inputs_leave_the_device_and_change_no_result(trainer, options, tmp_path, monkeypatch):
+    options |= {"gradient_checkpointing": True}
+    kept = loss_and_gradient(trainer(**options))
+    choose, park, fetch, parked, alive = Planner.choose, parking._park, parking._fetch, [], []
+    monkeypatch.setattr(Planner, "choose", lambda *a, **k: replace(choose(*a, **k), park_inputs=True))
+    monkeypatch.setattr(parking, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(parking, "_park", lambda x: parked.append(weakref.ref(x.untyped_storage())) or park(x))
+    monkeypatch.setattr(parking, "_fetch", lambda x: alive.append(sum(bool(ref()) for ref in parked)) or fetch(x))
+    assert all(map(torch.equal, loss_and_gradient(trainer(**options, output=tmp_path / "parked")), kept))
+    assert max(alive) < len(parked)
 
 
 def test_t5_keeps_its_own_type_when_it_is_streamed_in_fp16(tiny_flow):

@@ -28,6 +28,8 @@ class _Inference(NamedTuple):
 class TransformerFootprint(Footprint):
     guided_batch = 1
     from_configs = True
+    inputs_can_leave = True
+    gap_share = 0.4
     graph_time = 0.97  # its kernels are few and long, so launching them takes little of a step
 
     def parameters(self, part: str) -> int:
