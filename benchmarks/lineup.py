@@ -28,7 +28,7 @@ CONTENDERS: dict[str, partial[Timing]] = {
     "stock_sampling": partial(stock_sampling),
     "ours_sampling": partial(ours_sampling),
 }
-QUANTISED_PEERS = ["bnb_nf4", "bnb_int8", "torchao_int8_compiled", "sdnq_int8"]
+QUANTISED_PEERS = ["bnb_nf4", "bnb_int8", "torchao_int8_compiled", "sdnq_int8", "sdnq_int8_compiled"]
 FRUGAL_PEERS = ["bnb_nf4_checkpointed", "sdnq_int8_checkpointed"]  # in their place, under a cap on memory
 OURS = ["ours", "ours_compiled", "ours_int8", "ours_int8_compiled", "ours_nf4"]
 
