@@ -29,6 +29,7 @@ class Card:
 
     def __init__(self, free: float, precision: str = "bf16") -> None:
         self.host = Host()
+        self.integers_stay_on_host = False  # and so keep their values, for code that reads them back
         self.allocator = Allocator(free)
         self.failures: list[str] = []
         self._free_bytes = free

@@ -41,7 +41,7 @@ class Outcome:
     plan: MemoryPlan | None  # None if the run was refused before it began
     reserved: float = 0  # the most that the allocator held in training, in bytes
     problem: str = ""
-    host: float = 0  # the most that tensors took in system memory, in training or afterwards
+    host: float = 0  # the most that tensors took in system memory in training
 
 
 class _Listener(dreamtune.Reporter):
@@ -76,6 +76,7 @@ def live(case: Case, model: Path, judges: dict[str, str], free_gib: float, trace
         try:
             run = dreamtune.train(**_training(case, Path(folder)), model=model, **common)
             reserved = card.allocator.peak_reserved
+            host = card.host.peak
             common |= {"prompt": "a photo of sks dog", "steps": SAMPLING_STEPS}
             reference = {"reference": Path(folder, "photos", "0.png")} if case.edits else {}
             dreamtune.sample(run, count=4, **reference, **common)
@@ -85,12 +86,15 @@ def live(case: Case, model: Path, judges: dict[str, str], free_gib: float, trace
                 return Outcome(None)
             return Outcome(plans[0] if plans else None, problem=" ".join([str(error), *card.failures[:1]]))
         problems = card.failures + [line for line in listener.said if "without a CUDA graph" in line]
-        problems += scores["missing"].values()
+        if not case.edits:  # which has no score for following its prompt
+            problems += scores["missing"].values()
+        if plans[0].streamed and host > plans[0].host:
+            problems.append(f"Training took {host / GIB:.1f} GiB of system memory.")
         if plans[0].previews and not list(run.glob("samples/step-*")):
             problems.append("No preview was generated.")
         if card.host.peak > (FREE_RAM_GIB - OTHER_RAM_GIB) * GIB:
             problems.append(f"Tensors took {card.host.peak / GIB:.1f} GiB of system memory.")
-        return Outcome(plans[0], reserved, problems[0] if problems else "", card.host.peak)
+        return Outcome(plans[0], reserved, problems[0] if problems else "", host)
 
 
 def _steps(case: Case) -> int:

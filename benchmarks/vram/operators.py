@@ -51,6 +51,9 @@ class Operators(TorchDispatchMode):
         signature = operator, _signature(args, tensors), _signature(tuple(kwargs.items()), tensors)
         from_card = any(tensor.is_meta for tensor in tensors)
         device = kwargs.get("device") or (CARD if from_card else torch.device("cpu"))
+        if self._card.integers_stay_on_host and device == CARD and not from_card and _gives_integers(args, kwargs):
+            device = torch.device("cpu")
+            kwargs = kwargs | {"device": device}
         on_host = not from_card and device != CARD
         if on_host and all(tensor.numel() < LEAST_LEFT_UNCOMPUTED for tensor in tensors):
             outputs = operator(*args, **kwargs)
@@ -105,6 +108,13 @@ def _kind(operator: Any) -> Literal["view", "in place", "many in place", "new"]:
     if schema.is_mutable:
         return "in place" if schema.returns else "many in place"
     return "new"
+
+
+def _gives_integers(args: Any, kwargs: Any) -> bool:
+    """Whether a copy to another device, or an operator that makes a tensor from numbers, gives integers or a mask."""
+    if dtype := kwargs.get("dtype") or getattr(args[0], "dtype", None):
+        return not dtype.is_floating_point
+    return all(isinstance(argument, int) for argument in args)
 
 
 def _is_host_mask(index: Tensor | None) -> bool:

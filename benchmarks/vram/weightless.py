@@ -89,6 +89,7 @@ def weightless(card: Card, traces: dict[Hashable, Trace] | None) -> Iterator[Non
     `traces` may be shared by runs that differ only in their free memory. Without them, every pass really runs.
     """
     accumulate = Step.accumulate
+    encode = FlowModel.encode_instruction
 
     def traced_accumulate(step: Step, batch: Tensors) -> None:
         model = step._loss.args[0]
@@ -104,8 +105,14 @@ def weightless(card: Card, traces: dict[Hashable, Trace] | None) -> Iterator[Non
         card.run_pass(key, partial(predict, model, noisy, timesteps, conditioning), traces)
         return torch.empty_like(noisy, dtype=torch.float32)
 
+    def encode_instruction(*arguments: Any) -> Any:
+        """A vision tower reads its grids and masks."""
+        with patch.object(card, "integers_stay_on_host", True):
+            return encode(*arguments)
+
     with ExitStack() as stack:
         for change in (
+            patch.object(FlowModel, "encode_instruction", encode_instruction),
             *_everywhere(loading.load_network, _load_network),
             *_everywhere(tensor_files.save_tensors, _save_header),
             *_everywhere(tensor_files.checksum, _checksum),
