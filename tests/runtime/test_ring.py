@@ -11,11 +11,11 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from dreamtune.models.model import recomputed
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.frozen.formats import EXACT, FORMATS
 from dreamtune.runtime.frozen.layer import FrozenLinear
 from dreamtune.runtime.frozen.ring import Ring, room_for
+from dreamtune.runtime.recomputing import recomputed
 from tests.streams import Card
 
 CPU = Runtime(torch.device("cpu"), "fp32")

@@ -149,6 +149,7 @@ def test_one_upload_that_arrives_late_fails(machine, tmp_path, monkeypatch):
     assert Checks(machine, tmp_path).streaming().result == "FAIL"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["int8", "nf4"])
 def test_a_wrong_backward_product_or_a_stuck_graph_fails(machine, recorder, tmp_path, monkeypatch, kind):
     with monkeypatch.context() as patch:

@@ -1,7 +1,7 @@
 """How much memory generating images takes, and the fastest way that fits."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from dreamtune.data.images import Size
@@ -36,12 +36,15 @@ class Generation:
         """Returns the most that generating takes on top of the denoiser's weights."""
         return self._vae_bytes + max(self._denoising_bytes(plan), self._decoding_bytes(plan))
 
-    def choose(self, budget: float, host: float = math.inf, *, adapter_bytes: int = 0) -> MemoryPlan:
+    def choose(
+        self, budget: float, host: float = math.inf, *, adapter_bytes: int = 0, adapted: Iterable[str] = ()
+    ) -> MemoryPlan:
         """Returns the fastest plan that fits in `budget` on the device and `host` in system memory, or the leanest.
 
-        It quantises only if system memory is too small for what the device cannot hold.
+        It quantises only if system memory is too small for what the device cannot hold. `adapted` are the paths of
+        the denoiser's layers that have an adapter.
         """
-        plan = self._choose_for_denoiser(budget, host, adapter_bytes)
+        plan = self._choose_for_denoiser(budget, host, adapter_bytes, adapted)
         text = TextEncoding(self._footprint, self._runtime)
         text_storage = text.choose(budget - WORKSPACE, host)
         return replace(plan, text_storage=text_storage, host=max(plan.host, text.on_host(text_storage)))
@@ -52,10 +55,17 @@ class Generation:
             return self._choose_for_denoiser(0, math.inf, 0).peak
         return self._estimated(replace([*_plans()][-1], storage=Storage(FORMATS[-1])), 0).peak
 
-    def _choose_for_denoiser(self, budget: float, host: float, adapter_bytes: int) -> MemoryPlan:
+    def _choose_for_denoiser(
+        self, budget: float, host: float, adapter_bytes: int, adapted: Iterable[str] = ()
+    ) -> MemoryPlan:
+        plain_plans = (self._estimated(plan, adapter_bytes) for plan in _plans())
+        if plain := next((plan for plan in plain_plans if plan.peak <= budget), None):
+            return plain
+        ahead = self._footprint.source.family.allows_modulation_ahead(adapted)
         too_large = []
         for quantize in FORMATS:
-            plans = [self._estimated(replace(plan, storage=Storage(quantize)), adapter_bytes) for plan in _plans()]
+            storage = Storage(quantize, modulation_ahead=ahead)
+            plans = [self._estimated(replace(plan, storage=storage), adapter_bytes) for plan in _plans()]
             if whole := next((plan for plan in plans if plan.peak <= budget), None):
                 return whole
             if self._runtime.can.own_memory:

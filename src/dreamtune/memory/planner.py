@@ -102,13 +102,15 @@ class Planner:
     ) -> list[MemoryPlan]:
         """Returns the plans in this format that fit in `host`. Those over `budget` also come with leaner storage."""
         estimate = self._estimate
+        if storage.quantize != "none":  # whatever the budget, so that it never decides which layers are quantised
+            storage = replace(storage, modulation_ahead=self._candidates.may_modulate_ahead)
         if storage.quantize != "none" and not (fixed and fixed.exceptions is not None):
             storage = estimate.denoiser.with_spare(storage)
         plans = []
         for candidate in self._candidates.plans(estimate.recomputable_blocks, fixed):
             plan = estimate.of(replace(candidate, storage=storage, text_storage=text_storage))
             plans.append(plan)
-            if plan.training_peak > budget and self._candidates.may_modulate_ahead:
+            if plan.training_peak > budget and not storage.modulation_ahead and self._candidates.may_modulate_ahead:
                 plan = estimate.of(replace(plan, storage=replace(storage, modulation_ahead=True)))
                 plans.append(plan)
             if plan.training_peak > budget and self._candidates.may_stream(plan):

@@ -57,7 +57,9 @@ def generating_with(
     budget = budget_bytes(runtime, hardware.memory_gb)
     adapter_parameters = sum(tensor.numel() for layer in lora.values() for tensor in tensors_of(layer).values())
     generation = Generation(source, runtime, size, references)
-    plan = generation.choose(budget, free_host_bytes(runtime), adapter_bytes=ADAPTER_BYTES * adapter_parameters)
+    adapted = [path for part, path in lora if part == source.denoiser]
+    adapter_bytes = ADAPTER_BYTES * adapter_parameters
+    plan = generation.choose(budget, free_host_bytes(runtime), adapter_bytes=adapter_bytes, adapted=adapted)
     if from_configs:
         if runtime.can.own_memory and plan.peak > LEEWAY * budget:
             raise DreamtuneError(_too_large(source, runtime, generation, budget))

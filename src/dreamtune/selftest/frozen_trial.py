@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, linear
 
-from dreamtune.models.model import recomputed
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.frozen.formats import EXACT, FORMATS
 from dreamtune.runtime.frozen.layer import FrozenLinear
 from dreamtune.runtime.frozen.ring import Ring, room_for
 from dreamtune.runtime.graphs import CudaRecorder, Recorded
+from dreamtune.runtime.recomputing import recomputed
 from dreamtune.settings import HardwareSettings
 from dreamtune.tensors.named import Tensors
 
@@ -64,16 +64,17 @@ def _frozen(kind: str, weights: Sequence[Tensor], runtime: Runtime) -> list[Froz
     return layers
 
 
-def _pass(layers: Sequence[Layer], inputs: Tensor) -> Tensor:
-    """Returns what recomputed blocks add to the inputs, and to a gradient on its way back, as (2, tokens, width)."""
-
-    def block(first: Layer, second: Layer, hidden: Tensor) -> Tensor:
+class _Block(nn.Module):
+    def forward(self, first: Layer, second: Layer, hidden: Tensor) -> Tensor:
         return hidden + second(gelu(first(hidden)))
 
+
+def _pass(layers: Sequence[Layer], inputs: Tensor) -> Tensor:
+    """Returns what recomputed blocks add to the inputs, and to a gradient on its way back, as (2, tokens, width)."""
     start = inputs.detach().requires_grad_()
     hidden = start
     for first, second in zip(layers[::2], layers[1::2], strict=True):
-        hidden = recomputed(block, first, second, hidden)
+        hidden = recomputed(_Block(), first, second, hidden)
     (gradient,) = torch.autograd.grad(hidden, start, inputs)
     return torch.stack([hidden.detach(), gradient]).float() - inputs
 

@@ -12,13 +12,16 @@ from safetensors.torch import load_file, save_file
 
 import dreamtune
 from dreamtune.adapters.methods import allows_modulation_ahead
+from dreamtune.memory.generation import Generation
 from dreamtune.models import modulation
 from dreamtune.models.flow.rows import FLOW_FAMILIES
 from dreamtune.models.frozen_weights import kept_shapes, linear_shapes
 from dreamtune.models.memory_plan import Storage
 from dreamtune.models.sources.loading import skeleton
 from dreamtune.models.sources.locate import locate
+from dreamtune.runtime.device import Runtime
 from tests.capture import NoHostMethods, NoHostOperations
+from tests.distributed.test_processes import SENSITIVE
 from tests.helpers import distance, identical, losses, metrics, result
 from tests.models.flow.test_against_diffusers import ON_CPU
 from tests.models.flow.test_distilled import WEIGHTS, last_preview, only, turbo  # noqa: F401
@@ -190,3 +193,23 @@ def test_no_choice_of_layers_has_the_modulation(family, tiny_flow):
         path for path in paths for name in row.layer_sets if row.in_layer_set(name, path)
     )
     assert not row.allows_modulation_ahead(path for path in paths if not row.is_modulation(path))  # the embedder
+
+
+@slow
+@only("flux1")
+def test_a_quantised_run_takes_it_and_two_processes_follow_one(train, options, listener):
+    options |= SENSITIVE | {"quantize": "int8", "steps": 2, "validate_every": 2}
+    alone = train(output="alone", **options | {"batch_size": 4})
+    assert "modulation computed beforehand" in listener.said
+    together = train(processes=2, **options | {"batch_size": 2})
+    assert losses(together) == pytest.approx(losses(alone), rel=1e-3)
+    assert metrics(together)[-1]["validation_loss"] == pytest.approx(metrics(alone)[-1]["validation_loss"], rel=1e-3)
+
+
+@slow
+@only("flux1")
+def test_generating_takes_it_only_if_memory_is_short_and_the_lora_allows(family, tiny_flow):
+    generation = Generation(locate(str(tiny_flow(family))), Runtime(torch.device("cpu"), "fp32"), (64, 64))
+    assert generation.choose(1e12).storage == Storage()
+    assert generation.choose(0, adapted=["transformer_blocks.0.attn.to_q"]).storage == AHEAD
+    assert generation.choose(0, adapted=["transformer_blocks.0.norm1.linear"]).storage == Storage()
