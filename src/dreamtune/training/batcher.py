@@ -100,7 +100,10 @@ class Batcher:
     def one_by_one(self, samples: Sequence[Sample]) -> list[Tensors]:
         """A batch for each of the samples, noised as validation samples are."""
         numbered = [replace(sample, position=position, weight=1.0) for position, sample in enumerate(samples)]
-        return [stack([self._validation_inputs(sample, len(samples))]) for sample in numbered]
+        inputs = [self._validation_inputs(sample, len(samples)) for sample in numbered]
+        if self._model.modulates_ahead:
+            inputs = list(map(_modulated, inputs, self._model.modulate(inputs)))
+        return [stack([each]) for each in inputs]
 
     def pairs_to_capture(self, steps: range) -> list[tuple[Tensors, Tensors]]:
         """Two batches of each shape that is worth a graph, largest first so that the others fit in its memory."""

@@ -22,10 +22,11 @@ from dreamtune.models.registry import open_model
 from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.abilities import multiplies_int8
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.frozen.check import BATCHES, TRUE_ENOUGH, Verdict, check, room_for_exceptions
+from dreamtune.runtime.frozen.check import BATCHES, TRUE_ENOUGH, Verdict, check
 from dreamtune.runtime.frozen.formats import EXACT
 from dreamtune.runtime.frozen.layer import FrozenLinear
 from dreamtune.settings import Resolved
+from dreamtune.settings.groups import OPTIMIZER
 from dreamtune.tensors.named import Tensors
 from dreamtune.training.batcher import Batcher
 from dreamtune.training.encodings import Encodings
@@ -33,11 +34,6 @@ from dreamtune.training.objective import Objective
 from dreamtune.training.step import FIRST_LOSS_SCALE
 
 CACHE_FOLDER = "checked-v1"  # raise it when the check, or a format's products, would give another verdict
-# These act only on the update, so the verdict holds for any value of theirs.
-AFTER_THE_GRADIENT = (
-    *("lr", "text_encoder_lr", "token_lr", "optimizer", "schedule", "warmup"),
-    *("weight_decay", "max_grad_norm", "max_weight_norm", "ema"),
-)
 LOSS_SCALE_STEP = 8  # by which the scale falls after an overflow in fp16
 
 
@@ -57,7 +53,8 @@ class QuantisationCheck:
         model = self._model
         world = model.runtime.world
         verdict = Verdict(*world.gather(self._verdict(reporter) if world.is_main else None)[0])
-        model.plan = replace(model.plan, storage=replace(model.plan.storage, exceptions=verdict.exceptions))
+        storage = replace(model.plan.storage, exceptions=verdict.exceptions, spare=0)
+        model.plan = replace(model.plan, storage=storage)
         reporter.say(describe(verdict, self._name))
 
     def _verdict(self, reporter: Reporter) -> Verdict:
@@ -76,19 +73,25 @@ class QuantisationCheck:
         source = self._model.source
         runtime = self._model.runtime
         settings = self._settings
-        shaping = {name: value for name, value in settings.shaping().items() if name not in AFTER_THE_GRADIENT}
+        of_the_update = {declared.name for declared, rules in settings.declarations() if rules.group == OPTIMIZER}
+        shaping = {name: value for name, value in settings.shaping().items() if name not in of_the_update}
         adapters = [file_digest(path) for path in settings.start_from]
         if source.training_adapter:
             adapters.append(source.training_adapter.digest())
-        products = (self._name, runtime.precision, runtime.device.type, multiplies_int8(runtime.device))
-        return digest(source.identity(), adapters, shaping, products, [_recipe(sample) for sample in self._samples])
+        storage = self._model.plan.storage
+        formats = (storage.quantize, storage.spare, storage.modulation_ahead)
+        products = (runtime.precision, runtime.device.type, multiplies_int8(runtime.device))
+        samples = [_recipe(sample) for sample in self._samples]
+        return digest(source.identity(), adapters, shaping, formats, products, samples)
 
     def _tried(self, reporter: Reporter) -> Verdict:
-        """Runs the check on a model of its own, which keeps no linear layer's weight and so fits wherever the run does."""
+        """Checks a model of its own, which keeps no linear layer's weight and so fits wherever the run does."""
         source = self._model.source
         runtime = self._model.runtime
         settings = self._settings
-        plan = replace(self._model.plan, storage=Storage(self._name, from_files=True), micro_batch=1, graphs=0)
+        storage = self._model.plan.storage
+        from_files = Storage(self._name, from_files=True, modulation_ahead=storage.modulation_ahead)
+        plan = replace(self._model.plan, storage=from_files, micro_batch=1, graphs=0, keep_attention=False)
         trial = open_model(source, runtime, plan)
         denoiser = trial.network(source.denoiser)
         modules = dict(denoiser.named_modules())  # before an adapter renames them
@@ -105,8 +108,7 @@ class QuantisationCheck:
         batcher = Batcher(self._order, encodings, objective, trainable.random_inputs, trial, settings)
         passes = _Passes(partial(objective.loss, trial), trainable, runtime)
         gradients = [partial(passes.gradient, batch) for batch in batcher.one_by_one(self._samples)]
-        shapes = [torch.Size((layer.out_features, layer.in_features)) for layer in layers.values()]
-        return check(layers, self._name, gradients, room_for_exceptions(shapes, runtime.dtype, self._name), reporter)
+        return check(layers, self._name, gradients, storage.spare, reporter)
 
 
 class _Passes:
@@ -117,7 +119,7 @@ class _Passes:
         self._loss_scale = FIRST_LOSS_SCALE if runtime.precision == "fp16" else 1.0
 
     def gradient(self, batch: Tensors) -> Tensor:
-        """Returns the flat gradient on the host, times a loss scale. As in training, that falls until nothing overflows."""
+        """Returns the flat gradient on the host, times a loss scale that falls until nothing overflows."""
         scale = self._loss_scale
         while True:
             for leaf in self._leaves:

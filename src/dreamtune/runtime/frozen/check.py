@@ -4,7 +4,7 @@ No one recipe is safe for every pretrained network, and only real passes show ho
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
 
@@ -26,8 +26,6 @@ AS_GOOD = 1.15  # if no try is true enough, a faster one may have this many time
 NOT_FINITE_HARM = 1e3  # where that of all the other layers together is 1
 # The price of each weight in speed and memory, in no unit.
 PRICES = {"nf4": 0, "int8": 1, "int8 weights": 2, "exact": 5}
-INT8_ROOM = 0.1  # the share of their bytes by which exceptions may enlarge int8 layers
-NF4_ROOM = 0.5  # the share of the way to int8's bytes that NF4 layers may go
 
 Gradient = Callable[[], Tensor]  # runs a batch through the network, and returns the flat gradient of what learns
 
@@ -44,14 +42,6 @@ class _Promotion(NamedTuple):
     relief: float  # the share of the whole harm that it takes away
     worth: float  # that for its price
     growth: int  # in bytes
-
-
-def room_for_exceptions(shapes: Iterable[torch.Size], dtype: torch.dtype, name: str) -> int:
-    """Returns by how many bytes the check should let layers of these shapes grow, if they are in this format."""
-    sizes = [[room_for(outline(FORMATS[each], shape, dtype)) for each in (name, "int8")] for shape in shapes]
-    if name == "nf4":
-        return int(NF4_ROOM * sum(in_int8 - size for size, in_int8 in sizes))
-    return int(INT8_ROOM * sum(size for size, _ in sizes))
 
 
 def check(
@@ -172,6 +162,6 @@ def _fastest_of_the_truest(verdicts: Sequence[Verdict]) -> Verdict:
     """Half precision has errors of its own, which no promotion takes away. So more may have been no better."""
     least_error = 1 - max(verdict.cosine for verdict in verdicts)
     tolerated = AS_GOOD * least_error
-    if least_error <= 1 - TRUE_ENOUGH:
-        tolerated = least_error
+    if least_error <= 1 - TRUE_ENOUGH:  # it lacked only the margin
+        tolerated = min(tolerated, 1 - TRUE_ENOUGH)
     return next(verdict for verdict in verdicts if 1 - verdict.cosine <= tolerated)
