@@ -43,7 +43,7 @@ CASES = {
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 RANK = 16
 SIDE = 224
-TEXTS = """\
+PARAGRAPHS = """\
 The ferry left at dawn with nine passengers, a crate of lemons and a dog that belonged to nobody on board. By noon
 the fog had lifted, and the island lay ahead of them.
 
@@ -73,7 +73,8 @@ such a sum is a question that nobody has answered.
 
 Our cat has learnt to open the fridge. She waits until the house is quiet, hooks one paw under the seal, and leans
 back with all her weight until the light comes on.
-""".split("\n\n")
+"""
+TEXTS = [" ".join(paragraph.split()) for paragraph in PARAGRAPHS.split("\n\n")]
 
 Loss = Callable[[], Tensor]
 
@@ -133,7 +134,7 @@ def load(case: str, dtype: torch.dtype, photos: list[Path], unseen: int) -> Lear
     if task == "words":
         network = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         tokenizer = AutoTokenizer.from_pretrained(name)
-        texts = [tokenizer(" ".join(text.split()), return_tensors="pt").input_ids for text in TEXTS[:count]]
+        texts = [tokenizer(text, return_tensors="pt").input_ids for text in TEXTS[:count]]
         losses = [lambda ids=ids: network(ids, labels=ids, use_cache=False).loss for ids in texts]
     else:
         network = (AutoModel if case.startswith("dino") else AutoModelForImageClassification).from_pretrained(

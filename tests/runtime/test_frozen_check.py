@@ -117,10 +117,9 @@ def test_a_gradient_that_is_not_finite_fails(monkeypatch):
     poisoned = int8.pack(network.weights["tokens2"])[0]
 
     def overflowing(packed, tokens):
-        return project(packed, tokens) * (math.inf if torch.equal(packed[0], poisoned) else 1)
+        return project(packed, tokens) * (math.nan if torch.equal(packed[0], poisoned) else 1)
 
     monkeypatch.setitem(vars(int8), "project", overflowing)
-    monkeypatch.setattr(torch.Tensor, "tanh", torch.sin)  # which lets an overflow through
     verdict = network.check()
     assert list(verdict.exceptions) == ["tokens2"]
     assert verdict.cosine > 0.99

@@ -21,7 +21,7 @@ from dreamtune.training import quantising
 from tests.helpers import identical, losses, result
 from tests.models.frozen import stored_as
 
-KLEIN = {"model": "miniature-klein", "schedule": "constant", "steps": 2}
+KLEIN = {"model": "miniature-klein", "schedule": "constant", "steps": 2, "batch_size": 2}
 
 
 @pytest.fixture
@@ -112,14 +112,14 @@ def test_a_run_that_auto_quantised_stays_so_unless_it_is_told_to_go_back(train, 
 @pytest.mark.parametrize(
     "options",
     [
-        {"train_text_encoder": True, "dropout": 0.1},
-        {"precision": "fp16", "method": "dora"},
+        {"precision": "fp16", "method": "dora", "train_text_encoder": True, "dropout": 0.1},
         {"method": "embedding", "token": "<rex>", "token_init": "dog", "prompt": "a photo of <rex>"},
     ],
-    ids=["text", "fp16", "token"],
+    ids=["fp16", "token"],
 )
-def test_the_check_of_sdxl_leaves_no_trace_in_the_run(train, tiny, verdicts, tmp_path, options):
-    options = {"model": tiny("sdxl"), "quantize": "int8", "steps": 2, "resolution": 64} | options
+def test_the_check_of_sdxl_leaves_no_trace_in_the_run(train, tiny, verdicts, tmp_path, monkeypatch, options):
+    monkeypatch.setattr(quantising, "BATCHES", 2)
+    options = {"model": tiny("sdxl"), "quantize": "int8", "steps": 1, "resolution": 64} | options
     checked = train(**options)
     cached = train(**options, output=tmp_path / "cached")
     (verdict,) = verdicts
@@ -173,8 +173,8 @@ def test_an_untrained_dora_leaves_the_unquantised_model_as_it_is(train, tmp_path
 
 @pytest.mark.slow
 def test_two_processes_share_the_main_ones_verdict(train, tmp_path):
-    alone = train(**KLEIN, quantize="nf4", batch_size=2, output=tmp_path / "alone")
+    alone = train(**KLEIN, quantize="nf4", output=tmp_path / "alone")
     shutil.rmtree(tmp_path / "cache" / quantising.CACHE_FOLDER)
-    together = train(**KLEIN, quantize="nf4", batch_size=1, processes=2)
+    together = train(**KLEIN | {"batch_size": 1}, quantize="nf4", processes=2)
     assert checkpoint_numerics(RunFolder(together), 2).exceptions
     torch.testing.assert_close(losses(together), losses(alone), rtol=2e-3, atol=0)

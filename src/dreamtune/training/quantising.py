@@ -7,7 +7,7 @@ from functools import partial
 from itertools import cycle, islice
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dreamtune.adapters.methods import Trainable, make_trainable
 from dreamtune.adapters.training_adapter import TrainingAdapter
@@ -91,17 +91,16 @@ class QuantisationCheck:
         settings = self._settings
         storage = self._model.plan.storage
         from_files = Storage(self._name, from_files=True, modulation_ahead=storage.modulation_ahead)
-        plan = replace(self._model.plan, storage=from_files, micro_batch=1, graphs=0, keep_attention=False)
+        plan = replace(self._model.plan, storage=from_files, micro_batch=1, graphs=0, keep_attention_outputs=False)
         trial = open_model(source, runtime, plan)
         denoiser = trial.network(source.denoiser)
-        modules = dict(denoiser.named_modules())  # before an adapter renames them
-        layers = {path: each for path, each in modules.items() if isinstance(each, FrozenLinear)}
-        layers = {path: layer for path, layer in layers.items() if layer.format is not EXACT}
+        modules = denoiser.named_modules()  # before an adapter renames them
+        layers = {path: each for path, each in modules if isinstance(each, FrozenLinear) and each.format is not EXACT}
         if not layers:
             return Verdict({}, 1.0, 0)
         trainable = make_trainable(trial, settings, plan)
         TrainingAdapter(trial)
-        trial.recompute(list(modules), text=True)
+        trial.recompute(_possible_blocks(denoiser), text=True)
 
         objective = Objective(trial.noise_process, runtime.device, settings)
         encodings = Encodings(trial, self._cache, settings)  # only this model knows a new token yet
@@ -125,7 +124,7 @@ class _Passes:
             for leaf in self._leaves:
                 leaf.grad = torch.zeros_like(leaf)
             loss = self._loss(self._runtime.send(batch))
-            (scale * loss).backward()  # type: ignore[no-untyped-call]
+            (scale * loss).backward()
             gradient = torch.cat([leaf.grad.flatten().cpu() for leaf in self._leaves if leaf.grad is not None])
             if gradient.isfinite().all():
                 self._loss_scale = scale
@@ -151,6 +150,15 @@ def describe(verdict: Verdict, name: str) -> str:
         f"{found} That is under {TRUE_ENOUGH}, so the result may be worse than without quantising. "
         f"If it is, train again with --quantize {truer}, which needs more memory."
     )
+
+
+def _possible_blocks(denoiser: nn.Module) -> list[str]:
+    """Returns the paths of all modules but those that call blocks, which would then refer to themselves."""
+
+    def calls_blocks(module: nn.Module) -> bool:
+        return any(hasattr(inner, "gradient_checkpointing") for inner in module.modules())
+
+    return [path for path, module in denoiser.named_modules() if not calls_blocks(module)]
 
 
 def _recipe(sample: Sample) -> Sequence[object]:

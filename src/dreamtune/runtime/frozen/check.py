@@ -100,7 +100,7 @@ def _affordable(
     layers: Mapping[str, FrozenLinear], ladder: Sequence[Format], harms: Tensor, extra_bytes: float
 ) -> list[_Promotion]:
     """Returns the promotions that there is room for, the most worthwhile first. A layer's own stay in order."""
-    every = []
+    every: list[_Promotion] = []
     for (path, layer), its_harms in zip(layers.items(), harms.tolist(), strict=True):
         every += _climb(path, layer, dict(zip(ladder, its_harms, strict=True)))
     promotions = []
