@@ -96,8 +96,13 @@ class Planner:
     def _storages(self, fixed: Numerics | None) -> Iterator[Storage]:
         """Yields the denoiser's storage in each format that may be chosen, the truest first."""
         for storage in self._candidates.storages(fixed):
+            if storage.quantize == "none":
+                yield storage
+                continue
+            # Whatever the budget, so that it never decides which layers are quantised.
+            quantised = replace(storage, modulation_ahead=self._candidates.may_modulate_ahead)
             is_checked = fixed is not None and fixed.exceptions is not None
-            yield storage if storage.quantize == "none" or is_checked else self._estimate.denoiser.with_spare(storage)
+            yield quantised if is_checked else self._estimate.denoiser.with_spare(quantised)
 
     def _best(self, search: _Search) -> MemoryPlan | None:
         """Returns the best plan in the truest format that fits at a sensible speed, if any fits."""
@@ -140,7 +145,8 @@ class Planner:
         """Yields the estimated plan, and for as long as it is too large, the same with less on the device."""
         plan = self._estimate.of(candidate)
         yield plan
-        if plan.training_peak > search.training_budget and self._candidates.may_modulate_ahead:
+        is_too_large = plan.training_peak > search.training_budget
+        if is_too_large and self._candidates.may_modulate_ahead and not plan.storage.modulation_ahead:
             plan = self._estimate.of(replace(plan, storage=replace(plan.storage, modulation_ahead=True)))
             yield plan
         if plan.training_peak > search.training_budget and self._candidates.may_stream(plan):

@@ -12,13 +12,13 @@ from dreamtune.models.footprint import Footprint
 from dreamtune.models.frozen_weights import IN_A_BLOCK, LAYERS_IN_RING, arrange, is_quantised, kept_shapes
 from dreamtune.models.memory_plan import MODULATION_WINDOW_BYTES, Storage
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.frozen.check import room_for_exceptions
 from dreamtune.runtime.frozen.formats import EXACT, outline
 from dreamtune.runtime.frozen.ring import room_for
 from dreamtune.runtime.memory import GIB
 
 NARROW_RING_LAYERS = 3  # one in use, one on its way, and the end of the ring that is too short for a third
 WIDE_RING_BLOCKS = 2
+SPARE_SHARES = {"int8": 0.1, "nf4": 0.4}  # of the layers' bytes, for those that the self-check keeps truer
 QUANTISING_BYTES = 9  # for each value of a weight, beside the weight itself: two copies in fp32, and the codes
 # Streaming may fill system memory, but for this much: the driver's kernels, a weight that is being read, the text
 # encoders' pinned ring, which PyTorch never gives back, and other programs.
@@ -101,7 +101,7 @@ class Weights:
 
     def with_spare(self, storage: Storage) -> Storage:
         """Returns the quantised storage with room for the exceptions that the self-check will find."""
-        return replace(storage, spare=room_for_exceptions(self._quantised_shapes, self._dtype, storage.quantize))
+        return replace(storage, spare=int(SPARE_SHARES[storage.quantize] * self._layers(storage).total))
 
     def streaming(self, storage: Storage, device: float, host: float) -> Iterator[Storage]:
         """Yields the storage with each ring, and with as much resident as fits in `device` bytes.
@@ -120,11 +120,7 @@ class Weights:
     @cached_property
     def _largest_quantised(self) -> int:
         """The number of values in the largest weight that --quantize applies to."""
-        return max((shape.numel() for shape in self._quantised_shapes), default=0)
-
-    @cached_property
-    def _quantised_shapes(self) -> list[torch.Size]:
-        return [shape for path, shape in self._shapes.items() if is_quantised(path, shape)]
+        return max((shape.numel() for path, shape in self._shapes.items() if is_quantised(path, shape)), default=0)
 
     @cached_property
     def _shapes(self) -> dict[str, torch.Size]:
