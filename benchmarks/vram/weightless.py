@@ -17,8 +17,6 @@ from unittest.mock import patch
 import torch
 import transformers
 from accelerate import init_empty_weights
-from dreamtune.runtime.frozen.check import Gradient, Verdict
-from dreamtune.runtime.frozen.harm import measuring
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -43,6 +41,8 @@ from dreamtune.models.source import Source
 from dreamtune.models.sources import loading
 from dreamtune.run.written import Stamp
 from dreamtune.runtime.frozen import formats
+from dreamtune.runtime.frozen.check import Gradient, Verdict
+from dreamtune.runtime.frozen.harm import measuring
 from dreamtune.runtime.frozen.layer import FrozenLinear
 from dreamtune.runtime.frozen.ring import room_for
 from dreamtune.runtime.graphs import shapes

@@ -48,7 +48,7 @@ def test_every_model_trains_on_a_small_card_with_previews(planner, kind):
 
 
 def test_auto_quantises_only_as_far_as_it_must(planner):
-    plans = [planner("klein-9b").choose(8 * GIB, gib * GIB) for gib in (26, 13, 8)]
+    plans = [planner("klein-9b").choose(8 * GIB, gib * GIB) for gib in (26, 14, 11)]
     assert [plan.storage.quantize for plan in plans] == ["none", "int8", "nf4"]
     assert [plan.storage.spare > 0 for plan in plans] == [False, True, True]
     assert "the base model in int8" in plans[1].describe()
@@ -64,7 +64,7 @@ def test_auto_quantises_where_uploads_would_take_most_of_the_time(planner, monke
 def test_a_format_that_was_asked_for_is_obeyed_or_refused_with_one_that_fits(planner):
     assert planner("klein-9b", quantize="nf4").choose(80 * GIB, RAM).storage.quantize == "nf4"
     with pytest.raises(DreamtuneError, match=r"with \d\d GiB of free system memory.*fit with --quantize int8"):
-        planner("klein-9b", quantize="none").choose(8 * GIB, 13 * GIB)
+        planner("klein-9b", quantize="none").choose(8 * GIB, 14 * GIB)
 
 
 def test_what_a_refusal_says_is_needed_is_enough(planner):
@@ -101,7 +101,7 @@ def test_a_cpu_streams_nothing_and_quantises_only_for_want_of_memory(planner):
 def test_generating_streams_and_quantises_only_for_want_of_system_memory(planner):
     source = planner("klein-9b")._estimate.footprint.source
     generation = Generation(source, Runtime(torch.device("cuda"), "bf16"), (1024, 1024))
-    plans = [generation.choose(SMALL_CARD, gib * GIB) for gib in (26, 10, 5)]
+    plans = [generation.choose(SMALL_CARD, gib * GIB) for gib in (26, 11, 7)]
     assert [plan.storage.quantize for plan in plans] == ["none", "int8 weights", "nf4"]
     assert all(plan.peak <= SMALL_CARD for plan in plans)
     assert [plan.text_storage.from_files for plan in plans] == [False, False, True]

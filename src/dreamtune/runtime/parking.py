@@ -51,4 +51,4 @@ def _fetch(parked: Tensor | _Parked) -> Tensor:
 
 
 def _split(flat: Tensor) -> tuple[Tensor, ...]:
-    return flat.split(PIECE_BYTES // flat.itemsize)  # type: ignore[no-untyped-call, no-any-return]
+    return flat.split(PIECE_BYTES // flat.itemsize)  # type: ignore[no-any-return]
