@@ -213,3 +213,22 @@ def test_generating_takes_it_only_if_memory_is_short_and_the_lora_allows(family,
     assert generation.choose(1e12).storage == Storage()
     assert generation.choose(0, adapted=["transformer_blocks.0.attn.to_q"]).storage == AHEAD
     assert generation.choose(0, adapted=["transformer_blocks.0.norm1.linear"]).storage == Storage()
+
+
+@slow
+@only("qwen_image")
+def test_a_compiled_block_is_given_each_batchs_modulation(trainer, options, tmp_path):
+    def losses_of(ours):
+        steps = []
+        for step in range(3):
+            ours.step.clear()
+            ours.step.accumulate(ours.batcher.batches(step)[0])
+            steps.append(ours.step.loss_sum.item())
+        return steps
+
+    expected = losses_of(trainer(**options))
+    with stored_as(AHEAD):
+        ahead = trainer(**options, output=tmp_path / "ahead")
+        for block in ahead.model.network("transformer").transformer_blocks:
+            block.compile(backend="eager")
+        assert losses_of(ahead) == pytest.approx(expected, rel=1e-5)
