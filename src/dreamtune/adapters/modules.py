@@ -76,6 +76,8 @@ class Adapted(nn.Module):
 
     def _add_up(self, outputs: Tensor, hidden: Tensor, up: Tensor) -> Tensor:
         """outputs + scale x hidden @ up.T, in place where that is cheaper."""
+        if torch.compiler.is_compiling():  # the sum is then fused with the work before and after it
+            return outputs + (hidden * self.scale) @ up.T
         if outputs._is_view():  # changing a view in place would make the backward pass copy the whole of it
             return outputs.addmm(hidden, up.T, alpha=self.scale)
         return outputs.addmm_(hidden, up.T, alpha=self.scale)

@@ -65,6 +65,8 @@ class MemoryPlan:
     decode_in_strips: bool = False
     decode_alone: bool = False  # the denoiser is released before the VAE decodes
 
+    multiplications: float = 0  # with weights, in the forward pass of one image
+
     # Estimates, in bytes
     peak: float = 0  # on the device
     training_peak: float = 0  # on the device, once the images and captions are encoded

@@ -107,6 +107,10 @@ class Model(ABC):
         """Returns the guided prediction from two that are each (batch, channels, height, width)."""
         return uncond + guidance * (cond - uncond)
 
+    def without_padding(self, batch: Tensors) -> Tensors:
+        """Returns a batch on the host that gives the same prediction from as few positions of text as it can."""
+        return batch
+
     def encode_geometry(self, original: Size, size: Size, left: int = 0, top: int = 0) -> dict[str, Tensor]:
         """Returns what the model is told about how one image was sized and cropped."""
         return {}

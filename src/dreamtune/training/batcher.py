@@ -63,6 +63,8 @@ class Batcher:
         self._random_inputs = random_inputs
         self._model = model
         self._world = model.runtime.world
+        # Graphs need few shapes, and a dropout mask goes by each token's place.
+        self._keeps_padding = bool(model.plan.graphs or settings.dropout)
         self._masked = any(concept.mask != "none" for concept in settings.each_concept())
 
     def batches(self, step: int) -> list[Tensors]:
@@ -137,7 +139,8 @@ class Batcher:
         return width, height, self._encodings.text_length(sample), len(sample.view.example.references)
 
     def _batch(self, step: int, samples: list[Sample]) -> Tensors:
-        return stack([self._training_inputs(step, sample) for sample in samples])
+        batch = stack([self._training_inputs(step, sample) for sample in samples])
+        return batch if self._keeps_padding else self._model.without_padding(batch)
 
     def _training_inputs(self, step: int, sample: Sample) -> Tensors:
         """One sample's tensors. They follow from its position in the whole step, however the step is split."""

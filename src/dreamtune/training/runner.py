@@ -79,6 +79,16 @@ class StepRunner:
         self._reset(backup)
         self._step.loss_scale.copy_(loss_scale)
 
+    def measure_pass(self, batch: Tensors) -> list[Measurement]:
+        """Returns the loss and the gradients' norms of a pass that leaves no trace."""
+        step = self._step
+        loss_scale = step.loss_scale.clone()
+        step.loss_scale.clamp_(max=TRIAL_LOSS_SCALE)
+        measurements = self._measured_pass(batch)
+        step.loss_scale.copy_(loss_scale)
+        step.clear()
+        return measurements
+
     def drop_graphs(self) -> None:
         """Frees the graphs' memory, and forgets the gradients of a step that was cut short."""
         self.graphs = {}
@@ -115,12 +125,15 @@ class StepRunner:
         step.loss_scale.clamp_(max=TRIAL_LOSS_SCALE)
         measurements = []
         for batch, lr_factor in zip(pair, TRIAL_LR_FACTORS, strict=True):
-            self._accumulate([batch])
-            measurements.append(Measurement(step.loss_sum.clone(), LOSS_TOLERANCE))
-            measurements.append(Measurement(step.gradient_norms(), NORM_TOLERANCE))
+            measurements += self._measured_pass(batch)
             if backup:
                 measurements.append(Measurement(self._trial_update(lr_factor), NORM_TOLERANCE))
         return measurements
+
+    def _measured_pass(self, batch: Tensors) -> list[Measurement]:
+        step = self._step
+        self._accumulate([batch])
+        return [Measurement(step.loss_sum.clone(), LOSS_TOLERANCE), Measurement(step.gradient_norms(), NORM_TOLERANCE)]
 
     def _trial_update(self, lr_factor: float) -> Tensor:
         """Updates, and returns how far each weight moved, of shape (weights,)."""

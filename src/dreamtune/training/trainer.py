@@ -24,6 +24,7 @@ from dreamtune.settings import Resolved
 from dreamtune.training.batcher import Batcher
 from dreamtune.training.bookkeeping import Records
 from dreamtune.training.breakdown import Health
+from dreamtune.training.compiling import compile_blocks, wants_compiling
 from dreamtune.training.encodings import Encodings
 from dreamtune.training.engine import EngineFactory
 from dreamtune.training.exports import Snapshot
@@ -115,9 +116,11 @@ class Trainer:
         )
 
     def warm_up(self) -> None:
-        """Tries the largest batch first, so that a run which starts also finishes. Then captures the step."""
+        """Tries the largest batch first, so that a run which starts also finishes. Compiles and captures the step."""
         runtime = self.model.runtime
-        if self._remaining and runtime.device.type != "cpu":
+        if self._remaining and wants_compiling(self.model, self.settings, self._watch):
+            compile_blocks(self.model, self.runner, self.batcher.largest(self._remaining), self._watch)
+        elif self._remaining and runtime.device.type != "cpu":
             self.step.accumulate(runtime.send(self.batcher.largest(self._remaining)))
             self.step.clear()
         if self.model.plan.graphs and (pairs := self.batcher.pairs_to_capture(self._remaining)):

@@ -1,5 +1,6 @@
 """Anima: Cosmos's transformer, which reads Qwen3 through a conditioner that turns its states into T5's."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from dreamtune.models.flow.qwen_vae import QwenCodec
 from dreamtune.tensors.named import Tensors
 
 MAX_SIDE = 1024  # in tokens. diffusers counts positions only as far as the config says, which is to 2048 pixels.
+FEWEST_ZEROS_TO_JOIN = 128  # as flash attention takes no bias
+FIRST_ZEROS_SHARE = 0.95
 
 
 class Anima(FlowModel):
@@ -53,12 +56,28 @@ class Anima(FlowModel):
         ids: Tensor = self.tokenizers[tokenizer](text, truncation=True, max_length=limit, return_tensors="pt").input_ids
         return ids
 
+    def without_padding(self, batch: Tensors) -> Tensors:
+        """The zeros are attended to, but all alike. So two of them stand for all, with "text_bias" on their scores.
+
+        The second makes up for what rounding took from the first's share.
+        """
+        text = batch["text"]
+        length = int((text.any(dim=(0, 2)) * torch.arange(text.shape[1])).max()) + 1
+        zeros = text.shape[1] - length
+        if zeros < FEWEST_ZEROS_TO_JOIN:
+            return batch
+        bias = text.new_zeros(len(text), length + 2)
+        bias[:, -2] = math.log(FIRST_ZEROS_SHARE * zeros)
+        bias[:, -1] = math.log(zeros - math.exp(bias[0, -2]))
+        return {**batch, "text": text[:, : length + 2].contiguous(), "text_bias": bias}
+
     def velocity(self, transformer: Any, noisy: Tensor, times: Tensor, conditioning: Tensors) -> Tensor:
         frame = noisy.unsqueeze(2)
         velocity: Tensor = transformer(
             hidden_states=frame,
             timestep=times,
             encoder_hidden_states=conditioning["text"],
+            attention_mask=conditioning.get("text_bias"),
             condition_mask=torch.zeros_like(frame[:, :1]),  # no part of the image is padding
             return_dict=False,
         )[0]

@@ -14,7 +14,7 @@ from dreamtune.models.flow.language import decoder_of, hidden_states, trim_langu
 from dreamtune.models.flow.model import FlowModel
 from dreamtune.models.flow.qwen_image import CLOSING, OPENING, OPENING_TOKENS, PATCH
 from dreamtune.models.flow.qwen_vae import QwenCodec
-from dreamtune.models.flow.tokens import masked_text, padded_length, positions, to_latents, to_tokens
+from dreamtune.models.flow.tokens import masked_text, padded_length, positions, to_latents, to_tokens, without_masked_text
 from dreamtune.runtime.modules import replace_forward
 from dreamtune.tensors.named import Tensors
 
@@ -57,6 +57,9 @@ class Krea2(FlowModel):
         stacked = torch.stack([states[layer] for layer in self._text_layers], dim=2)
         return masked_text(stacked[:, OPENING_TOKENS:], self.source.family.text_tokens)
 
+    def without_padding(self, batch: Tensors) -> Tensors:
+        return without_masked_text(batch)
+
     def velocity(self, transformer: Any, noisy: Tensor, times: Tensor, conditioning: Tensors) -> Tensor:
         text = conditioning["text"]
         _, _, height, width = noisy.shape
@@ -64,7 +67,7 @@ class Krea2(FlowModel):
         (tokens,) = transformer(
             hidden_states=to_tokens(noisy, PATCH),
             encoder_hidden_states=text,
-            encoder_attention_mask=conditioning["text_mask"],
+            encoder_attention_mask=conditioning.get("text_mask"),
             timestep=times,
             position_ids=pad(image_positions, (0, 0, text.shape[1], 0)),  # the text comes first, all at the origin
             return_dict=False,

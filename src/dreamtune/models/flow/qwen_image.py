@@ -11,7 +11,7 @@ from dreamtune.data.images import Size
 from dreamtune.models.flow.language import hidden_states, trim_language_model
 from dreamtune.models.flow.model import FlowModel
 from dreamtune.models.flow.qwen_vae import QwenCodec
-from dreamtune.models.flow.tokens import masked_text, padded_length, positions, to_latents, to_tokens
+from dreamtune.models.flow.tokens import masked_text, padded_length, positions, to_latents, to_tokens, without_masked_text
 from dreamtune.runtime.modules import replace_forward
 from dreamtune.tensors.named import Tensors
 
@@ -61,11 +61,14 @@ class QwenImage(FlowModel):
         states = hidden_states(self.network("text_encoder"), input_ids=ids, **self.image_inputs(references, ids))
         return masked_text(states[-1][:, self.opening_tokens :], self.source.family.text_tokens)
 
+    def without_padding(self, batch: Tensors) -> Tensors:
+        return without_masked_text(batch)
+
     def velocity(self, transformer: Any, noisy: Tensor, times: Tensor, conditioning: Tensors) -> Tensor:
         images = [noisy]
         if "references" in conditioning:
             images.extend(conditioning["references"].unbind(1))
-        tokens = transformer(images, times, conditioning["text"], conditioning["text_mask"])
+        tokens = transformer(images, times, conditioning["text"], conditioning.get("text_mask"))
         return to_latents(tokens, noisy.shape, PATCH)
 
     def combine_guidance(self, cond: Tensor, uncond: Tensor, guidance: float) -> Tensor:
@@ -75,7 +78,7 @@ class QwenImage(FlowModel):
         return to_latents(guided * scale, cond.shape, PATCH)
 
 
-def _forward(transformer: Any, images: Sequence[Tensor], times: Tensor, text: Tensor, text_mask: Tensor) -> Tensor:
+def _forward(transformer: Any, images: Sequence[Tensor], times: Tensor, text: Tensor, text_mask: Tensor | None) -> Tensor:
     """Returns the output tokens of the first of `images`, the noisy one. The others are references.
 
     diffusers' forward pass makes tensors on the host, which a graph cannot capture.

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
+from dreamtune.tensors.named import Tensors
+
 
 def to_tokens(latents: Tensor, patch: int = 1) -> Tensor:
     """Returns (batch, channels, height, width) as (batch, patches, channels x patch x patch), row by row."""
@@ -40,3 +42,15 @@ def masked_text(states: Tensor, multiple: int) -> dict[str, Tensor]:
     text = states.new_zeros(1, length, *states.shape[2:])
     text[:, :tokens] = states
     return {"text": text, "text_mask": torch.arange(length, device=states.device)[None] < tokens}
+
+
+def without_masked_text(batch: Tensors) -> Tensors:
+    """Returns the batch with `masked_text` cut to the longest. If none is shorter, the mask goes too.
+
+    Flash attention takes no mask.
+    """
+    length = int(batch["text_mask"].sum(dim=1).max())
+    cut = {**batch, "text": batch["text"][:, :length].contiguous(), "text_mask": batch["text_mask"][:, :length]}
+    if cut["text_mask"].all():
+        del cut["text_mask"]
+    return cut

@@ -1,0 +1,66 @@
+"""torch.compile on a network's repeated blocks, which fuses the work between their products. Nothing requires it."""
+
+import os
+import shutil
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import nn
+
+from dreamtune.errors import first_line
+from dreamtune.files import cache_root
+
+MOST_VERSIONS = 32  # of all kinds of block together: recomputed or not, first or later, and for one size or for any
+
+
+def has_compiler(device: torch.device) -> bool:
+    """Returns whether what torch.compile needs for this device seems to be installed."""
+    if device.type == "cpu":
+        return bool(shutil.which(os.environ.get("CXX", "cl" if os.name == "nt" else "g++")))
+    return device.type in ("cuda", "xpu") and find_spec("triton") is not None
+
+
+class BlockCompiler:
+    """Blocks of one class share their compiled code. Once compiling has failed, all run as they are."""
+
+    def __init__(self, kinds: Collection[str], run: Callable[..., Any], on_failure: Callable[[str], None]) -> None:
+        """`kinds` are the names of the blocks' classes, and `run` calls a block, which is its first argument."""
+        # By default it is in the temporary folder, which does not outlast a restart.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_root() / "compiled"))
+        self.active = True
+        self._kinds = kinds
+        self._run = run
+        self._compiled = torch.compile(run, fullgraph=True)
+        self._on_failure = on_failure
+
+    def takes(self, block: nn.Module) -> bool:
+        return self.active and torch.is_grad_enabled() and type(block).__name__ in self._kinds
+
+    def __call__(self, block: nn.Module, *inputs: Any, **options: Any) -> Any:
+        from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+
+        try:
+            with _configured():
+                return self._compiled(block, *inputs, **options)
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+            self.give_up(first_line(error))
+        return self._run(block, *inputs, **options)
+
+    def give_up(self, reason: str) -> None:
+        self.active = False
+        self._on_failure(reason)
+
+
+@contextmanager
+def _configured() -> Iterator[None]:
+    with (
+        torch._dynamo.config.patch(recompile_limit=MOST_VERSIONS),
+        # Or the backward pass would be compiled when it first runs, where a failure could not be caught.
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        warnings.catch_warnings(action="ignore"),  # advice for programmers
+    ):
+        yield
