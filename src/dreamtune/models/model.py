@@ -21,6 +21,7 @@ from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import load_network, open_network
 from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.abilities import abilities
+from dreamtune.runtime.compiling import BlockCompiler
 from dreamtune.runtime.cpu_layers import choose_kernels
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.modules import load_as_one_block, move_as_one_block
@@ -32,6 +33,10 @@ ROOMY = MemoryPlan()
 def recomputed(module: Any, *inputs: Any) -> Any:
     """Calls the module with gradient checkpointing. No generator state is saved, so that a graph can capture it."""
     return checkpoint(module, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+
+def _run_block(block: nn.Module, *inputs: Any, recompute: bool) -> Any:
+    return recomputed(block, *inputs) if recompute else block(*inputs)
 
 
 def repeated_blocks(denoiser: Any) -> list[nn.Module]:
@@ -52,6 +57,7 @@ class Model(ABC):
         self.before_pass: dict[str, Callable[[Tensors], None]] = {}  # lets an adapter get its weights ready
         self.after_load: Callable[[Model, str], None] | None = None  # gives a network its trained weights
         self.recomputes_text = False
+        self._recomputed_blocks: Sequence[str] = ()
         self.reporter = Reporter()  # is shown how far loading has come
 
     # What every family provides
@@ -233,11 +239,23 @@ class Model(ABC):
     def recompute(self, blocks: Sequence[str], *, text: bool) -> None:
         """Turns on gradient checkpointing for these blocks of the denoiser, and with `text` for the text encoders."""
         self.recomputes_text = text
+        self._recomputed_blocks = blocks
+        self._run_blocks_with(_run_block)
+
+    def compile_blocks(self, on_failure: Callable[[str], None]) -> BlockCompiler:
+        """Has the denoiser's repeated blocks compiled in training passes. Call it after `recompute`."""
         network = self.network(self.source.denoiser)
-        chosen = {block for name, block in network.named_modules() if name in blocks}
+        kinds = {type(block).__name__ for block in repeated_blocks(network)}
+        compiler = BlockCompiler(kinds, _run_block, on_failure)
+        self._run_blocks_with(compiler)
+        return compiler
+
+    def _run_blocks_with(self, run_block: Callable[..., Any]) -> None:
+        network = self.network(self.source.denoiser)
+        chosen = {block for name, block in network.named_modules() if name in self._recomputed_blocks}
 
         def run(block: nn.Module, *inputs: Any) -> Any:
-            return recomputed(block, *inputs) if block in chosen else block(*inputs)
+            return run_block(block, *inputs, recompute=block in chosen)
 
         network.enable_gradient_checkpointing(run)
 

@@ -37,17 +37,18 @@ class BlockCompiler:
         self._compiled = torch.compile(run, fullgraph=True)
         self._on_failure = on_failure
 
-    def takes(self, block: nn.Module) -> bool:
-        return self.active and torch.is_grad_enabled() and type(block).__name__ in self._kinds
-
     def __call__(self, block: nn.Module, *inputs: Any, **options: Any) -> Any:
         from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
-        try:
-            with _configured():
-                return self._compiled(block, *inputs, **options)
-        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
-            self.give_up(first_line(error))
+        if self.active and torch.is_grad_enabled() and type(block).__name__ in self._kinds:
+            try:
+                with _configured():
+                    return self._compiled(block, *inputs, **options)
+            except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+                import traceback
+
+                traceback.print_exc()
+                self.give_up(first_line(error))
         return self._run(block, *inputs, **options)
 
     def give_up(self, reason: str) -> None:

@@ -20,7 +20,7 @@ def use_cpu_kernels(blocks: Iterable[nn.Module], *, keep_probabilities: bool) ->
 
 def _forward(block: Any, *inputs: Any, **named: Any) -> Any:
     with _Kernels(block.keeps_probabilities):
-        return block.replaces.forward(block, *inputs, **named)
+        return super(type(block), block).forward(*inputs, **named)
 
 
 class _Kernels(TorchFunctionMode):

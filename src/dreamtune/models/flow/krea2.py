@@ -14,7 +14,14 @@ from dreamtune.models.flow.language import decoder_of, hidden_states, trim_langu
 from dreamtune.models.flow.model import FlowModel
 from dreamtune.models.flow.qwen_image import CLOSING, OPENING, OPENING_TOKENS, PATCH
 from dreamtune.models.flow.qwen_vae import QwenCodec
-from dreamtune.models.flow.tokens import masked_text, padded_length, positions, to_latents, to_tokens, without_masked_text
+from dreamtune.models.flow.tokens import (
+    masked_text,
+    padded_length,
+    positions,
+    to_latents,
+    to_tokens,
+    without_masked_text,
+)
 from dreamtune.runtime.modules import replace_forward
 from dreamtune.tensors.named import Tensors
 

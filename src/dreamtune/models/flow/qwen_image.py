@@ -11,7 +11,14 @@ from dreamtune.data.images import Size
 from dreamtune.models.flow.language import hidden_states, trim_language_model
 from dreamtune.models.flow.model import FlowModel
 from dreamtune.models.flow.qwen_vae import QwenCodec
-from dreamtune.models.flow.tokens import masked_text, padded_length, positions, to_latents, to_tokens, without_masked_text
+from dreamtune.models.flow.tokens import (
+    masked_text,
+    padded_length,
+    positions,
+    to_latents,
+    to_tokens,
+    without_masked_text,
+)
 from dreamtune.runtime.modules import replace_forward
 from dreamtune.tensors.named import Tensors
 
@@ -78,7 +85,9 @@ class QwenImage(FlowModel):
         return to_latents(guided * scale, cond.shape, PATCH)
 
 
-def _forward(transformer: Any, images: Sequence[Tensor], times: Tensor, text: Tensor, text_mask: Tensor | None) -> Tensor:
+def _forward(
+    transformer: Any, images: Sequence[Tensor], times: Tensor, text: Tensor, text_mask: Tensor | None
+) -> Tensor:
     """Returns the output tokens of the first of `images`, the noisy one. The others are references.
 
     diffusers' forward pass makes tensors on the host, which a graph cannot capture.
