@@ -89,14 +89,14 @@ class Int8(Int8Weights):
     name = "int8"
 
     def project(self, packed: Packed, tokens: Tensor) -> Tensor:
-        if not multiplies_int8(tokens.device):
+        if not _multiplies_int8(tokens.device):
             return super().project(packed, tokens)
         codes, scales, rotation = packed
         rotated = _rotated(tokens, rotation).to(scales.dtype)
         return _int8_product(rotated, codes.T).mul_(scales).to(tokens.dtype)
 
     def project_back(self, packed: Packed, grad: Tensor) -> Tensor:
-        if not multiplies_int8(grad.device):
+        if not _multiplies_int8(grad.device):
             return super().project_back(packed, grad)
         codes, scales, rotation = packed
         if not grad.is_cpu:  # cuBLAS has tensor-core kernels for int8 in this layout alone
@@ -137,6 +137,11 @@ def can_quantise(shape: torch.Size) -> bool:
 def outline(format: Format, shape: torch.Size, dtype: torch.dtype) -> Packed:
     """Returns what the format keeps of such a weight, as tensors that have shapes and no values."""
     return format.pack(torch.empty(shape, dtype=dtype, device="meta"))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _multiplies_int8(device: torch.device) -> bool:
+    return multiplies_int8(device)
 
 
 def _rotated(matrix: Tensor, rotation: Tensor) -> Tensor:
