@@ -240,9 +240,7 @@ class Model(ABC):
 
     def compile_blocks(self, on_failure: Callable[[str], None]) -> BlockCompiler:
         """Has the denoiser's repeated blocks compiled in training passes. Call it after `recompute`."""
-        network = self.network(self.source.denoiser)
-        kinds = {type(block).__name__ for block in repeated_blocks(network)}
-        compiler = BlockCompiler(kinds, _run_block, on_failure)
+        compiler = BlockCompiler(repeated_blocks(self.network(self.source.denoiser)), _run_block, on_failure)
         self._run_blocks_with(compiler)
         return compiler
 

@@ -3,17 +3,20 @@
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.functional import scaled_dot_product_attention
 
 from dreamtune.errors import first_line
 from dreamtune.files import cache_root
 
+BACKEND = "inductor"
 MOST_VERSIONS = 32  # of all kinds of block together: recomputed or not, first or later, and for one size or for any
 
 
@@ -27,20 +30,20 @@ def has_compiler(device: torch.device) -> bool:
 class BlockCompiler:
     """Blocks of one class share their compiled code. Once compiling has failed, all run as they are."""
 
-    def __init__(self, kinds: Collection[str], run: Callable[..., Any], on_failure: Callable[[str], None]) -> None:
-        """`kinds` are the names of the blocks' classes, and `run` calls a block, which is its first argument."""
+    def __init__(self, blocks: Sequence[nn.Module], run: Callable[..., Any], on_failure: Callable[[str], None]) -> None:
+        """`run` calls a block, which is its first argument. No reference to the blocks is kept."""
         # By default it is in the temporary folder, which does not outlast a restart.
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_root() / "compiled"))
         self.active = True
-        self._kinds = kinds
+        self._kinds = {type(block) for block in blocks}
         self._run = run
-        self._compiled = torch.compile(run, fullgraph=True)
+        self._compiled = torch.compile(run, fullgraph=True, backend=_backend(getattr(blocks[0], "attend", None)))
         self._on_failure = on_failure
 
     def __call__(self, block: nn.Module, *inputs: Any, **options: Any) -> Any:
         from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
-        if self.active and torch.is_grad_enabled() and type(block).__name__ in self._kinds:
+        if self.active and torch.is_grad_enabled() and type(block) in self._kinds:
             try:
                 with _configured():
                     return self._compiled(block, *inputs, **options)
@@ -54,6 +57,24 @@ class BlockCompiler:
     def give_up(self, reason: str) -> None:
         self.active = False
         self._on_failure(reason)
+
+
+@cache  # code is compiled anew for each backend
+def _backend(attend: Callable[..., Any] | None) -> Any:
+    """Returns Inductor, which is given `attend`, if there is one, in the place of PyTorch's attention."""
+    if attend is None:
+        return BACKEND
+
+    def with_attention(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Any:
+        for module in graph.modules():
+            if isinstance(module, torch.fx.GraphModule):
+                for node in module.graph.nodes:
+                    if node.target is scaled_dot_product_attention:
+                        node.target = attend
+                module.recompile()
+        return torch._dynamo.lookup_backend(BACKEND)(graph, example_inputs)
+
+    return with_attention
 
 
 @contextmanager

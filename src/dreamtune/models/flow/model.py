@@ -16,7 +16,7 @@ from dreamtune.models.flow.vaes import Codec
 from dreamtune.models.model import Model, repeated_blocks
 from dreamtune.models.noise.process import NoiseProcess
 from dreamtune.models.sources.loading import load_tokenizer
-from dreamtune.runtime.cpu_blocks import use_cpu_kernels
+from dreamtune.runtime.cpu_blocks import attend_again_later, attend_and_keep, replace_attention
 from dreamtune.tensors.named import Tensors
 
 
@@ -100,7 +100,8 @@ class FlowModel(Model):
     def choose_cpu_kernels(self, denoiser: Any) -> None:
         super().choose_cpu_kernels(denoiser)
         if self.source.attends_in_chunks("cpu", self.runtime.precision):
-            use_cpu_kernels(repeated_blocks(denoiser), keep_probabilities=self.plan.keep_attention)
+            attend = attend_and_keep if self.plan.keep_attention else attend_again_later
+            replace_attention(repeated_blocks(denoiser), attend)
 
     @torch.no_grad()
     def encode_images(self, pixels: Tensor) -> dict[str, Tensor]:
