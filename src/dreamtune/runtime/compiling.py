@@ -48,9 +48,6 @@ class BlockCompiler:
                 with _configured():
                     return self._compiled(block, *inputs, **options)
             except (TorchDynamoException, FailOnRecompileLimitHit) as error:
-                import traceback
-
-                traceback.print_exc()
                 self.give_up(first_line(error))
         return self._run(block, *inputs, **options)
 
