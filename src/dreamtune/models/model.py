@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from dreamtune.data.images import Size
 from dreamtune.files import digest
@@ -26,19 +25,15 @@ from dreamtune.runtime.compiling import BlockCompiler
 from dreamtune.runtime.cpu_layers import choose_kernels
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.modules import load_as_one_block, move_as_one_block
+from dreamtune.runtime.recomputing import recomputed
 from dreamtune.tensors.lazy import LazyTensors
 from dreamtune.tensors.named import Tensors
 
 ROOMY = MemoryPlan()
 
 
-def recomputed(module: Any, *inputs: Any) -> Any:
-    """Calls the module with gradient checkpointing. No generator state is saved, so that a graph can capture it."""
-    return checkpoint(module, *inputs, use_reentrant=False, preserve_rng_state=False)
-
-
-def _run_block(block: nn.Module, *inputs: Any, recompute: bool) -> Any:
-    return recomputed(block, *inputs) if recompute else block(*inputs)
+def _run_block(block: nn.Module, *inputs: Any, recompute: bool, keep: bool) -> Any:
+    return recomputed(block, *inputs, keep_attention_outputs=keep) if recompute else block(*inputs)
 
 
 def repeated_blocks(denoiser: Any) -> list[nn.Module]:
@@ -278,9 +273,10 @@ class Model(ABC):
     def _run_blocks_with(self, run_block: Callable[..., Any]) -> None:
         network = self.network(self.source.denoiser)
         chosen = {block for name, block in network.named_modules() if name in self._recomputed_blocks}
+        keep = self.plan.keep_attention_outputs
 
         def run(block: nn.Module, *inputs: Any) -> Any:
-            return run_block(block, *inputs, recompute=block in chosen)
+            return run_block(block, *inputs, recompute=block in chosen, keep=keep)
 
         network.enable_gradient_checkpointing(run)
 

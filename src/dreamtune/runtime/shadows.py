@@ -109,6 +109,7 @@ class Tally(TorchDispatchMode):
         self.live = 0
         self.peak = 0
         self.scores = 0  # that attention has computed
+        self.attended = 0  # the bytes that it has returned
         self._sizes: dict[weakref.ref[Any], int] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -116,6 +117,7 @@ class Tally(TorchDispatchMode):
         if operator is aten._scaled_dot_product_flash_attention_for_cpu.default:
             query, key = args[:2]
             self.scores += query.shape[:-1].numel() * key.shape[-2]
+            self.attended += stored_bytes(outputs)
         if not (operator.is_view or operator._schema.is_mutable or operator is aten._unsafe_view.default):
             for storage in _storages(outputs):
                 self._sizes[weakref.ref(storage, self._freed)] = storage.nbytes()

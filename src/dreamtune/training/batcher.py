@@ -66,7 +66,8 @@ class Batcher:
         self._model = model
         self._world = model.runtime.world
         # Graphs need few shapes, and a dropout mask goes by each token's place.
-        self._keeps_padding = bool(model.plan.graphs or settings.dropout)
+        may_capture = model.runtime.has_graphs and not model.plan.storage.ring
+        self._keeps_padding = may_capture or bool(settings.dropout)
         self._masked = any(concept.mask != "none" for concept in settings.each_concept())
         self._steps = settings.steps
         # With modulation computed beforehand: that of this process's samples, by their step and their position in it.

@@ -100,7 +100,7 @@ class FlowModel(Model):
     def choose_cpu_kernels(self, denoiser: Any) -> None:
         super().choose_cpu_kernels(denoiser)
         if self.source.attends_in_chunks("cpu", self.runtime.precision):
-            attend = attend_and_keep if self.plan.keep_attention else attend_again_later
+            attend = attend_and_keep if self.plan.keep_attention_probabilities else attend_again_later
             replace_attention(repeated_blocks(denoiser), attend)
 
     @torch.no_grad()
