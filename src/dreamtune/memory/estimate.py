@@ -101,6 +101,7 @@ class Estimate:
             training_peak=training_bytes,
             host=max(self._host_bytes(plan), self._text.on_host(plan.text_storage)),
             streamed=self.denoiser.streamed(plan.storage),
+            multiplications=self.footprint.multiplications,
         )
 
     def text_storage(self, budget: float, host: float) -> Storage:

@@ -21,6 +21,7 @@ from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import load_network, open_network
 from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.abilities import abilities
+from dreamtune.runtime.compiling import BlockCompiler
 from dreamtune.runtime.cpu_layers import choose_kernels
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.modules import load_as_one_block, move_as_one_block
@@ -29,6 +30,10 @@ from dreamtune.tensors.lazy import LazyTensors
 from dreamtune.tensors.named import Tensors
 
 ROOMY = MemoryPlan()
+
+
+def _run_block(block: nn.Module, *inputs: Any, recompute: bool, keep: bool) -> Any:
+    return recomputed(block, *inputs, keep_attention_outputs=keep) if recompute else block(*inputs)
 
 
 def repeated_blocks(denoiser: Any) -> list[nn.Module]:
@@ -49,6 +54,7 @@ class Model(ABC):
         self.before_pass: dict[str, Callable[[Tensors], None]] = {}  # lets an adapter get its weights ready
         self.after_load: Callable[[Model, str], None] | None = None  # gives a network its trained weights
         self.recomputes_text = False
+        self._recomputed_blocks: Sequence[str] = ()
         self.reporter = Reporter()  # is shown how far loading has come
 
     # What every family provides
@@ -103,6 +109,10 @@ class Model(ABC):
     def combine_guidance(self, cond: Tensor, uncond: Tensor, guidance: float) -> Tensor:
         """Returns the guided prediction from two that are each (batch, channels, height, width)."""
         return uncond + guidance * (cond - uncond)
+
+    def without_padding(self, batch: Tensors) -> Tensors:
+        """Returns a batch on the host that gives the same prediction from as few positions of text as it can."""
+        return batch
 
     def encode_geometry(self, original: Size, size: Size, left: int = 0, top: int = 0) -> dict[str, Tensor]:
         """Returns what the model is told about how one image was sized and cropped."""
@@ -251,12 +261,22 @@ class Model(ABC):
     def recompute(self, blocks: Sequence[str], *, text: bool) -> None:
         """Turns on gradient checkpointing for these blocks of the denoiser, and with `text` for the text encoders."""
         self.recomputes_text = text
+        self._recomputed_blocks = blocks
+        self._run_blocks_with(_run_block)
+
+    def compile_blocks(self, on_failure: Callable[[str], None]) -> BlockCompiler:
+        """Has the denoiser's repeated blocks compiled in training passes. Call it after `recompute`."""
+        compiler = BlockCompiler(repeated_blocks(self.network(self.source.denoiser)), _run_block, on_failure)
+        self._run_blocks_with(compiler)
+        return compiler
+
+    def _run_blocks_with(self, run_block: Callable[..., Any]) -> None:
         network = self.network(self.source.denoiser)
-        chosen = {block for name, block in network.named_modules() if name in blocks}
+        chosen = {block for name, block in network.named_modules() if name in self._recomputed_blocks}
         keep = self.plan.keep_attention_outputs
 
         def run(block: nn.Module, *inputs: Any) -> Any:
-            return recomputed(block, *inputs, keep_attention_outputs=keep) if block in chosen else block(*inputs)
+            return run_block(block, *inputs, recompute=block in chosen, keep=keep)
 
         network.enable_gradient_checkpointing(run)
 
