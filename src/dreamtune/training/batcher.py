@@ -65,6 +65,9 @@ class Batcher:
         self._random_inputs = random_inputs
         self._model = model
         self._world = model.runtime.world
+        # Graphs need few shapes, and a dropout mask goes by each token's place.
+        may_capture = model.runtime.has_graphs and not model.plan.storage.ring
+        self._keeps_padding = may_capture or bool(settings.dropout)
         self._masked = any(concept.mask != "none" for concept in settings.each_concept())
         self._steps = settings.steps
         # With modulation computed beforehand: that of this process's samples, by their step and their position in it.
@@ -165,7 +168,9 @@ class Batcher:
     def _batches(self, coming: Sequence[ComingBatch]) -> list[Tensors]:
         """Makes the batches. Those outside the window cost one reading of the modulation's weights between them."""
         if not self._model.modulates_ahead:
-            return [stack([self._training_inputs(step, sample) for sample in samples]) for step, samples in coming]
+            return [
+                self._stack([self._training_inputs(step, sample) for sample in samples]) for step, samples in coming
+            ]
         each = [(step, sample) for step, samples in coming for sample in samples]
         outside = self._modulate(
             [(step, sample) for step, sample in each if (step, sample.position) not in self._window]
@@ -175,7 +180,11 @@ class Batcher:
         def inputs(step: int, sample: Sample) -> Tensors:
             return _modulated(self._training_inputs(step, sample), modulation[step, sample.position])
 
-        return [stack([inputs(step, sample) for sample in samples]) for step, samples in coming]
+        return [self._stack([inputs(step, sample) for sample in samples]) for step, samples in coming]
+
+    def _stack(self, samples: list[Tensors]) -> Tensors:
+        batch = stack(samples)
+        return batch if self._keeps_padding else self._model.without_padding(batch)
 
     def _move_window(self, step: int) -> None:
         """Computes the modulation of as many steps from this one on as fit, unless this one's is there."""
