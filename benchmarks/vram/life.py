@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 from unittest.mock import patch
 
 import numpy as np
@@ -32,6 +32,7 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)
     photos: int = 5
     precision: str = "bf16"
+    extra: Literal["", "training adapter", "preview model"] = ""  # that the run needs beside its model
     edits: bool = False  # whether each photo has a reference
     free_gib: tuple[float, ...] = (2.9, 4.7, 6.7, 10.7, 14.5, 22.0)  # of cards of 4, 6, 8, 12, 16 and 24 GB
 

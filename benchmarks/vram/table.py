@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -20,14 +21,14 @@ import torch
 
 from benchmarks import flow_standins
 from benchmarks.vram.life import Case, Outcome, live
-from benchmarks.vram.weightless import write_judges, write_model
+from benchmarks.vram.weightless import write_judges, write_model, write_training_adapter
 from dreamtune.models import table
 from dreamtune.runtime.memory import GIB
 from dreamtune.settings.method import PresetName
 
 LARGER_CARDS = (6.7, 10.7, 14.5, 22.0, 29.5, 45.0, 77.0)  # the free GiB of cards of 8, 12, 16, 24, 32, 48 and 80 GB
 SMALL_CARDS = LARGER_CARDS[:2]
-AT_1024 = {"resolution": 1024}
+AT_1024 = {"resolution": 1024, "distilled": False}  # or it would fetch a published training adapter
 FAMILIES = {"SDXL": "sdxl", "SD 2.1": "sd21-v", "SD 1.5": "sd15"}
 CLASS_IMAGES = {"class_prompt": "a photo of a dog", "class_images": 2}
 CASES = {
@@ -53,6 +54,10 @@ CASES = {
         f"{kind}, in {quantize}": Case(kind, {"quantize": quantize}, 2, free_gib=SMALL_CARDS)
         for kind, quantize in product(("sdxl", "klein-4b", "klein-9b"), ("int8", "nf4"))
     },
+    **{
+        f"{kind}, with a {extra}": Case(kind, AT_1024, 2, extra=extra, free_gib=SMALL_CARDS)
+        for kind, extra in product(("z-image", "krea2"), ("training adapter", "preview model"))
+    },
     "klein-4b, without bf16": Case("klein-4b", AT_1024, 2, precision="fp16", free_gib=SMALL_CARDS),
     "klein-4b, DoRA, class images": Case("klein-4b", {"method": "dora", **CLASS_IMAGES}, 2, free_gib=LARGER_CARDS),
 }
@@ -64,6 +69,12 @@ def outcomes(free_gib: Sequence[float] | None, case: Case) -> list[Outcome]:
     with TemporaryDirectory() as folder:
         model = write_model(case.kind, Path(folder, "model"))
         judges = write_judges(Path(folder))
+        if case.extra == "training adapter":
+            adapter = write_training_adapter(model, Path(folder, "adapter.safetensors"))
+            case = replace(case, options=case.options | {"distilled": True, "training_adapter": str(adapter)})
+        if case.extra == "preview model":
+            preview_model = write_model(case.kind, Path(folder, "preview"))
+            case = replace(case, options=case.options | {"preview_model": str(preview_model)})
         return [live(case, model, judges, gib, traces) for gib in free_gib or case.free_gib]
 
 

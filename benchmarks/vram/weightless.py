@@ -17,6 +17,7 @@ from unittest.mock import patch
 import torch
 import transformers
 from accelerate import init_empty_weights
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -39,6 +40,7 @@ from dreamtune.models.sd.rows import SDXL
 from dreamtune.models.sd.sd import StableDiffusion
 from dreamtune.models.source import Source
 from dreamtune.models.sources import loading
+from dreamtune.models.sources.locate import locate
 from dreamtune.run.written import Stamp
 from dreamtune.runtime.frozen import formats
 from dreamtune.runtime.frozen.check import Gradient, Verdict
@@ -54,6 +56,7 @@ from dreamtune.training.breakdown import Health
 from dreamtune.training.step import Step
 
 NO_CHECKSUM = "0" * 8
+TRAINING_ADAPTER_RANK = 32
 
 
 def write_model(kind: str, folder: Path) -> Path:
@@ -68,6 +71,20 @@ def write_model(kind: str, folder: Path) -> Path:
             # This imports its library, which cannot be done on the simulated card.
             _skeleton(SDXL.networks[part], json.dumps(config))
     return folder
+
+
+def write_training_adapter(model: Path, file: Path) -> Path:
+    """Returns a LoRA of zeros on the linear layers of the model's blocks, of the published adapters' rank."""
+    source = locate(str(model))
+    network = loading.skeleton(source.family.networks[source.denoiser], source.config(source.denoiser))
+    tensors = {}
+    for path, (outputs, inputs) in frozen_weights.linear_shapes(network).items():
+        if source.family.in_layer_set("transformer", path):
+            name = f"{source.denoiser}.{path}"
+            tensors[f"{name}.lora_A.weight"] = torch.zeros(TRAINING_ADAPTER_RANK, inputs, dtype=torch.bfloat16)
+            tensors[f"{name}.lora_B.weight"] = torch.zeros(outputs, TRAINING_ADAPTER_RANK, dtype=torch.bfloat16)
+    save_file(tensors, file)
+    return file
 
 
 def write_judges(folder: Path) -> dict[str, str]:
