@@ -181,10 +181,13 @@ def _make_tensors(results: Any, device: torch.device) -> Any:
 
 
 def _readable(outputs: Any) -> Any:
-    """Gives values to what the host may look at: zeros for figures, and stripes for an image, which is never blank."""
+    """Gives values to what the host may look at: zeros for figures, and stripes for an image, which is never blank.
+
+    A mask is true throughout, so no text is cut as padding.
+    """
     for tensor in tree_leaves(outputs):
         if tensor.dtype == torch.uint8 and tensor.ndim == 3:
             tensor.zero_()[: len(tensor) // 2] = 255
         elif tensor.numel() < 2**15:
-            tensor.zero_()
+            tensor.fill_(tensor.dtype == torch.bool)
     return outputs

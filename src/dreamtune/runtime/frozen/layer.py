@@ -47,7 +47,7 @@ class FrozenLinear(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         """(..., inputs) to (..., outputs)."""
         if inputs.ndim != 2:
-            return self.forward(inputs.reshape(-1, self.in_features)).view(*inputs.shape[:-1], -1)
+            return self.forward(inputs.reshape(-1, self.in_features)).view(*inputs.shape[:-1], self.out_features)
         outputs = frozen_product(inputs, self)
         return outputs if self.bias is None else outputs.add_(self.bias)
 
