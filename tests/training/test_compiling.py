@@ -36,7 +36,7 @@ def test_inductor_gives_the_gradient_of_int8_with_recomputed_blocks(trainer, tin
         compiled_loss, compiled_gradient = loss_and_gradient(compiled)
     assert {"CompiledFunctionBackward", "dreamtune::attend_back"} <= {event.name for event in profile.events()}
     assert "without compiling" not in listener.said
-    assert compiled_loss == pytest.approx(loss, rel=0.01)
+    assert compiled_loss.item() == pytest.approx(loss.item(), rel=0.01)
     assert relative_error(compiled_gradient, gradient) < 0.06
 
 

@@ -83,11 +83,9 @@ def _as_main_process(plan: Plan, reporter: Reporter) -> None:
                 from dreamtune.run.upload import Upload
 
                 upload = Upload(plan, settings.push_to_hub, plan.layout.hub_token)
-            from dreamtune.run.execution import carry_out, refuse_if_too_large
+            from dreamtune.run.execution import carry_out
 
-            refuse_if_too_large(plan)
-            fetch_extras(plan.source, watch, previews=True)
-            plan.source.download(watch)
+            _fetch_model(plan, watch)
             check_disk_space(plan)
             carry_out(plan, watch, partial(refresh_report, reporter=watch))
             choose_result(plan, watch)
@@ -101,11 +99,18 @@ def _as_main_process(plan: Plan, reporter: Reporter) -> None:
 
 
 def _as_other_process(plan: Plan, reporter: Reporter) -> None:
-    from dreamtune.run.execution import carry_out, refuse_if_too_large
+    from dreamtune.run.execution import carry_out
 
     watch = Watch([], reporter)
     with watch.listening():
-        refuse_if_too_large(plan)
-        fetch_extras(plan.source, watch, previews=False)
-        plan.source.download(watch)
+        _fetch_model(plan, watch)
         carry_out(plan, watch, lambda _: None)
+
+
+def _fetch_model(plan: Plan, reporter: Reporter) -> None:
+    from dreamtune.run.execution import refuse_if_too_large
+
+    refuse_if_too_large(plan)
+    fetch_extras(plan.source, reporter, previews=plan.runtime.world.is_main)
+    plan.source.download(reporter)
+    plan.source.read_digests(reporter)

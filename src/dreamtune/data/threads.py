@@ -1,4 +1,4 @@
-"""Work on many images at once."""
+"""Work on many images or files at once."""
 
 import os
 from collections import deque

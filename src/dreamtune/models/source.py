@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
+from dreamtune.data.threads import in_threads
 from dreamtune.data.views import Framing, on_grid
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import digest
@@ -19,6 +20,7 @@ from dreamtune.settings.shared import SamplingOptions
 if TYPE_CHECKING:
     from torch import Tensor
 
+MANY_PARAMETERS = 10**9
 BY_THE_USER = "as the options say"
 BY_THE_RUN = "as when this run began"
 
@@ -152,6 +154,12 @@ class Source:
             reporter.say(notice)
         for part in self.parts:
             self.parameter_count(part)
+
+    def read_digests(self, reporter: Reporter) -> None:
+        """Shows the progress of what `identity` would do in silence. A local file is read whole, but only once."""
+        if sum(map(self.parameter_count, self.networks)) >= MANY_PARAMETERS:
+            for _ in reporter.track("Checking the model", in_threads(self.digest, self.parts), len(self.parts)):
+                pass
 
     # What a family's subclass may change
 

@@ -1,5 +1,6 @@
 """torch.compile on a network's repeated blocks, which fuses the work between their products. Nothing requires it."""
 
+import logging
 import os
 import shutil
 import warnings
@@ -14,7 +15,6 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from dreamtune.errors import first_line
-from dreamtune.files import cache_root
 
 BACKEND = "inductor"
 MOST_VERSIONS = 32  # of all kinds of block together: recomputed or not, first or later, and for one size or for any
@@ -32,8 +32,7 @@ class BlockCompiler:
 
     def __init__(self, blocks: Sequence[nn.Module], run: Callable[..., Any], on_failure: Callable[[str], None]) -> None:
         """`run` calls a block, which is its first argument. No reference to the blocks is kept."""
-        # By default it is in the temporary folder, which does not outlast a restart.
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_root() / "compiled"))
+        logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice for programmers
         self.active = True
         self._kinds = {type(block) for block in blocks}
         self._run = run
@@ -48,7 +47,7 @@ class BlockCompiler:
                 with _configured():
                     return self._compiled(block, *inputs, **options)
             except (TorchDynamoException, FailOnRecompileLimitHit) as error:
-                self.give_up(first_line(error))
+                self.give_up(first_line(getattr(error, "inner_exception", error)))
         return self._run(block, *inputs, **options)
 
     def give_up(self, reason: str) -> None:
@@ -80,6 +79,6 @@ def _configured() -> Iterator[None]:
         torch._dynamo.config.patch(recompile_limit=MOST_VERSIONS),
         # Or the backward pass would be compiled when it first runs, where a failure could not be caught.
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
-        warnings.catch_warnings(action="ignore"),  # advice for programmers
+        warnings.catch_warnings(action="ignore"),
     ):
         yield

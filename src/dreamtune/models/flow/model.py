@@ -17,7 +17,10 @@ from dreamtune.models.model import Model, repeated_blocks
 from dreamtune.models.noise.process import NoiseProcess
 from dreamtune.models.sources.loading import load_tokenizer
 from dreamtune.runtime.cpu_blocks import attend_again_later, attend_and_keep, replace_attention
+from dreamtune.runtime.modules import replace_forward
 from dreamtune.tensors.named import Tensors
+
+SLICING_GATES = ("Flux2SwiGLU", "Flux3SwiGLU")
 
 
 class FlowModel(Model):
@@ -96,6 +99,9 @@ class FlowModel(Model):
     def streamline(self, part: str, network: Any) -> None:
         if part == "vae":
             self.codec.streamline(network)
+        for module in network.modules():
+            if type(module).__name__ in SLICING_GATES:
+                replace_forward(module, _gated_halves)
 
     def choose_cpu_kernels(self, denoiser: Any) -> None:
         super().choose_cpu_kernels(denoiser)
@@ -126,3 +132,9 @@ class FlowModel(Model):
         kind = resolve_name(source.family.noise_class)
         process: NoiseProcess = kind(source.noise_schedule, latent_scale=source.latent_scale)
         return process
+
+
+def _gated_halves(module: Any, states: Tensor) -> Any:
+    """The gradients of two slices would each be filled up with zeros, and then added."""
+    gate, values = states.chunk(2, dim=-1)
+    return module.gate_fn(gate) * values

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dreamtune.data.threads import in_threads
 from dreamtune.errors import DreamtuneError
 from dreamtune.files import file_digest
 from dreamtune.hub.repository import FP16, Repository
@@ -115,7 +116,7 @@ class FolderPart:
         return [self.repository.fetch(self.prefix + file) for file in self.files]
 
     def digests(self) -> list[str]:
-        return [self.repository.digest(self.prefix + file) for file in self.files]
+        return list(in_threads(self.repository.digest, [self.prefix + file for file in self.files]))
 
     def weight_files(self) -> list[WeightFile]:
         return [WeightFile(path) for path in self.paths() if path.suffix in (".safetensors", ".bin")]
