@@ -15,6 +15,7 @@ from dreamtune.runtime.device import Runtime
 
 IMAGES_AT_ONCE = (8, 4, 1)  # the choices for a plan, fastest first
 LONG_PROMPT_TOKENS = 256
+DENOISING_SLACK = 1.6  # a pass without gradients holds a few large tensors, so any gap between them is large too
 # The truest first. No self-check runs before generating, so int8 leaves the activations as they are.
 FORMATS = ("none", "int8 weights", "nf4")
 
@@ -44,24 +45,25 @@ class Generation:
         It quantises only if system memory is too small for what the device cannot hold. `adapted` are the paths of
         the denoiser's layers that have an adapter.
         """
-        plan = self._choose_for_denoiser(budget, host, adapter_bytes, adapted)
+        ahead = self._footprint.source.family.allows_modulation_ahead(adapted)
+        plan = self._choose_for_denoiser(budget, host, adapter_bytes, ahead)
         text = TextEncoding(self._footprint, self._runtime)
         text_storage = text.choose(budget - WORKSPACE, host)
         return replace(plan, text_storage=text_storage, host=max(plan.host, text.on_host(text_storage)))
 
     def least_bytes(self) -> float:
         """Returns the peak of the leanest plan, with no limit on system memory."""
+        ahead = self._footprint.source.family.allows_modulation_ahead(())
         if self._runtime.can.own_memory:
-            return self._choose_for_denoiser(0, math.inf, 0).peak
-        return self._estimated(replace([*_plans()][-1], storage=Storage(FORMATS[-1])), 0).peak
+            return self._choose_for_denoiser(0, math.inf, 0, ahead).peak
+        storage = Storage(FORMATS[-1], modulation_ahead=ahead)
+        return min(self._estimated(replace(plan, storage=storage), 0).peak for plan in _plans())
 
-    def _choose_for_denoiser(
-        self, budget: float, host: float, adapter_bytes: int, adapted: Iterable[str] = ()
-    ) -> MemoryPlan:
-        plain_plans = (self._estimated(plan, adapter_bytes) for plan in _plans())
-        if plain := next((plan for plan in plain_plans if plan.peak <= budget), None):
-            return plain
-        ahead = self._footprint.source.family.allows_modulation_ahead(adapted)
+    def _choose_for_denoiser(self, budget: float, host: float, adapter_bytes: int, ahead: bool) -> MemoryPlan:
+        """With `ahead`, the modulation may be computed beforehand."""
+        plain = (self._estimated(plan, adapter_bytes) for plan in _plans())
+        if whole := next((plan for plan in plain if plan.peak <= budget), None):
+            return whole
         too_large = []
         for quantize in FORMATS:
             storage = Storage(quantize, modulation_ahead=ahead)
@@ -102,7 +104,7 @@ class Generation:
         footprint = self._footprint
         batch_size = footprint.guided_batch * plan.batch_to_generate(footprint.size)
         activation_bytes = batch_size * self._value_bytes * footprint.denoising
-        return SLACK * (activation_bytes + self._denoiser.product_bytes(plan.storage, batch_size))
+        return DENOISING_SLACK * activation_bytes + SLACK * self._denoiser.product_bytes(plan.storage, batch_size)
 
     def _decoding_bytes(self, plan: MemoryPlan) -> float:
         return SLACK * self._vae_value_bytes * self._footprint.decoding(in_strips=plan.decode_in_strips)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import cache, cached_property, partial
 from pkgutil import resolve_name
 from typing import Any
@@ -25,6 +26,7 @@ from dreamtune.runtime.compiling import BlockCompiler
 from dreamtune.runtime.cpu_layers import choose_kernels
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.modules import load_as_one_block, move_as_one_block
+from dreamtune.runtime.parking import parking
 from dreamtune.runtime.recomputing import recomputed
 from dreamtune.tensors.lazy import LazyTensors
 from dreamtune.tensors.named import Tensors
@@ -274,9 +276,11 @@ class Model(ABC):
         network = self.network(self.source.denoiser)
         chosen = {block for name, block in network.named_modules() if name in self._recomputed_blocks}
         keep = self.plan.keep_attention_outputs
+        park = self.plan.park_inputs
 
         def run(block: nn.Module, *inputs: Any) -> Any:
-            return run_block(block, *inputs, recompute=block in chosen, keep=keep)
+            with parking(inputs) if park and block in chosen else nullcontext():
+                return run_block(block, *inputs, recompute=block in chosen, keep=keep)
 
         network.enable_gradient_checkpointing(run)
 
