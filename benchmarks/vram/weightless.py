@@ -27,6 +27,7 @@ import dreamtune.run.generating
 from benchmarks import flow_standins, standins
 from benchmarks.vram.card import Card, Trace
 from dreamtune import files
+from dreamtune.data.cache import Cache
 from dreamtune.hub import pretrained
 from dreamtune.memory.generation import Generation
 from dreamtune.memory.planner import Planner
@@ -106,6 +107,7 @@ def weightless(card: Card, traces: dict[Hashable, Trace] | None) -> Iterator[Non
     `traces` may be shared by runs that differ only in their free memory. Without them, every pass really runs.
     """
     accumulate = Step.accumulate
+    get = Cache.get
     encode = FlowModel.encode_instruction
 
     def traced_accumulate(step: Step, batch: Tensors) -> None:
@@ -127,8 +129,13 @@ def weightless(card: Card, traces: dict[Hashable, Trace] | None) -> Iterator[Non
         with patch.object(card, "integers_stay_on_host", True):
             return encode(*arguments)
 
+    def cached(cache: Cache, key: str) -> Tensors:
+        """The files hold only zeros, and a text whose mask is false would be cut to nothing."""
+        return {name: torch.ones_like(x) if x.dtype == torch.bool else x for name, x in get(cache, key).items()}
+
     with ExitStack() as stack:
         for change in (
+            patch.object(Cache, "get", cached),
             patch.object(FlowModel, "encode_instruction", encode_instruction),
             *_everywhere(loading.load_network, _load_network),
             *_everywhere(tensor_files.save_tensors, _save_header),

@@ -228,7 +228,7 @@ class Estimate:
         values: float = self.footprint.parked_peak if plan.park_inputs else pass_values[plan.recomputed]
         values *= self.footprint.adapter_growth(settings)
         if self._own_memory:
-            values += self.footprint.gaps
+            values += self.footprint.gaps(0 if plan.park_inputs else plan.recomputed / self.recomputable_blocks)
         if settings.learns_text:
             values += self.footprint.text_training(recomputed=plan.recomputed == self.recomputable_blocks)
         if plan.keep_attention_probabilities:

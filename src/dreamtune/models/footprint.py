@@ -66,8 +66,8 @@ class Footprint(ABC):
     guided_batch: ClassVar[int] = 2  # 2 if an image's cond and uncond share a pass, or else 1
     from_configs: ClassVar[bool] = False  # whether it needs none of the model's weight files
     inputs_can_leave: ClassVar[bool] = False  # whether only gradient checkpointing holds a block's inputs
-    # What the allocator loses beyond SLACK, as a share of the largest block's values. Long-lived tensors settle in the
-    # room that a wide layer has just freed, and the next such layer needs new room.
+    # What the allocator loses beyond SLACK, as a share of the largest block's values and of the recomputed blocks'
+    # inputs. Those settle in the room that a wide layer has just freed, and the next such layer needs new room.
     gap_share: ClassVar[float] = 0
     graph_time: ClassVar[float] = 0.85  # of a captured step, where an eager one takes 1; a guess, to rank plans
 
@@ -150,9 +150,13 @@ class Footprint(ABC):
         outside = sum(block.saved for block in self.blocks if not block.name)
         return outside + max(2 * block.inputs + block.saved + block.working for block in self.blocks if block.name)
 
+    def gaps(self, waiting_share: float) -> float:
+        """Returns what the allocator loses, if this share of the blocks' inputs waits on the device."""
+        return self.gap_share * (self._largest_block + waiting_share * self.parked)
+
     @cached_property
-    def gaps(self) -> float:
-        return self.gap_share * max(block.saved + block.working for block in self.blocks if block.name)
+    def _largest_block(self) -> int:
+        return max(block.saved + block.working for block in self.blocks if block.name)
 
     def _training_peak(self, recomputed: set[str], keep_attention_outputs: bool) -> int:
         peak = 0
@@ -209,6 +213,9 @@ class Footprint(ABC):
         return config.get("block_out_channels") or [config["base_dim"] * factor for factor in config["dim_mult"]]
 
     def decoding(self, *, in_strips: bool) -> int:
+        config = self.source.config("vae")
+        if base := config.get("decoder_base_dim"):
+            return self._wide_decoding([base * factor for factor in config["dim_mult"]], in_strips)
         widths = self._vae_widths
         widest = max(widths[:2])  # at the image's own size
         pixels = math.prod(self.size)
@@ -217,6 +224,14 @@ class Footprint(ABC):
         # The last but one level's input and output are whole. A strip has margins, and copies in fp32.
         whole = widest * pixels // 4 + max(widths[:3]) * pixels // 16
         return int(whole + 6 * widest * self.size[0] * (STRIP_ROWS + 16))
+
+    def _wide_decoding(self, widths: list[int], in_strips: bool) -> int:
+        """Of a video VAE whose levels keep their width as they double the sides, and normalise that in fp32."""
+        pixels = math.prod(self.size)
+        if not in_strips:
+            return 8 * widths[1] * pixels
+        # The last but one level's input is held as strips, and joined.
+        return 2 * widths[2] * pixels // 4 + 10 * widths[1] * self.size[0] * (STRIP_ROWS + 40)
 
     def encoding(self) -> int:
         copies = 5 if "block_out_channels" in self.source.config("vae") else 7  # a video VAE normalises in fp32
