@@ -14,6 +14,7 @@ import torch
 
 import dreamtune
 from benchmarks import standins
+from dreamtune.runtime import compiling
 from dreamtune.runtime.device import Runtime
 from dreamtune.training import trainer as trainer_module
 from dreamtune.training.trainer import Trainer
@@ -115,6 +116,21 @@ def recorder(monkeypatch):
     monkeypatch.setattr(Runtime, "has_graphs", True)
     monkeypatch.setattr(trainer_module, "CudaRecorder", lambda _: recorder)
     return recorder
+
+
+@pytest.fixture
+def compiled_graphs(monkeypatch):
+    """Holds the graphs that are compiled. They run as they are, which takes no compiler."""
+    seen = []
+
+    def backend(graph, example_inputs):
+        seen.append(graph)
+        return graph
+
+    monkeypatch.setattr(compiling, "BACKEND", backend)
+    yield seen
+    torch.compiler.reset()
+    compiling._backend.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -9,21 +9,6 @@ from tests.helpers import identical, relative_error, result
 from tests.models.frozen import STREAMED, loss_and_gradient, stored_as
 
 
-@pytest.fixture
-def graphs(monkeypatch):
-    """Holds the graphs that are compiled. They run as they are, which takes no compiler."""
-    seen = []
-
-    def backend(graph, example_inputs):
-        seen.append(graph)
-        return graph
-
-    monkeypatch.setattr(compiling, "BACKEND", backend)
-    yield seen
-    torch.compiler.reset()
-    compiling._backend.cache_clear()
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(not compiling.has_compiler(torch.device("cpu")), reason="needs a C++ compiler")
 def test_inductor_gives_the_gradient_of_int8_with_recomputed_blocks(trainer, tiny_flow, listener, monkeypatch):
@@ -41,16 +26,16 @@ def test_inductor_gives_the_gradient_of_int8_with_recomputed_blocks(trainer, tin
 
 
 @pytest.mark.slow
-def test_a_run_compiles_once_it_is_long_enough(train, graphs, listener, monkeypatch):
+def test_a_run_compiles_once_it_is_long_enough(train, compiled_graphs, listener, monkeypatch):
     monkeypatch.setattr(decision, "has_compiler", lambda _: True)
     plain = result(train(output="plain"))
-    assert not graphs
+    assert not compiled_graphs
     monkeypatch.setattr(decision, "WORTH_COMPILING_ON_CPU", 1)
     train(output="eager", eager=True)
     train(output="refused", compile=False)
-    assert not graphs
+    assert not compiled_graphs
     compiled = result(train())
-    assert graphs
+    assert compiled_graphs
     assert "without compiling" not in listener.said
     torch.testing.assert_close(compiled, plain, rtol=0, atol=2e-5)
 
@@ -65,7 +50,7 @@ def _wrong(graph, example_inputs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("backend", "reason"), [(_broken, "no compiler"), (_wrong, "disagreed")])
-def test_a_failing_compiler_changes_nothing(train, graphs, listener, monkeypatch, backend, reason):
+def test_a_failing_compiler_changes_nothing(train, compiled_graphs, listener, monkeypatch, backend, reason):
     plain = result(train(output="plain"))
     monkeypatch.setattr(compiling, "BACKEND", backend)
     assert identical(result(train(compile=True)), plain)
@@ -73,8 +58,8 @@ def test_a_failing_compiler_changes_nothing(train, graphs, listener, monkeypatch
     assert reason in listener.said
 
 
-def test_streamed_weights_are_not_compiled(train, graphs, listener):
+def test_streamed_weights_are_not_compiled(train, compiled_graphs, listener):
     with stored_as(STREAMED):
         train(compile=True, steps=1)
-    assert not graphs
+    assert not compiled_graphs
     assert "not all in this device's memory" in listener.said

@@ -7,7 +7,9 @@ import torch
 from torch.nn.functional import cosine_similarity
 
 from dreamtune.models.memory_plan import Storage
+from dreamtune.runtime import cpu_blocks
 from dreamtune.runtime.frozen.layer import FrozenLinear
+from tests.helpers import losses
 from tests.models.frozen import STREAMED, loss_and_gradient, stored_as
 
 
@@ -31,3 +33,15 @@ def test_int8_keeps_the_gradient_wherever_it_lies(trainer, options, tmp_path):
     assert 0.98 < cosine_similarity(gradients[0], exact, dim=0) < 1 - 1e-6
     torch.testing.assert_close(gradients[1], gradients[0], rtol=1e-4, atol=1e-7)
     torch.testing.assert_close(gradients[2], gradients[0], rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.slow
+def test_a_compiler_takes_whole_blocks_for_several_shapes(train, options, compiled_graphs, listener, monkeypatch):
+    monkeypatch.setattr(cpu_blocks, "FEWEST_KEYS", 1)
+    options |= {"batch_size": 1, "precision": "bf16", "extra_resolution": [128], "steps": 4}
+    with stored_as(Storage("int8")):
+        plain = train(**options, compile=False, output="plain")
+        compiled = train(**options, compile=True)
+    assert "without compiling" not in listener.said
+    assert compiled_graphs
+    assert losses(compiled) == pytest.approx(losses(plain), rel=0.02)
