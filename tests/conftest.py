@@ -130,7 +130,7 @@ def compiled_graphs(monkeypatch):
     monkeypatch.setattr(compiling, "BACKEND", backend)
     yield seen
     torch.compiler.reset()
-    compiling._backend.cache_clear()
+    compiling._compiled.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -8,16 +8,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
+from types import FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from dreamtune.errors import first_line
+from dreamtune.files import digest
+
+Run = Callable[..., Any]
 
 BACKEND = "inductor"
-MOST_VERSIONS = 32  # of all kinds of block together: recomputed or not, first or later, and for one size or for any
+MOST_VERSIONS = 32  # of one kind of block: recomputed or not, first or later, and for one size or for any
 
 
 def has_compiler(device: torch.device) -> bool:
@@ -28,24 +33,26 @@ def has_compiler(device: torch.device) -> bool:
 
 
 class BlockCompiler:
-    """Blocks of one class share their compiled code. Once compiling has failed, all run as they are."""
+    """Blocks of one class and width share their compiled code. Once compiling has failed, all run as they are."""
 
-    def __init__(self, blocks: Sequence[nn.Module], run: Callable[..., Any], on_failure: Callable[[str], None]) -> None:
-        """`run` calls a block, which is its first argument. No reference to the blocks is kept."""
+    def __init__(self, blocks: Sequence[nn.Module], run: Run, on_failure: Callable[[str], None]) -> None:
+        """`run` calls a block, which is its first argument."""
         logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice for programmers
         self.active = True
-        self._kinds = {type(block) for block in blocks}
         self._run = run
-        self._compiled = torch.compile(run, fullgraph=True, backend=_backend(getattr(blocks[0], "attend", None)))
+        self._compiled: WeakKeyDictionary[nn.Module, Run] = WeakKeyDictionary()
+        for block in blocks:
+            widths = [layer.in_features for layer in block.modules() if hasattr(layer, "in_features")]
+            self._compiled[block] = _compiled(run, digest(type(block), widths), getattr(block, "attend", None))
         self._on_failure = on_failure
 
     def __call__(self, block: nn.Module, *inputs: Any, **options: Any) -> Any:
         from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
-        if self.active and torch.is_grad_enabled() and type(block) in self._kinds:
+        if self.active and torch.is_grad_enabled() and block in self._compiled:
             try:
                 with _configured():
-                    return self._compiled(block, *inputs, **options)
+                    return self._compiled[block](block, *inputs, **options)
             except (TorchDynamoException, FailOnRecompileLimitHit) as error:
                 self.give_up(first_line(getattr(error, "inner_exception", error)))
         return self._run(block, *inputs, **options)
@@ -55,7 +62,16 @@ class BlockCompiler:
         self._on_failure(reason)
 
 
-@cache  # code is compiled anew for each backend
+@cache
+def _compiled(run: Run, kind: str, attend: Callable[..., Any] | None) -> Run:
+    """Returns a compiled copy of `run` for one kind of block.
+
+    PyTorch leaves open each size that it has seen vary in one piece of code. Kernels for any width are far slower.
+    """
+    copy = FunctionType(run.__code__.replace(co_name=f"{run.__name__}_{kind[:8]}"), run.__globals__)
+    return torch.compile(copy, fullgraph=True, backend=_backend(attend))
+
+
 def _backend(attend: Callable[..., Any] | None) -> Any:
     """Returns Inductor, which is given `attend`, if there is one, in the place of PyTorch's attention."""
     if attend is None:
