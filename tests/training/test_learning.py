@@ -14,7 +14,7 @@ from dreamtune.api.demo import CAPTION, NEW_BACKGROUNDS, POSES, write_demo_image
 from dreamtune.miniature.drawing import CHARACTER, COLOURS, SHAPES, Canvas
 from dreamtune.models.sources.locate import SHORT_NAMES
 from dreamtune.run.folder import RunFolder
-from tests.helpers import distance
+from tests.helpers import distance, losses
 
 QUIET = dreamtune.Reporter()
 BRIEF = {"model": "miniature", "preset": "plain", "rank": 8, "layers": "transformer", "lr": 1e-3, "steps": 300}
@@ -103,6 +103,23 @@ def test_with_the_defaults_the_klein_miniature_learns_a_character(tmp_path):
     after = generate(run, prompts, 4)
     assert sum(map(is_the_character, after)) >= 13
     assert [background(image) for image in after] == [name for name in NEW_BACKGROUNDS for _ in range(4)]
+
+
+@pytest.mark.slow
+def test_the_klein_miniature_learns_as_well_in_int8_and_nf4_as_exactly(tmp_path):
+    """All three see the same images and noise, and generate from the unquantised model."""
+    folder = write_demo_images(tmp_path / "images")[0].parent
+    prompts = [CAPTION.format(name) for name in NEW_BACKGROUNDS]
+    options = BRIEF | {"model": "miniature-klein", "steps": 150, "batch_size": 1, "lr": 2e-3, "precision": "fp32"}
+    runs = [
+        dreamtune.train(folder, output=name, quantize=name, reporter=QUIET, **options)
+        for name in ("none", "int8", "nf4")
+    ]
+    exact, *quantised = (generate(run, prompts, 1) for run in runs)
+    learnt = distance(exact, generate("miniature-klein", prompts, 1))
+    for run, images in zip(runs[1:], quantised, strict=True):
+        assert 0 < distance(images, exact) < 0.25 * learnt
+        assert losses(run)[-100:].mean() < 1.05 * losses(runs[0])[-100:].mean()
 
 
 def write_framed_pairs(count):
