@@ -51,9 +51,15 @@ class Operators(TorchDispatchMode):
         signature = operator, _signature(args, tensors), _signature(tuple(kwargs.items()), tensors)
         from_card = any(tensor.is_meta for tensor in tensors)
         device = kwargs.get("device") or (CARD if from_card else torch.device("cpu"))
+        if self._card.integers_stay_on_host and device == CARD and not from_card and _gives_integers(args, kwargs):
+            device = torch.device("cpu")
+            kwargs = kwargs | {"device": device}
         on_host = not from_card and device != CARD
         if on_host and all(tensor.numel() < LEAST_LEFT_UNCOMPUTED for tensor in tensors):
-            return operator(*args, **kwargs)
+            outputs = operator(*args, **kwargs)
+            if kind == "new":
+                self._card.host.hold(outputs)
+            return outputs
         if operator is aten._local_scalar_dense.default:
             return True if args[0].dtype == torch.bool else 1  # all is finite, and replays agree
         if operator in PRODUCTS:
@@ -68,6 +74,7 @@ class Operators(TorchDispatchMode):
             self.results[signature] = tree_map_only(Tensor, Result, _on_meta(operator, args, kwargs))
         outputs = _make_tensors(self.results[signature], device)
         if device != CARD:
+            self._card.host.hold(outputs)
             return _readable(outputs)
         self._allocate(outputs, _scratch_sizes(operator, args))
         return outputs
@@ -96,11 +103,18 @@ def attention(
 @cache
 def _kind(operator: Any) -> Literal["view", "in place", "many in place", "new"]:
     schema = operator._schema
-    if operator.is_view or operator is aten._unsafe_view.default or operator.namespace != "aten":
+    if operator.is_view or operator is aten._unsafe_view.default or operator.namespace not in ("aten", "bitsandbytes"):
         return "view"
     if schema.is_mutable:
         return "in place" if schema.returns else "many in place"
     return "new"
+
+
+def _gives_integers(args: Any, kwargs: Any) -> bool:
+    """Whether a copy to another device, or an operator that makes a tensor from numbers, gives integers or a mask."""
+    if dtype := kwargs.get("dtype") or getattr(args[0], "dtype", None):
+        return not dtype.is_floating_point
+    return all(isinstance(argument, int) for argument in args)
 
 
 def _is_host_mask(index: Tensor | None) -> bool:
@@ -167,10 +181,13 @@ def _make_tensors(results: Any, device: torch.device) -> Any:
 
 
 def _readable(outputs: Any) -> Any:
-    """Gives values to what the host may look at: zeros for figures, and stripes for an image, which is never blank."""
+    """Gives values to what the host may look at: zeros for figures, and stripes for an image, which is never blank.
+
+    A mask is true throughout, so no text is cut as padding.
+    """
     for tensor in tree_leaves(outputs):
         if tensor.dtype == torch.uint8 and tensor.ndim == 3:
             tensor.zero_()[: len(tensor) // 2] = 255
         elif tensor.numel() < 2**15:
-            tensor.zero_()
+            tensor.fill_(tensor.dtype == torch.bool)
     return outputs
