@@ -22,7 +22,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy, mse_loss
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
 
 from dreamtune.adapters.modules import Adapted
-from dreamtune.memory.weights import SPARE_SHARE
+from dreamtune.memory.weights import SPARE_SHARES
 from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.frozen.check import BATCHES, Verdict, check
 from dreamtune.runtime.frozen.formats import EXACT, FORMATS
@@ -117,10 +117,10 @@ class Learner:
         pairs = zip(self.unseen_gradients(name, exceptions), reference, strict=True)
         return [cosine_similarity(ours.double(), true.double(), dim=0).item() for ours, true in pairs]
 
-    def checked(self, name: str, spare_share: float = SPARE_SHARE) -> Verdict:
+    def checked(self, name: str) -> Verdict:
         gradients = [partial(self.gradient, loss) for loss in self.losses[:BATCHES]]
         size = sum(room_for(self._packed(path, FORMATS[name].storage)) for path in self.layers)
-        return check(self.layers, name, gradients, spare_share * size, Reporter())
+        return check(self.layers, name, gradients, SPARE_SHARES[name] * size, Reporter())
 
     def _pack(self, path: str, storage: str) -> tuple[Tensor, ...]:
         format = next(each for each in FORMATS.values() if each.storage == storage)
@@ -172,7 +172,6 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", default=list(DTYPES), choices=list(DTYPES))
     parser.add_argument("--formats", nargs="+", default=["int8", "nf4"], choices=["int8", "nf4"])
     parser.add_argument("--unseen", type=int, default=len(TEXTS) - BATCHES, help="how many batches to judge by")
-    parser.add_argument("--spare", type=float, default=SPARE_SHARE, help="the share by which the weights may grow")
     options = parser.parse_args()
     photos = sorted(options.photos.rglob("*.jpg"))
     print("| Case | Computes in | Weights | Mean | Median | Worst | The check said | Layers promoted |")
@@ -186,7 +185,7 @@ def main() -> None:
                 show("exact", learner.cosines(reference, EXACT.name, {}))
             for name in options.formats:
                 show(name, learner.cosines(reference, name, {}))
-                verdict = learner.checked(name, options.spare)
+                verdict = learner.checked(name)
                 show(f"{name}, checked", learner.cosines(reference, name, verdict.exceptions), verdict)
 
 
