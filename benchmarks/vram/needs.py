@@ -4,6 +4,7 @@ python -m benchmarks.vram.needs [--ram GIB] [--precision fp32] [KIND...]
 """
 
 import argparse
+import math
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,7 +20,7 @@ from dreamtune.memory.planner import Planner
 from dreamtune.models.memory_plan import MemoryPlan
 from dreamtune.models.sources.locate import locate
 from dreamtune.runtime.device import Runtime
-from dreamtune.runtime.memory import GIB
+from dreamtune.runtime.memory import GIB, RESERVE
 from dreamtune.settings import Precision
 
 SIDE = 1024
@@ -42,14 +43,14 @@ def in_words(plan: MemoryPlan) -> str:
         words.append("streamed")
     if not plan.previews:
         words.append("no previews")
-    if plan.host:
-        words.append(f"{plan.host / GIB:.0f} GiB")
+    if plan.host >= GIB:
+        words.append(f"{math.ceil(plan.host / GIB)} GiB")
     return ", ".join(words)
 
 
 def _cell(planner: Planner, free_gib: float, ram_gib: float) -> str:
     try:
-        return in_words(planner.choose(free_gib * GIB, ram_gib * GIB))
+        return in_words(planner.choose(free_gib * GIB - RESERVE, ram_gib * GIB))
     except DreamtuneError:
         return "No"
 
