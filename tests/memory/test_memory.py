@@ -18,7 +18,7 @@ from dreamtune import DreamtuneError
 from dreamtune.memory import estimate, generation
 from dreamtune.memory.planner import Planner
 from dreamtune.models.memory_plan import MemoryPlan
-from dreamtune.models.sources.loading import load_network
+from dreamtune.models.model import Model
 from dreamtune.models.strips import decode_in_strips
 from dreamtune.runtime import memory
 from dreamtune.runtime.abilities import ABILITIES
@@ -76,17 +76,17 @@ def test_strips_decode_as_diffusers_does(height, width, images, layers):
 @pytest.fixture
 def loads(monkeypatch):
     """Each network that loads, with those that are in memory then. Nothing may depend on the garbage collector."""
-    load, alive, noted = load_network, weakref.WeakValueDictionary(), []
+    load, alive, noted = Model._load_onto_device, weakref.WeakValueDictionary(), []
 
-    def noting(source, part, *more):
+    def noting(model, part):
         noted.append((part, {name for name, _ in alive}))
-        network = load(source, part, *more)
+        network = load(model, part)
         for number, module in enumerate(network.children()):
             for inner, layer in enumerate(module.modules()):
                 alive[part, (len(noted), number, inner)] = layer
         return network
 
-    monkeypatch.setattr("dreamtune.models.model.load_network", noting)
+    monkeypatch.setattr(Model, "_load_onto_device", noting)
     gc.disable()
     yield noted
     gc.enable()
@@ -244,6 +244,17 @@ def test_sample_falls_back_on_strips_when_decoding_runs_out(listener, monkeypatc
     monkeypatch.setattr("diffusers.AutoencoderKL.decode", cramped)
     assert distance(Image.open(dreamtune.sample("miniature", **options)[0]), Image.open(roomy)) < 0.01
     assert cramped.call_count == 1
+
+
+@pytest.mark.slow
+def test_sample_says_when_it_quantises(listener, monkeypatch):
+    options = {"prompt": "a star", "steps": 2, "precision": "fp32", "reporter": listener}
+    (exact,) = dreamtune.sample("miniature", **options)
+    assert "bits" not in listener.said
+    monkeypatch.setattr(generation, "FORMATS", generation.FORMATS[1:])
+    (quantised,) = dreamtune.sample("miniature", memory_gb=0.01, **options)
+    assert "generates in 8 bits" in listener.said
+    assert distance(Image.open(quantised), Image.open(exact)) < 2
 
 
 def test_a_distilled_unet_with_uneven_depths_and_no_middle_trains(train, tiny, tmp_path):

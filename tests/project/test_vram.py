@@ -91,5 +91,5 @@ def test_the_replay_passes_a_sound_plan_and_fails_one_that_is_too_hopeful(monkey
     assert (refused.plan, refused.problem, sound.problem) == (None, "", "")
     assert 1.6 * 2**30 < sound.reserved <= 2.4 * 2**30
     peaks = Footprint.training_peaks
-    monkeypatch.setattr(Footprint, "training_peaks", lambda self: [peak // 4 for peak in peaks(self)])
+    monkeypatch.setattr(Footprint, "training_peaks", lambda *a, **k: [peak // 4 for peak in peaks(*a, **k)])
     assert "No room" in outcomes([2.9], case)[0].problem
