@@ -8,6 +8,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -31,7 +32,9 @@ UNET_LAYERS = ("to_q", "to_k", "to_v", "to_out.0")
 
 def ours(workload: Workload, reporter: dreamtune.Reporter | None = None, **options: object) -> Timing:
     """Trains through the public interface. A step's time includes reading its cached batch and logging it."""
-    with TemporaryDirectory() as scratch:
+    # The check of quantising comes before the timed steps, takes minutes, and learns nothing from random weights.
+    unchecked = patch("dreamtune.training.quantising.QuantisationCheck._verdict", return_value=({}, 1.0, 0))
+    with TemporaryDirectory() as scratch, unchecked:
         photos = Path(scratch, "photos")
         write_noise(photos, workload)
         settings = {"no_previews": True, "prompt": "a photo of sks dog"} | vars(workload)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from functools import cache, cached_property, partial
 from pkgutil import resolve_name
 from typing import Any
@@ -22,26 +21,15 @@ from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import load_network, open_network
 from dreamtune.progress.reporter import Reporter
 from dreamtune.runtime.abilities import abilities
+from dreamtune.runtime.blocks import Recomputation, repeated_blocks, run_block
 from dreamtune.runtime.compiling import BlockCompiler
 from dreamtune.runtime.cpu_layers import choose_kernels
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.modules import load_as_one_block, move_as_one_block
-from dreamtune.runtime.parking import parking
-from dreamtune.runtime.recomputing import recomputed
 from dreamtune.tensors.lazy import LazyTensors
 from dreamtune.tensors.named import Tensors
 
 ROOMY = MemoryPlan()
-
-
-def _run_block(block: nn.Module, *inputs: Any, recompute: bool, keep: bool) -> Any:
-    return recomputed(block, *inputs, keep_attention_outputs=keep) if recompute else block(*inputs)
-
-
-def repeated_blocks(denoiser: Any) -> list[nn.Module]:
-    """Returns the blocks of which a network of diffusers' has many, and which do most of its work."""
-    kinds = denoiser._repeated_blocks or denoiser._no_split_modules
-    return [module for module in denoiser.modules() if type(module).__name__ in kinds]
 
 
 class Model(ABC):
@@ -56,7 +44,7 @@ class Model(ABC):
         self.before_pass: dict[str, Callable[[Tensors], None]] = {}  # lets an adapter get its weights ready
         self.after_load: Callable[[Model, str], None] | None = None  # gives a network its trained weights
         self.recomputes_text = False
-        self._recomputed_blocks: Sequence[str] = ()
+        self._recomputation = Recomputation()
         self.reporter = Reporter()  # is shown how far loading has come
 
     # What every family provides
@@ -263,26 +251,15 @@ class Model(ABC):
     def recompute(self, blocks: Sequence[str], *, text: bool) -> None:
         """Turns on gradient checkpointing for these blocks of the denoiser, and with `text` for the text encoders."""
         self.recomputes_text = text
-        self._recomputed_blocks = blocks
-        self._run_blocks_with(_run_block)
+        self._recomputation = Recomputation(blocks, self.plan.keep_attention_outputs, self.plan.park_inputs)
+        self._recomputation.install(self.network(self.source.denoiser))
 
     def compile_blocks(self, on_failure: Callable[[str], None]) -> BlockCompiler:
         """Has the denoiser's repeated blocks compiled in training passes. Call it after `recompute`."""
-        compiler = BlockCompiler(repeated_blocks(self.network(self.source.denoiser)), _run_block, on_failure)
-        self._run_blocks_with(compiler)
+        denoiser = self.network(self.source.denoiser)
+        compiler = BlockCompiler(repeated_blocks(denoiser), run_block, on_failure)
+        self._recomputation.install(denoiser, compiler)
         return compiler
-
-    def _run_blocks_with(self, run_block: Callable[..., Any]) -> None:
-        network = self.network(self.source.denoiser)
-        chosen = {block for name, block in network.named_modules() if name in self._recomputed_blocks}
-        keep = self.plan.keep_attention_outputs
-        park = self.plan.park_inputs
-
-        def run(block: nn.Module, *inputs: Any) -> Any:
-            with parking(inputs) if park and block in chosen else nullcontext():
-                return run_block(block, *inputs, recompute=block in chosen, keep=keep)
-
-        network.enable_gradient_checkpointing(run)
 
     def storage(self, part: str) -> Storage:
         if part == "vae":

@@ -16,7 +16,7 @@ from dreamtune.selftest.frozen_trial import STREAMED
 from dreamtune.selftest.trials import ROUNDING_GIB, Outcome, StepMetrics, Trial, TrialError, run_in_subprocess
 
 # How far two runs may differ, as a share of their size. On a CPU, bf16 moves these by about 0.2% and 0.5%,
-# a learning steps_a_second that is stuck by 2% and 5%, and losing every update by 5% and 20%.
+# a learning rate that is stuck by 2% and 5%, and losing every update by 5% and 20%.
 LOSS_TOLERANCE = 0.01
 NORM_TOLERANCE = 0.1
 # How far frozen layers' results may differ from plain ones'. On a CPU in bf16, they do by 1%, 4% and 30%.

@@ -20,9 +20,9 @@ def wants_compiling(model: Model, settings: Resolved, reporter: Reporter) -> boo
     device = model.runtime.device
     if settings.compile is False or settings.engine != "torch":
         return False
-    if model.storage(model.source.denoiser).ring or plan.sharded:
+    if model.storage(model.source.denoiser).ring or plan.park_inputs or plan.sharded:
         if settings.compile:
-            reporter.say("Training without compiling, as the model is not all in this device's memory.")
+            reporter.say("Training without compiling, as the run is not all in this device's memory.")
         return False
     if settings.compile:
         return True

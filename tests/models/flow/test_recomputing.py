@@ -38,7 +38,7 @@ def savings(trainer):
         ran.append(names[block])
         return checkpoint(block, *inputs, use_reentrant=False)
 
-    with patch("dreamtune.models.model.recomputed", plainly):
+    with patch("dreamtune.runtime.blocks.recomputed", plainly):
         plain = counted(keep=False)
     lean = counted(keep=False)
     kept = counted(keep=True)

@@ -13,9 +13,10 @@ from torch import Tensor
 from dreamtune.data.images import Size
 from dreamtune.hub.silence import quiet
 from dreamtune.models.flow.vaes import Codec
-from dreamtune.models.model import Model, repeated_blocks
+from dreamtune.models.model import Model
 from dreamtune.models.noise.process import NoiseProcess
 from dreamtune.models.sources.loading import load_tokenizer
+from dreamtune.runtime.blocks import repeated_blocks
 from dreamtune.runtime.cpu_blocks import attend_again_later, attend_and_keep, replace_attention
 from dreamtune.runtime.modules import replace_forward
 from dreamtune.tensors.named import Tensors
