@@ -150,14 +150,14 @@ def test_modulation_that_is_computed_beforehand_is_left_out(trainer, tiny_flow, 
     trainer(**options)
     choose = Planner.choose
 
-    def ahead(*args, **kwargs):
+    def not_ahead(*args, **kwargs):
         plan = choose(*args, **kwargs)
-        return replace(plan, storage=replace(plan.storage, modulation_ahead=True))
+        return replace(plan, storage=replace(plan.storage, modulation_ahead=False))
 
-    monkeypatch.setattr(Planner, "choose", ahead)
+    monkeypatch.setattr(Planner, "choose", not_ahead)
     trainer(**options)
-    assert verdicts[1].layers < verdicts[0].layers
-    assert verdicts[1].cosine > 0.99
+    assert verdicts[0].layers < verdicts[1].layers
+    assert verdicts[0].cosine > 0.99
 
 
 @pytest.mark.slow

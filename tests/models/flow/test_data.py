@@ -72,13 +72,13 @@ def test_the_loss_with_buckets_masks_class_images_and_changed_captions_is_the_st
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_the_text_encoders_leave_before_the_transformer_comes(train, options, monkeypatch, listener, brief, method):
     loads = []
-    load = Model._load
+    load = Model._load_onto_device
 
-    def noting(model, part, dtype):
+    def noting(model, part):
         loads.append((model, part, set(model.loaded)))
-        return load(model, part, dtype)
+        return load(model, part)
 
-    monkeypatch.setattr(Model, "_load", noting)
+    monkeypatch.setattr(Model, "_load_onto_device", noting)
     options |= {"method": method, "layers": None, "class_prompt": "a dog", "class_images": 1, "caption_dropout": 0.3}
     run = train(**options | TAGS, steps=2, sample_prompt="a dog", sample_first=True, sample_every=1, validate_every=1)
     assert len(list(run.glob("samples/*.png"))) == 3
