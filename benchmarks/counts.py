@@ -22,6 +22,7 @@ from benchmarks.workload import Workload
 from dreamtune.adapters.methods import make_trainable
 from dreamtune.memory.planner import Planner
 from dreamtune.models.memory_plan import MemoryPlan
+from dreamtune.models.model import Model
 from dreamtune.models.noise.discrete import DiscreteProcess
 from dreamtune.models.registry import open_model
 from dreamtune.models.sd.published import SCHEDULER
@@ -152,6 +153,7 @@ def faking() -> Iterator[None]:
     with (
         patch("dreamtune.models.model.load_network", load),
         patch("dreamtune.adapters.methods.load_network", load),
+        patch.object(Model, "_load_onto_device", lambda model, part: model._load(part, model.dtype(part))),
         patch("dreamtune.models.model.choose_kernels"),
         patch.object(StableDiffusionSource, "attends_in_chunks", return_value=False),
         FakeTensorMode(allow_non_fake_inputs=True),
