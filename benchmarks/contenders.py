@@ -51,7 +51,7 @@ def ours(workload: Workload, reporter: dreamtune.Reporter | None = None, **optio
             **settings | options,
         )
         seconds = [json.loads(line)["seconds"] for line in (run / "metrics.jsonl").read_text().splitlines()]
-        if workload.method != "lora" or workload.train_text_encoder:
+        if options.get("method", workload.method) != "lora" or workload.train_text_encoder:
             return Timing(seconds)
         return Timing(seconds, lora_weights(next(run.glob("*.safetensors"))))
 
