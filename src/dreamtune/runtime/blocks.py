@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from dreamtune.runtime.compiling import Run
@@ -16,6 +17,13 @@ def repeated_blocks(denoiser: Any) -> list[nn.Module]:
     """Returns the blocks of which a network of diffusers' has many, and which do most of its work."""
     kinds = denoiser._repeated_blocks or denoiser._no_split_modules
     return [module for module in denoiser.modules() if type(module).__name__ in kinds]
+
+
+def call_block(owner: Any, block: nn.Module, *inputs: Any) -> Any:
+    """Calls a block from a forward pass of our own, in the way that `Recomputation.install` has given its owner."""
+    if owner.gradient_checkpointing and torch.is_grad_enabled():
+        return owner._gradient_checkpointing_func(block, *inputs)
+    return block(*inputs)
 
 
 def run_block(block: nn.Module, *inputs: Any, recompute: bool, keep: bool) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad, rms_norm
 
 from dreamtune.data.images import Size
@@ -22,6 +22,7 @@ from dreamtune.models.flow.tokens import (
     to_tokens,
     without_masked_text,
 )
+from dreamtune.runtime.blocks import call_block
 from dreamtune.runtime.modules import replace_forward
 from dreamtune.tensors.named import Tensors
 
@@ -90,18 +91,12 @@ def _fuse_text(fusion: Any, text: Tensor, attention_mask: Tensor | None) -> Tens
 
     The first blocks take each layer of each position for a token, so they hold about as much as an image's.
     """
-
-    def run(block: nn.Module, *inputs: Any) -> Any:
-        if fusion.gradient_checkpointing and torch.is_grad_enabled():
-            return fusion._gradient_checkpointing_func(block, *inputs)
-        return block(*inputs)
-
     by_position = text.flatten(0, 1).contiguous()
     for block in fusion.layerwise_blocks:
-        by_position = run(block, by_position)
+        by_position = call_block(fusion, block, by_position)
     fused: Tensor = fusion.projector(by_position.reshape(text.shape).mT).squeeze(-1)
     for block in fusion.refiner_blocks:
-        fused = run(block, fused, attention_mask)
+        fused = call_block(fusion, block, fused, attention_mask)
     return fused
 
 

@@ -16,6 +16,7 @@ from dreamtune.models.flow.model import FlowModel
 from dreamtune.models.frozen_weights import linear_shapes
 from dreamtune.models.source import Source
 from dreamtune.models.sources.loading import skeleton
+from dreamtune.runtime.blocks import repeated_blocks
 from dreamtune.runtime.device import Runtime
 from dreamtune.runtime.shadows import Tally, give_shadows
 from dreamtune.settings import Precision
@@ -100,10 +101,10 @@ def _install(model: FlowModel, part: str, network: Any) -> None:
 
 def _drop_repeated_blocks(transformer: Any) -> dict[str, list[str]]:
     """Leaves BLOCKS_OF_A_KIND in each list of blocks, and returns what each stands for."""
-    block_classes = transformer._repeated_blocks or transformer._no_split_modules
+    repeated = set(repeated_blocks(transformer))
     stands_for: dict[nn.Module, list[str]] = defaultdict(list)
     for path, blocks in list(transformer.named_modules()):
-        if not isinstance(blocks, nn.ModuleList) or not any(type(block).__name__ in block_classes for block in blocks):
+        if not isinstance(blocks, nn.ModuleList) or repeated.isdisjoint(blocks):
             continue
         kinds: dict[tuple[torch.Size, ...], list[nn.Module]] = defaultdict(list)
         for index, block in enumerate(blocks):

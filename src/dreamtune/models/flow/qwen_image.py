@@ -19,6 +19,7 @@ from dreamtune.models.flow.tokens import (
     to_tokens,
     without_masked_text,
 )
+from dreamtune.runtime.blocks import call_block
 from dreamtune.runtime.modules import replace_forward
 from dreamtune.tensors.named import Tensors
 
@@ -107,10 +108,7 @@ def _forward(
 
     for block in transformer.transformer_blocks:
         inputs = (hidden, text, text_mask, time_embedding, rotations, None, is_reference)
-        if transformer.gradient_checkpointing and torch.is_grad_enabled():
-            text, hidden = transformer._gradient_checkpointing_func(block, *inputs)
-        else:
-            text, hidden = block(*inputs)
+        text, hidden = call_block(transformer, block, *inputs)
     tokens: Tensor = transformer.proj_out(transformer.norm_out(hidden[:, :noisy_tokens], time_embedding[: len(hidden)]))
     return tokens
 

@@ -13,6 +13,7 @@ from dreamtune.models.flow.language import hidden_states, trim_language_model
 from dreamtune.models.flow.model import FlowModel
 from dreamtune.models.flow.qwen_vae import RgbaCodec
 from dreamtune.models.flow.tokens import masked_text, padded_length, positions, to_latents, to_tokens
+from dreamtune.runtime.blocks import call_block
 from dreamtune.runtime.modules import replace_forward
 from dreamtune.tensors.named import Tensors
 
@@ -93,10 +94,7 @@ def _forward(transformer: Any, runs: Sequence[Tensor], images: Sequence[Tensor],
     time_states = transformer.time_text_embed(pad(times, (0, 1)), states)
     shared = (transformer.modulation(time_states), rotations, None, is_target, None, None, None, segments, is_key)
     for block in transformer.transformer_blocks:
-        if torch.is_grad_enabled() and transformer.gradient_checkpointing:
-            states = transformer._gradient_checkpointing_func(block, states, *shared)
-        else:
-            states = block(states, *shared)
+        states = call_block(transformer, block, states, *shared)
     velocity: Tensor = transformer.proj_out(transformer.norm_out(states[:, target_start:], time_states[:-1]))
     return velocity
 

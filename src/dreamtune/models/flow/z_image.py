@@ -14,6 +14,7 @@ from dreamtune.models.flow.language import hidden_states, trim_language_model, u
 from dreamtune.models.flow.model import FlowModel
 from dreamtune.models.flow.tokens import positions, to_latents, to_tokens
 from dreamtune.models.flow.vaes import ShiftedCodec
+from dreamtune.runtime.blocks import call_block
 from dreamtune.runtime.modules import replace_forward
 from dreamtune.tensors.named import Tensors
 
@@ -103,8 +104,5 @@ def _run_blocks(
     transformer: Any, blocks: nn.ModuleList, tokens: Tensor, rotations: Tensor, time: Tensor | None
 ) -> Tensor:
     for block in blocks:
-        if transformer.gradient_checkpointing and torch.is_grad_enabled():
-            tokens = transformer._gradient_checkpointing_func(block, tokens, None, rotations, time)
-        else:
-            tokens = block(tokens, None, rotations, time)
+        tokens = call_block(transformer, block, tokens, None, rotations, time)
     return tokens
